@@ -1,0 +1,215 @@
+package openai
+
+import (
+	"bytes"
+	"encoding/json"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+)
+
+const (
+	// MaxSaltBytes is the longest cache salt. Engines take less, and say so themselves.
+	MaxSaltBytes = 1024
+	// MaxModelBytes is the longest model name.
+	MaxModelBytes = 1024
+	maxFields     = 1024
+)
+
+// Request is a view of a request body: what routing needs, and where each top-level member lies.
+type Request struct {
+	Endpoint Endpoint
+	Body     []byte
+
+	Model      string // empty if the client named none
+	Salt       string // from nvext if it has one, else from the top level
+	Stream     bool
+	WantsUsage bool // the client asked for usage in its stream
+	Choices    int  // n, at least 1
+	MaxTokens  int  // 0 if the client set no limit
+
+	// These come from Dynamo's nvext object.
+	QueryOnly      bool
+	PinnedInstance string // a worker's instance id in decimal, or its id
+	Priority       int    // higher goes first
+
+	fields []field
+}
+
+type field struct {
+	member
+	name []byte
+}
+
+// These would change the scope or the accounting behind the router's back.
+var refusedFields = []struct{ name, advice string }{
+	{"lora_path", "name the adapter in model"},
+	{"lora_request", "name the adapter in model"},
+	{"extra_key", "use cache_salt"},
+	{"kv_cache_report_mode", "it makes the engine announce blocks that it never withdraws"},
+	{"kv_transfer_params", "the router does not split prefill from decode"},
+}
+
+// Parse validates body as JSON and returns a view of it. The rest is left for the
+// engine to judge. The error is an *Error.
+func Parse(endpoint Endpoint, body []byte) (*Request, error) {
+	r := &Request{Endpoint: endpoint, Body: body, fields: make([]field, 0, 8)}
+	for _, step := range []func(*Request) error{
+		(*Request).locateFields, (*Request).refuseHiddenScopes, (*Request).readScope, (*Request).readExtensions,
+	} {
+		if err := step(r); err != nil {
+			return nil, err
+		}
+	}
+	r.Stream = isTrue(r.Field("stream"))
+	r.WantsUsage = isTrue(Member(r.Field("stream_options"), "include_usage"))
+	r.Choices, _ = count(r.Field("n"))
+	r.Choices = max(r.Choices, 1)
+	for _, name := range []string{"max_tokens", "max_completion_tokens", "max_output_tokens"} {
+		if limit, ok := count(r.Field(name)); ok {
+			r.MaxTokens = limit
+		}
+	}
+	return r, nil
+}
+
+// Field returns the raw value of a top-level member, or nil if there is none.
+// The last of several wins, as in the engines.
+func (r *Request) Field(name string) []byte {
+	for _, f := range slices.Backward(r.fields) {
+		if string(f.name) == name {
+			return r.Body[f.value:f.end]
+		}
+	}
+	return nil
+}
+
+func (r *Request) locateFields() error {
+	s := scanner{data: r.Body}
+	start := s.space(len(r.Body) - len(bytes.TrimPrefix(r.Body, []byte("\ufeff"))))
+	if s.at(start) != '{' {
+		return Invalid("", "the request body must be a JSON object")
+	}
+	end := s.object(start, 0, func(m member) bool {
+		r.fields = append(r.fields, field{m, m.name(r.Body)})
+		return len(r.fields) <= maxFields
+	})
+	switch {
+	case end < 0:
+		return Invalid("", "the request body is not valid JSON: %v", s.err())
+	case len(r.fields) > maxFields:
+		return Invalid("", "the request body has more than %d top-level fields", maxFields)
+	case s.space(end) != len(r.Body):
+		return Invalid("", "the request body is not valid JSON: text follows the object at byte %d", s.space(end))
+	}
+	return nil
+}
+
+func (r *Request) refuseHiddenScopes() error {
+	for _, name := range []string{"model", "cache_salt", "nvext"} {
+		times := 0
+		for _, f := range r.fields {
+			if string(f.name) == name {
+				times++
+			}
+		}
+		if times > 1 {
+			return Invalid(name, "%s is given more than once", name)
+		}
+	}
+	engineArguments := r.Field("vllm_xargs")
+	for _, refused := range refusedFields {
+		if !isNull(r.Field(refused.name)) || !isNull(Member(engineArguments, refused.name)) {
+			return Invalid(refused.name, "%s is not accepted: %s", refused.name, refused.advice)
+		}
+	}
+	return nil
+}
+
+func (r *Request) readScope() (err error) {
+	if r.Model, err = optionalText("model", r.Field("model"), MaxModelBytes); err != nil {
+		return err
+	}
+	if r.Salt, err = optionalText("cache_salt", r.Field("cache_salt"), MaxSaltBytes); err != nil {
+		return err
+	}
+	salts, extension := 0, r.Field("nvext")
+	for m := range members(extension) {
+		if string(m.name(extension)) != "cache_salt" {
+			continue
+		}
+		if salts++; salts > 1 {
+			return Invalid("nvext.cache_salt", "nvext.cache_salt is given more than once")
+		}
+		salt, err := optionalText("nvext.cache_salt", extension[m.value:m.end], MaxSaltBytes)
+		if err != nil {
+			return err
+		}
+		if salt != "" {
+			r.Salt = salt
+		}
+	}
+	return nil
+}
+
+func optionalText(param string, raw []byte, maxBytes int) (string, error) {
+	if isNull(raw) {
+		return "", nil
+	}
+	text, ok := String(raw)
+	switch {
+	case !ok:
+		return "", Invalid(param, "%s must be a string", param)
+	case len(text) > maxBytes:
+		return "", Invalid(param, "%s is longer than %d bytes", param, maxBytes)
+	case strings.ContainsRune(text, utf8.RuneError):
+		// Decoding maps every broken sequence to this rune, which would merge distinct scopes.
+		return "", Invalid(param, "%s is not valid Unicode", param)
+	}
+	return text, nil
+}
+
+func (r *Request) readExtensions() error {
+	extension := r.Field("nvext")
+	if isNull(extension) {
+		return nil
+	}
+	if extension[0] != '{' {
+		return Invalid("nvext", "nvext must be an object")
+	}
+	if raw := Member(extension, "annotations"); raw != nil {
+		var annotations []string
+		if json.Unmarshal(raw, &annotations) != nil {
+			return Invalid("nvext.annotations", "nvext.annotations must be a list of strings")
+		}
+		r.QueryOnly = slices.ContainsFunc(annotations, func(annotation string) bool {
+			name, _, _ := strings.Cut(annotation, ":")
+			return name == "query_instance_id"
+		})
+	}
+	if raw := Member(extension, "backend_instance_id"); !isNull(raw) {
+		if r.PinnedInstance, _ = String(raw); r.PinnedInstance == "" {
+			if _, err := strconv.ParseUint(string(raw), 10, 64); err != nil {
+				return Invalid("nvext.backend_instance_id", "nvext.backend_instance_id must be a worker's instance_id")
+			}
+			r.PinnedInstance = string(raw)
+		}
+	}
+	if raw := Member(Member(extension, "agent_hints"), "priority"); !isNull(raw) {
+		priority, err := strconv.ParseInt(string(raw), 10, 32)
+		if err != nil {
+			return Invalid("nvext.agent_hints.priority", "nvext.agent_hints.priority must be a whole number")
+		}
+		r.Priority = int(priority)
+	}
+	return nil
+}
+
+// isTrue follows pydantic, which the engines validate with.
+func isTrue(raw []byte) bool {
+	if text, ok := String(raw); ok {
+		return slices.Contains([]string{"true", "t", "yes", "y", "on", "1"}, strings.ToLower(text))
+	}
+	return string(raw) == "true" || string(raw) == "1" || string(raw) == "1.0"
+}

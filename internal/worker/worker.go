@@ -1,0 +1,104 @@
+// Package worker holds the plain types that describe a worker.
+//
+// Agents produce these values and routers consume them. Once handed over, a
+// value is never changed, so it can be shared between goroutines.
+package worker
+
+// Info is what stays the same while an engine process runs.
+type Info struct {
+	ID     string
+	URL    string // where routers reach the engine
+	Engine string // the name of its dialect
+	Model  string // the canonical name, which seeds every key
+
+	Aliases   []string // other names that the engine serves Model under
+	Tokenizer string   // the folder or hub id that the engine loaded; empty if unknown
+
+	MaxContext  int // tokens; 0 if unknown
+	BlockSize   int // tokens per block; always positive
+	CacheBlocks int // blocks in one rank's cache; 0 if unknown
+
+	AdapterSlots  int  // adapters that fit in one batch; 0 if unknown
+	LoadsAdapters bool // the agent can load adapters from the registry
+
+	// The engine's events do not tell this part of a scope, so routers send the
+	// agent a ScopeHint when they route one.
+	HidesSalt, HidesAdapter bool
+}
+
+// Status is an agent's heartbeat.
+type Status struct {
+	Info
+	Agent    string // random for each run of an agent
+	InRouter bool   // the agent runs inside a router, so other replicas may run its twin
+	Ranks    []Rank // one for each data-parallel rank; never empty
+	Adapters []Adapter
+	Problems []Problem
+	Events   EventCounts
+}
+
+// Rank is the state of one data-parallel rank.
+type Rank struct {
+	// Epoch is random and never 0. It changes whenever the updates published so
+	// far stop describing the engine: a restart of either side, a clear, a reset.
+	// Each epoch starts empty at sequence 0.
+	Epoch    uint64
+	Sequence uint64 // of the latest update, so that a lost last one is noticed
+	Mode     Mode
+	// Requests is what the engine itself reports as running or waiting.
+	Requests int
+}
+
+// EventCounts are totals since the agent started.
+type EventCounts struct {
+	Applied     uint64 // events that reached the mirror
+	Skipped     uint64 // events left out on purpose, such as sliding-window groups
+	Orphaned    uint64 // stores whose parent or scope is unknown
+	Undecodable uint64 // batches that could not be read
+	Gaps        uint64 // breaks in the engine's sequence
+}
+
+// Mode says how much of a worker's cache the router knows from events.
+type Mode string
+
+// The modes, from best to worst.
+const (
+	Exact     Mode = "exact"     // events tell all
+	Partial   Mode = "partial"   // the mirror missed history, and predictions fill in
+	Predicted Mode = "predicted" // only predictions count
+)
+
+// Worse returns whichever of the two modes knows less.
+func (m Mode) Worse(other Mode) Mode {
+	if m == Exact || other == Predicted {
+		return other
+	}
+	return m
+}
+
+// AdapterState is how far a worker has got with an adapter.
+type AdapterState string
+
+// The states of an adapter on a worker.
+const (
+	AdapterLoading AdapterState = "loading"
+	AdapterReady   AdapterState = "ready"
+	AdapterFailed  AdapterState = "failed"
+)
+
+// Adapter is one adapter on one worker.
+type Adapter struct {
+	EngineName string // its identity in scopes and in the engine
+	Digest     string // the registry's version; empty if the engine came with it
+	Path       string // its folder on the worker, for engines that take it in the request
+	State      AdapterState
+	Error      string // why it failed
+}
+
+// ScopeHint tells an agent of a scope that its engine's events hide. It holds
+// only values derived from the salt, never the salt.
+type ScopeHint struct {
+	Seed      uint64   // the scope's seed
+	AdapterID uint64   // the number that the engine knows the adapter by; 0 for none
+	SaltIDs   []uint64 // each number that the engine may derive from the salt; empty for none
+}

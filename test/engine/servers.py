@@ -1,0 +1,148 @@
+"""Starts and stops vLLM and kvrouter processes, on loopback only."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_SIZE = 16
+CACHE_BLOCKS = 512
+MAX_MODEL_LEN = 4096
+REPOSITORY = Path(__file__).resolve().parents[2]
+KVROUTER = Path(os.environ.get("KVROUTER_BINARY", REPOSITORY / "bin" / "kvrouter"))
+
+T = TypeVar("T")
+
+http = httpx.Client(timeout=60, trust_env=False)
+
+
+def wait_for(what: str, check: Callable[[], T | None], seconds: float = 30) -> T:
+    """Poll until check returns something true, and return that."""
+    deadline = time.monotonic() + seconds
+    pause = 0.005
+    while not (result := check()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s for {what}")
+        time.sleep(pause)
+        pause = min(pause * 2, 0.5)
+    return result
+
+
+def free_address() -> str:
+    """Return a loopback host:port that nothing listens on."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+class Process:
+    """A child in its own process group, with its output in a file."""
+
+    def __init__(self, command: Sequence[str], log: Path, env: dict[str, str]) -> None:
+        self.log = log
+        with log.open("wb") as output:
+            self._child = subprocess.Popen(
+                command,
+                env=os.environ | env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def wait_until_ok(self, url: str, seconds: float) -> None:
+        """Wait for a 200 from url, and fail at once if the process ends first."""
+
+        def answers() -> bool:
+            if self._child.poll() is not None:
+                raise RuntimeError(f"{self.log} ends with:\n{self.log.read_text()[-4000:]}")
+            try:
+                return http.get(url).status_code == httpx.codes.OK
+            except httpx.TransportError:
+                return False
+
+        wait_for(f"{url} (see {self.log})", answers, seconds)
+
+    def stop(self) -> None:
+        """End the process, and its children too if it does not go by itself."""
+        self._child.terminate()
+        try:
+            self._child.wait(20)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+
+
+class Engine(Process):
+    """`vllm serve` with adapters, usage details and, unless told otherwise, KV events."""
+
+    def __init__(
+        self, name: str, folder: Path, *, events: bool = True, flags: Sequence[str] = ()
+    ) -> None:
+        self.name = name
+        self.address = free_address()
+        self.url = f"http://{self.address}"
+        host, port = self.address.split(":")
+        command = [
+            *(str(Path(sys.executable).with_name("vllm")), "serve", MODEL),
+            *("--host", host, "--port", port),
+            *("--max-model-len", str(MAX_MODEL_LEN)),
+            *("--block-size", str(BLOCK_SIZE)),
+            *("--num-gpu-blocks-override", str(CACHE_BLOCKS)),
+            *("--enable-lora", "--max-loras", "4"),
+            *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+            "--enable-prompt-tokens-details",
+            "--enable-scale-out",
+            "--trust-request-chat-template",
+            "--enforce-eager",
+            *flags,
+        ]
+        if events:
+            # Exactly this form binds a free port on VLLM_HOST_IP. With a port number the
+            # publisher binds every interface, and with a host it connects instead.
+            any_port = "tcp://*:0"
+            config = {
+                "enable_kv_cache_events": True,
+                "publisher": "zmq",
+                "endpoint": any_port,
+                "replay_endpoint": any_port,
+                "topic": "kv",
+            }
+            command += ["--kv-events-config", json.dumps(config)]
+        env = {
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True",
+            "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+        }
+        super().__init__(command, folder / f"vllm-{name}.log", env)
+
+    def wait_until_ready(self) -> None:
+        self.wait_until_ok(f"{self.url}/health", 600)
+
+    def event_source(self) -> dict[str, Any]:
+        """Return the publisher's settings, with the ports that it was given."""
+        source: dict[str, Any] = http.get(f"{self.url}/kv_event_sources").json()["0"]
+        return source
+
+    def spec(self) -> str:
+        """Return a --worker value that leaves the router nothing to discover about events."""
+        source = self.event_source()
+        events, replay = source["endpoint"], source["replay_endpoint"]
+        return f"{self.url},name={self.name},events={events},replay={replay}"
+
+    def clear_cache(self) -> None:
+        reset = f"{self.url}/reset_prefix_cache"
+        wait_for("an idle cache to reset", lambda: http.post(reset).json()["success"])

@@ -1,0 +1,109 @@
+// Package engine says what the router and the agent need from an inference engine.
+//
+// Each kind of engine has a Dialect in a sub-package, and package dialects picks
+// one. Dialects hold no state and are safe for concurrent use; a Decoder belongs
+// to one goroutine at a time.
+package engine
+
+import (
+	"context"
+
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// Dialect is everything that differs between kinds of engine.
+type Dialect interface {
+	Addressing
+	// Name is the value of engine= in a worker spec, and of worker.Info.Engine.
+	Name() string
+	// Describe asks the engine for what stays the same while its process runs.
+	Describe(ctx context.Context, client *Client) (Facts, error)
+	// Observe asks the engine for what changes. It is called about once a second.
+	Observe(ctx context.Context, client *Client) (Vitals, error)
+	// NewDecoder returns a reader of one rank's events. Model is the canonical name.
+	NewDecoder(model string, facts Facts) Decoder
+}
+
+// Poller is the part of a dialect whose engine hands out events over HTTP.
+type Poller interface {
+	// Poll takes the waiting events out of the engine, and passes each to deliver.
+	Poll(ctx context.Context, client *Client, deliver func(rank int, message Message)) error
+}
+
+// Facts is an engine's account of itself. Zero values mean that it did not say.
+type Facts struct {
+	Models    []string // the names of the base model, its own favourite first; never empty
+	Unrelated bool     // Models may name different models, so only one of them is used
+	Tokenizer string
+
+	MaxContext  int
+	BlockSize   int
+	CacheBlocks int // of one rank
+	Ranks       int
+
+	AdapterSlots  int
+	FixedAdapters bool // the engine is known to have no way to load an adapter
+
+	// The events may not show this part of a scope. Batch says when they turn out to.
+	HidesSalt, HidesAdapter bool
+
+	Streams  []Stream // one for each rank, if the engine says where it publishes
+	Polled   bool     // events come from the dialect's Poller
+	NoEvents string   // why there are no events to follow, if that is known
+	NoReuse  bool     // prefix caching is off
+}
+
+// Stream is where one rank publishes its events.
+type Stream struct {
+	Events string // a ZMQ endpoint that can be dialled
+	Replay string // empty if the engine keeps no history
+}
+
+// Vitals is an engine's state at one moment.
+type Vitals struct {
+	Started  float64 // when its process began, in Unix seconds; 0 if unknown
+	Models   []string
+	Adapters []string // nil if the engine cannot list them
+	Ranks    []RankVitals
+}
+
+// RankVitals is one rank's load, and its counters since the engine started.
+type RankVitals struct {
+	Requests int // running or waiting
+
+	HasCounters  bool
+	PromptTokens float64 // looked up in the cache
+	CachedTokens float64 // found there
+	Finished     float64 // requests
+}
+
+// ServedName is a name that the engine knows its base model by. The canonical
+// name may be the operator's own, and then the engine's names are the aliases.
+func ServedName(info worker.Info) string {
+	if len(info.Aliases) > 0 {
+		return info.Aliases[0]
+	}
+	return info.Model
+}
+
+// WholeBlocks is the reuse of an engine that always computes a prompt's last token
+// and reuses only whole blocks.
+func WholeBlocks(heldTokens, promptTokens, blockSize int) int {
+	if promptTokens <= 0 || blockSize <= 0 {
+		return 0
+	}
+	return min(heldTokens, (promptTokens-1)/blockSize*blockSize)
+}
+
+// PresenceHint is the hint of a dialect that cannot recover a hidden scope. It
+// says only whether the scope has an adapter and a salt.
+func PresenceHint(target Target, seed uint64) worker.ScopeHint {
+	hint := worker.ScopeHint{Seed: seed}
+	if target.Adapter.EngineName != "" {
+		hint.AdapterID = 1
+	}
+	if target.Salt != "" {
+		hint.SaltIDs = []uint64{1}
+	}
+	return hint
+}

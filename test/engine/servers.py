@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
+from openai import DefaultHttpxClient, OpenAI
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 16
-CACHE_BLOCKS = 512
+CACHE_BLOCKS = 1024
 MAX_MODEL_LEN = 4096
 REPOSITORY = Path(__file__).resolve().parents[2]
 KVROUTER = Path(os.environ.get("KVROUTER_BINARY", REPOSITORY / "bin" / "kvrouter"))
@@ -49,10 +50,16 @@ class Process:
 
     def __init__(self, command: Sequence[str], log: Path, env: dict[str, str]) -> None:
         self.log = log
-        with log.open("wb") as output:
+        self._command = command
+        self._env = os.environ | env
+        self.start()
+
+    def start(self) -> None:
+        """Start the process, or start it again after stop."""
+        with self.log.open("ab") as output:
             self._child = subprocess.Popen(
-                command,
-                env=os.environ | env,
+                self._command,
+                env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -104,6 +111,7 @@ class Engine(Process):
             "--enable-scale-out",
             "--trust-request-chat-template",
             "--enforce-eager",
+            "--disable-uvicorn-access-log",
             *flags,
         ]
         if events:
@@ -143,6 +151,53 @@ class Engine(Process):
         events, replay = source["endpoint"], source["replay_endpoint"]
         return f"{self.url},name={self.name},events={events},replay={replay}"
 
+    def metric(self, name: str) -> float:
+        lines = http.get(f"{self.url}/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
     def clear_cache(self) -> None:
         reset = f"{self.url}/reset_prefix_cache"
         wait_for("an idle cache to reset", lambda: http.post(reset).json()["success"])
+
+
+class Router(Process):
+    """`kvrouter serve` with its defaults, in front of the given workers."""
+
+    def __init__(self, specs: Sequence[str], folder: Path) -> None:
+        client, admin = free_address(), free_address()
+        self.url, self.admin_url = f"http://{client}", f"http://{admin}"
+        self.openai = OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key="unused",
+            max_retries=0,
+            timeout=60,
+            http_client=DefaultHttpxClient(trust_env=False),
+        )
+        command = [
+            *(str(KVROUTER), "serve", "--state-dir", str(folder / "state")),
+            *("--http", client, "--admin", admin, "--grpc", free_address()),
+            *(word for spec in specs for word in ("--worker", spec)),
+        ]
+        super().__init__(command, folder / "kvrouter.log", {})
+
+    def admin(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """GET from the admin port, or POST body to it, and return the JSON of a 200."""
+        response = http.request("GET" if body is None else "POST", self.admin_url + path, json=body)
+        if response.status_code != httpx.codes.OK:
+            raise RuntimeError(f"{path} answered {response.status_code}: {response.text}")
+        return response.json()
+
+    def workers(self) -> dict[str, Any]:
+        return {worker["id"]: worker for worker in self.admin("/v1/router/workers")["workers"]}
+
+    def query(self, request: dict[str, Any]) -> Any:
+        """Ask where an OpenAI request would go."""
+        body = {key: request[key] for key in ("model", "cache_salt") if key in request}
+        return self.admin("/v1/router/query", body | {"request_json": json.dumps(request)})
+
+    def wait_for_mode(self, mode: str, workers: int) -> None:
+        def reached() -> bool:
+            states = [(w["healthy"], w["mode"]) for w in self.workers().values()]
+            return states == [(True, mode)] * workers
+
+        wait_for(f"{workers} healthy workers in mode {mode} (see {self.log})", reached, 60)

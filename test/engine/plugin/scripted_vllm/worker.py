@@ -90,7 +90,9 @@ class ScriptedWorker(WorkerBase):
                 device="cpu",
             )
         except FileNotFoundError as error:
-            raise LoRAAdapterNotFoundError(lora_request.lora_name, lora_request.lora_path) from error
+            raise LoRAAdapterNotFoundError(
+                lora_request.lora_name, lora_request.lora_path
+            ) from error
         self._adapters.add(lora_request.lora_int_id)
         return True
 

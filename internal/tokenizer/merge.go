@@ -1,0 +1,196 @@
+package tokenizer
+
+import (
+	"math/bits"
+	"slices"
+)
+
+const (
+	// maxScannedSymbols is the longest word for which scanning for the best pair beats a heap.
+	maxScannedSymbols = 64
+	// mergeWindow is how many symbols of a very long word are merged at a time.
+	mergeWindow = 1024
+)
+
+// merger applies a model's merges: always the pair of lowest rank, and of those the leftmost.
+// It holds only scratch space.
+type merger struct {
+	symbols    []uint32
+	nodes      []mergeNode
+	heap       []uint64 // rank, then offset
+	lastWindow []uint32 // the symbols that nodes was made from, if they were a window
+	junction   *merger
+}
+
+// mergeNode is a token in a linked list, stored at the offset of its first symbol.
+type mergeNode struct {
+	id, rank       uint32 // rank is that of merging with the next token
+	previous, next int32
+}
+
+// merge appends the tokens of word.
+func (g *merger) merge(m *model, dst []uint32, word []byte) []uint32 {
+	var ranks [maxScannedSymbols]uint32
+	var ids [maxScannedSymbols]uint32
+	if m.byteLevel && len(word) <= maxScannedSymbols && m.hasBytes(word) {
+		for i, b := range word {
+			ids[i] = m.byteIDs[b]
+			if i > 0 {
+				ranks[i-1] = m.byteRanks[bytePair(word[i-1], b)]
+			}
+		}
+		return m.mergeByScanning(dst, &ids, &ranks, len(word))
+	}
+	g.symbols = m.appendSymbols(g.symbols[:0], word)
+	if len(g.symbols) > maxScannedSymbols {
+		return g.mergeInWindows(m, dst)
+	}
+	for i, id := range g.symbols {
+		ids[i] = id
+		if i > 0 {
+			ranks[i-1] = m.rank(ids[i-1], id)
+		}
+	}
+	return m.mergeByScanning(dst, &ids, &ranks, len(g.symbols))
+}
+
+// mergeByScanning merges n symbols in place. Bit i of alive says that a token starts at i.
+func (m *model) mergeByScanning(dst []uint32, ids, ranks *[maxScannedSymbols]uint32, n int) []uint32 {
+	if n == 0 {
+		return dst
+	}
+	const offsetBits, offsetMask, none = 6, maxScannedSymbols - 1, noRank << 6
+	candidates := ranks[:n-1]
+	for i, rank := range candidates {
+		candidates[i] = rank<<offsetBits | uint32(i)
+	}
+	alive := ^uint64(0) >> (64 - n)
+	for {
+		best := uint32(none)
+		for _, candidate := range candidates {
+			best = min(best, candidate)
+		}
+		if best == none {
+			break
+		}
+		i, id := best&offsetMask, m.merged[best>>offsetBits]
+		after := alive >> i >> 1 << i << 1
+		absorbed := bits.TrailingZeros64(after) & offsetMask
+		alive &^= 1 << absorbed
+		ids[i], ranks[i], ranks[absorbed] = id, none, none
+		if after &= after - 1; after != 0 {
+			ranks[i] = m.rank(id, ids[bits.TrailingZeros64(after)&offsetMask])<<offsetBits | i
+		}
+		if before := alive & (1<<i - 1); before != 0 {
+			previous := uint32(bits.Len64(before)-1) & offsetMask
+			ranks[previous] = m.rank(ids[previous], id)<<offsetBits | previous
+		}
+	}
+	for ; alive != 0; alive &= alive - 1 {
+		dst = append(dst, ids[bits.TrailingZeros64(alive)&offsetMask])
+	}
+	return dst
+}
+
+// mergeInWindows merges g.symbols in time proportional to their number, unless the vocabulary lets
+// a symbol change tokens hundreds of symbols before it; then the window grows until it does not.
+func (g *merger) mergeInWindows(m *model, dst []uint32) []uint32 {
+	for window := mergeWindow; ; window *= 4 {
+		if out, ok := g.tryWindows(m, dst, window); ok {
+			return out
+		}
+	}
+}
+
+// tryWindows keeps the tokens of the first three quarters of each window and starts the next one
+// after them. Two lists of tokens join into the tokens of their joined text exactly when the two
+// tokens that meet, merged afresh on their own, stay apart. It fails if they do not.
+func (g *merger) tryWindows(m *model, dst []uint32, window int) (out []uint32, ok bool) {
+	if g.junction == nil {
+		g.junction = new(merger)
+	}
+	g.lastWindow = nil
+	for start, lastToken := 0, 0; start < len(g.symbols); {
+		symbols := g.symbols[start:min(start+window, len(g.symbols))]
+		if !slices.Equal(symbols, g.lastWindow) { // a run of one character repeats its window
+			g.mergeByHeap(m, symbols)
+			g.lastWindow = symbols
+		}
+		if start > 0 {
+			g.junction.mergeByHeap(m, g.symbols[lastToken:start+int(g.nodes[0].next)])
+			if int(g.junction.nodes[0].next) != start-lastToken {
+				return nil, false
+			}
+		}
+		keep := len(symbols)
+		if start+keep < len(g.symbols) {
+			keep -= window / 4
+		}
+		i := 0
+		for ; i < keep; i = int(g.nodes[i].next) {
+			dst, lastToken = append(dst, g.nodes[i].id), start+i
+		}
+		start += i
+	}
+	return dst, true
+}
+
+// mergeByHeap leaves the tokens of symbols in g.nodes.
+func (g *merger) mergeByHeap(m *model, symbols []uint32) {
+	g.nodes, g.heap = g.nodes[:0], g.heap[:0]
+	for i, id := range symbols {
+		g.nodes = append(g.nodes, mergeNode{id: id, previous: int32(i - 1), next: int32(i + 1)})
+	}
+	for i := range symbols {
+		g.offer(m, int32(i))
+	}
+	for len(g.heap) > 0 {
+		rank, i := g.pop()
+		node := &g.nodes[i]
+		if node.rank != rank {
+			continue // a neighbour has merged since
+		}
+		absorbed := &g.nodes[node.next]
+		node.id, node.next, absorbed.rank = m.merged[rank], absorbed.next, noRank
+		if int(node.next) < len(g.nodes) {
+			g.nodes[node.next].previous = i
+		}
+		g.offer(m, i)
+		if node.previous >= 0 {
+			g.offer(m, node.previous)
+		}
+	}
+}
+
+// offer queues the merge of the token at i with the next.
+func (g *merger) offer(m *model, i int32) {
+	node := &g.nodes[i]
+	node.rank = noRank
+	if int(node.next) < len(g.nodes) {
+		node.rank = m.rank(node.id, g.nodes[node.next].id)
+	}
+	if node.rank == noRank {
+		return
+	}
+	entry, at := uint64(node.rank)<<32|uint64(i), len(g.heap)
+	g.heap = append(g.heap, entry)
+	for ; at > 0 && g.heap[(at-1)/2] > entry; at = (at - 1) / 2 {
+		g.heap[at] = g.heap[(at-1)/2]
+	}
+	g.heap[at] = entry
+}
+
+func (g *merger) pop() (rank uint32, offset int32) {
+	heap, n := g.heap, len(g.heap)-1
+	top, last, at := heap[0], heap[n], 0
+	for child := 1; child < n; child = 2*at + 1 {
+		_, rightIsLess := bits.Sub64(heap[child+1], heap[child], 0)
+		child += int(rightIsLess)
+		if heap[child] >= last {
+			break
+		}
+		heap[at], at = heap[child], child
+	}
+	heap[at], g.heap = last, heap[:n]
+	return uint32(top >> 32), int32(top)
+}

@@ -1,0 +1,84 @@
+package tokenizer
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"unicode"
+)
+
+// normalizer returns text in its normal form: either part of text, or the content of buffer.
+type normalizer func(buffer *[]byte, text []byte, at position) []byte
+
+// addNormalizer appends the steps of spec.
+func (t *Tokenizer) addNormalizer(spec *componentSpec) error {
+	if spec == nil {
+		return nil
+	}
+	switch spec.Type {
+	case "Sequence":
+		for _, step := range spec.Normalizers {
+			if err := t.addNormalizer(step); err != nil {
+				return err
+			}
+		}
+	case "NFC", "NFKC", "NFD", "NFKD":
+		form := normalForms[spec.Type]()
+		t.normalizers = append(t.normalizers, form.normalize)
+		t.cuts.forms = append(t.cuts.forms, form)
+	case "Prepend":
+		t.normalizers = append(t.normalizers, prepend(spec.Prepend))
+	case "Replace":
+		if spec.Pattern.String == "" {
+			return errors.New("unsupported normalizer: Replace with a pattern that is not a plain string")
+		}
+		t.normalizers = append(t.normalizers, replace(spec.Pattern.String, spec.Content))
+		t.cuts.noteReplacement(spec.Pattern.String, spec.Content)
+	case "Strip":
+		t.normalizers = append(t.normalizers, strip(spec.StripLeft, spec.StripRight))
+		t.cuts.onlyAtTokens = true
+	default:
+		return fmt.Errorf("unsupported normalizer %q", spec.Type)
+	}
+	return nil
+}
+
+func prepend(prefix string) normalizer {
+	return func(buffer *[]byte, text []byte, at position) []byte {
+		if len(text) == 0 || at == midPiece {
+			return text
+		}
+		*buffer = padded(append(append((*buffer)[:0], prefix...), text...))
+		return *buffer
+	}
+}
+
+func replace(pattern, replacement string) normalizer {
+	old := []byte(pattern)
+	return func(buffer *[]byte, text []byte, _ position) []byte {
+		*buffer = padded(appendReplaced((*buffer)[:0], text, old, replacement))
+		return *buffer
+	}
+}
+
+func appendReplaced(dst, text, old []byte, replacement string) []byte {
+	for {
+		i := bytes.Index(text, old)
+		if i < 0 {
+			return append(dst, text...)
+		}
+		dst, text = append(append(dst, text[:i]...), replacement...), text[i+len(old):]
+	}
+}
+
+func strip(left, right bool) normalizer {
+	return func(_ *[]byte, text []byte, _ position) []byte {
+		if left {
+			text = text[skip(text, 0, space):]
+		}
+		if right {
+			text = text[:len(bytes.TrimRightFunc(text, unicode.IsSpace))]
+		}
+		return text
+	}
+}

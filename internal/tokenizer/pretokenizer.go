@@ -1,0 +1,257 @@
+package tokenizer
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"strings"
+	"unicode/utf8"
+)
+
+// stage is a step of the pre-tokenizer. It hands each piece of text to e.runStage(next, ...).
+type stage func(e *encoder, next int, text []byte, at position)
+
+// matcher calls found with the bounds of each match in text, from left to right.
+type matcher func(text []byte, found func(start, end int))
+
+// preTokenizerBuilder turns the file's pre_tokenizer into a Tokenizer's stages and scanner.
+type preTokenizerBuilder struct {
+	*Tokenizer
+	byteLevel bool
+}
+
+func (b *preTokenizerBuilder) add(spec *componentSpec) error {
+	if spec == nil {
+		return nil
+	}
+	if b.byteLevel && spec.Type != "Sequence" {
+		return fmt.Errorf("unsupported pre-tokenizer %q after ByteLevel", spec.Type)
+	}
+	switch spec.Type {
+	case "Sequence":
+		for _, step := range spec.PreTokenizers {
+			if err := b.add(step); err != nil {
+				return err
+			}
+		}
+	case "ByteLevel":
+		b.byteLevel = true
+		if spec.AddPrefixSpace == nil || *spec.AddPrefixSpace {
+			b.addPrefixStage(metaspace(" ", "always"))
+		}
+		if spec.UseRegex == nil || *spec.UseRegex {
+			b.addScanner(scanners[gpt2Pattern])
+		}
+	case "Digits":
+		b.addStage(isolateRuns(&characterRuns{ranges: numericRanges, single: spec.IndividualDigits}))
+	case "Metaspace":
+		return b.addMetaspace(spec)
+	case "Split":
+		return b.addSplit(spec)
+	default:
+		return fmt.Errorf("unsupported pre-tokenizer %q", spec.Type)
+	}
+	return nil
+}
+
+// addStage appends a stage. A scanner that was to come last becomes a stage before it.
+func (b *preTokenizerBuilder) addStage(s stage) {
+	b.demoteScanner()
+	b.stages = append(b.stages, s)
+}
+
+func (b *preTokenizerBuilder) addScanner(s *scanner) {
+	b.demoteScanner()
+	b.scanner = s
+}
+
+func (b *preTokenizerBuilder) demoteScanner() {
+	s := b.scanner
+	if s == nil {
+		return
+	}
+	b.scanner, b.cuts.onlyAtTokens = nil, true
+	b.stages = append(b.stages, func(e *encoder, next int, text []byte, at position) {
+		for start := 0; start < len(text); at = pieceStart {
+			end := s.wordEnd(text, start)
+			e.runStage(next, text[start:end], at)
+			start = end
+		}
+	})
+}
+
+// addPrefixStage appends a stage that treats the start of a piece specially, so it must know where pieces start.
+func (b *preTokenizerBuilder) addPrefixStage(s stage) {
+	if len(b.stages) > 0 {
+		b.cuts.onlyAtTokens = true
+	}
+	b.addStage(s)
+}
+
+func (b *preTokenizerBuilder) addMetaspace(spec *componentSpec) error {
+	scheme := spec.prependScheme()
+	if scheme != "always" && scheme != "first" && scheme != "never" {
+		return fmt.Errorf("unsupported Metaspace prepend_scheme %q", scheme)
+	}
+	if utf8.RuneCountInString(spec.Replacement) != 1 {
+		return fmt.Errorf("the Metaspace replacement %q is not one character", spec.Replacement)
+	}
+	b.addPrefixStage(metaspace(spec.Replacement, scheme))
+	b.cuts.noteReplacement(" ", spec.Replacement)
+	if spec.Split == nil || *spec.Split {
+		b.addStage(splitStage(literalMatcher(spec.Replacement), "MergedWithNext", false))
+	}
+	return nil
+}
+
+// DeepSeek isolates these before its main pattern.
+const (
+	threeDigitsPattern = `\p{N}{1,3}`
+	hanAndKanaPattern  = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+)
+
+var escapeNewlines = strings.NewReplacer("\r", `\r`, "\n", `\n`)
+
+func (b *preTokenizerBuilder) addSplit(spec *componentSpec) error {
+	switch spec.Behavior {
+	case "Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous":
+	default:
+		return fmt.Errorf("unsupported Split behavior %q", spec.Behavior)
+	}
+	if literal := spec.Pattern.String; literal != "" {
+		// Gemma splits at spaces, which its normalizer has already replaced.
+		if literal != " " || spec.Invert || b.cuts.space == "" || strings.Contains(b.cuts.space, " ") || b.cuts.onlyAtTokens || len(b.cuts.forms) > 0 {
+			b.cuts.onlyAtTokens = true
+			b.addStage(splitStage(literalMatcher(literal), spec.Behavior, spec.Invert))
+		}
+		return nil
+	}
+	pattern, isolated := spec.Pattern.Regex, spec.Behavior == "Isolated"
+	s := scanners[escapeNewlines.Replace(pattern)]
+	switch {
+	// Keeping only the matches is the same as isolating them where every character is matched.
+	case s != nil && (isolated || spec.Behavior == "Removed" && spec.Invert && s.grammar != deepSeekGrammar):
+		b.addScanner(s)
+	case isolated && pattern == threeDigitsPattern:
+		b.addStage(isolateRuns(&characterRuns{ranges: numberRanges, limit: 3}))
+	case isolated && pattern == hanAndKanaPattern:
+		b.addStage(isolateRuns(&characterRuns{ranges: []rune{0x3040, 0x30FF, 0x4E00, 0x9FA5}}))
+	default:
+		match, err := regexMatcher(pattern)
+		if err != nil {
+			return fmt.Errorf("unsupported split pattern %q: %w", pattern, err)
+		}
+		b.cuts.onlyAtTokens = true
+		b.addStage(splitStage(match, spec.Behavior, spec.Invert))
+	}
+	return nil
+}
+
+// metaspace replaces spaces, and starts the pieces that scheme names with the replacement.
+func metaspace(replacement, scheme string) stage {
+	blank, marker := []byte(" "), []byte(replacement)
+	return func(e *encoder, next int, text []byte, at position) {
+		buffer := &e.buffers[len(e.normalizers)+next-1]
+		out := (*buffer)[:0]
+		wanted := scheme == "always" && at != midPiece || scheme == "first" && at == textStart
+		if wanted && text[0] != ' ' && !bytes.HasPrefix(text, marker) {
+			out = append(out, marker...)
+		}
+		*buffer = padded(appendReplaced(out, text, blank, replacement))
+		e.runStage(next, *buffer, at)
+	}
+}
+
+// characterRuns describes runs of characters from a set that has no ASCII but the digits.
+type characterRuns struct {
+	ranges []rune
+	single bool
+	limit  int // the most characters in a run; zero for any number
+}
+
+// isolateRuns makes each run a piece, and each stretch between two runs.
+func isolateRuns(runs *characterRuns) stage {
+	members := newBitset(1 << 21)
+	for i := 0; i < len(runs.ranges); i += 2 {
+		for r := runs.ranges[i]; r <= runs.ranges[i+1]; r++ {
+			members.add(uint32(r))
+		}
+	}
+	limit := cmp.Or(runs.limit, -1)
+	if runs.single {
+		limit = 1
+	}
+	return func(e *encoder, next int, text []byte, at position) {
+		done := 0
+		for i := 0; i < len(text); {
+			r, size := rune(text[i]), 1
+			if r >= utf8.RuneSelf {
+				r, size = decodeRune(text, i)
+			}
+			if !members.has(uint32(r)) {
+				i += size
+				continue
+			}
+			if done < i {
+				e.runStage(next, text[done:i], at)
+				done, at = i, pieceStart
+			}
+			for n := 0; n != limit && members.has(uint32(r)); n++ {
+				i += size
+				r, size = decodeRune(text, i)
+			}
+			e.runStage(next, text[done:i], at)
+			done, at = i, pieceStart
+		}
+		e.runStage(next, text[done:], at)
+	}
+}
+
+func literalMatcher(literal string) matcher {
+	pattern := []byte(literal)
+	return func(text []byte, found func(start, end int)) {
+		for end := 0; ; {
+			i := bytes.Index(text[end:], pattern)
+			if i < 0 {
+				return
+			}
+			end += i + len(pattern)
+			found(end-len(pattern), end)
+		}
+	}
+}
+
+// splitStage cuts text into matches and the stretches between them, which behavior drops or joins.
+func splitStage(match matcher, behavior string, invert bool) stage {
+	return func(e *encoder, next int, text []byte, at position) {
+		start, end, lastMatched := 0, 0, false // the piece that may still grow
+		flush := func() {
+			if start > 0 {
+				at = pieceStart
+			}
+			if behavior != "Removed" || !lastMatched {
+				e.runStage(next, text[start:end], at)
+			}
+			start = end
+		}
+		add := func(partEnd int, matched bool) {
+			joins := behavior == "MergedWithPrevious" && matched && !lastMatched ||
+				behavior == "MergedWithNext" && !matched && lastMatched ||
+				behavior == "Contiguous" && matched == lastMatched
+			if !joins {
+				flush()
+			}
+			end, lastMatched = partEnd, matched
+		}
+		match(text, func(matchStart, matchEnd int) {
+			if end < matchStart {
+				add(matchStart, invert)
+			}
+			add(matchEnd, !invert)
+		})
+		if end < len(text) {
+			add(len(text), invert)
+		}
+		flush()
+	}
+}

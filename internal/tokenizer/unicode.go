@@ -1,0 +1,107 @@
+package tokenizer
+
+import (
+	"unicode"
+	"unicode/utf8"
+)
+
+// class is a set of character classes. Each character is in exactly one.
+type class uint8
+
+const (
+	upper    class = 1 << iota // Lu, Lt
+	lower                      // Ll
+	caseless                   // Lm, Lo
+	mark                       // M
+	number                     // N
+	symbol                     // P, S
+	space                      // \s
+	other                      // controls and unassigned code points
+
+	letter = upper | lower | caseless
+)
+
+// classes holds the class of each code point, as Hugging Face's regex engine sees it.
+var classes [unicode.MaxRune + 1]class
+
+func init() {
+	for i := range classes {
+		classes[i] = other
+	}
+	for c, ranges := range classRanges {
+		for i := 0; i < len(ranges); i += 2 {
+			for r := ranges[i]; r <= ranges[i+1]; r++ {
+				classes[r] = c
+			}
+		}
+	}
+}
+
+var classRanges = map[class][]rune{
+	upper: upperRanges, lower: lowerRanges, caseless: caselessRanges, mark: markRanges,
+	number: numberRanges, symbol: symbolRanges, space: spaceRanges,
+}
+
+// inRanges reports whether r lies in one of the sorted pairs of first and last code points.
+func inRanges(ranges []rune, r rune) bool {
+	low, high := 0, len(ranges)/2
+	for low < high {
+		switch mid := (low + high) / 2; {
+		case r < ranges[2*mid]:
+			high = mid
+		case r > ranges[2*mid+1]:
+			low = mid + 1
+		default:
+			return true
+		}
+	}
+	return false
+}
+
+// decodeRune is utf8.DecodeRune at an offset, with a short cut for the three bytes of CJK text.
+func decodeRune(text []byte, i int) (r rune, size int) {
+	if i+2 < len(text) {
+		a, b, c := text[i], text[i+1], text[i+2]
+		if a-0xE1 <= 0xEC-0xE1 && b&0xC0 == 0x80 && c&0xC0 == 0x80 {
+			return rune(a&0x0F)<<12 | rune(b&0x3F)<<6 | rune(c&0x3F), 3
+		}
+	}
+	return utf8.DecodeRune(text[i:])
+}
+
+// classAt returns the class of the character at i and the offset after it, or no class at the end.
+func classAt(text []byte, i int) (c class, next int) {
+	if i >= len(text) {
+		return 0, i
+	}
+	if b := text[i]; b < utf8.RuneSelf {
+		return classes[b], i + 1
+	}
+	r, size := decodeRune(text, i)
+	return classes[r], i + size
+}
+
+// skip returns the end of the run of characters in set that starts at i.
+func skip(text []byte, i int, set class) int {
+	for i < len(text) {
+		r, size := rune(text[i]), 1
+		if r >= utf8.RuneSelf {
+			r, size = decodeRune(text, i)
+		}
+		if classes[r]&set == 0 {
+			break
+		}
+		i += size
+	}
+	return i
+}
+
+// bitset is a set of small integers. Its length is a power of two, and members wrap around it.
+type bitset []uint64
+
+func newBitset(size int) bitset { return make(bitset, size/64) }
+
+func (s bitset) add(i uint32)      { s[int(i>>6)&(len(s)-1)] |= 1 << (i & 63) }
+func (s bitset) has(i uint32) bool { return s[int(i>>6)&(len(s)-1)]>>(i&63)&1 != 0 }
+
+func bytePair(a, b byte) uint32 { return uint32(a)<<8 | uint32(b) }

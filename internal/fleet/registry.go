@@ -1,0 +1,245 @@
+package fleet
+
+import (
+	"context"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/lora"
+)
+
+const (
+	registryFormat   = 1
+	registryReplicas = 3
+	registryTimeout  = 5 * time.Second
+	// A watch looks at its connection often, and asks about its bucket now and then.
+	registryPollEvery  = 250 * time.Millisecond
+	registryAuditEvery = 5 * time.Second
+)
+
+// Registry keeps adapter records in a JetStream bucket, one key for each name.
+// It implements lora.Store, and is safe for concurrent use.
+type Registry struct {
+	conn   *nats.Conn
+	bucket string
+	log    *zap.Logger
+}
+
+var _ lora.Store = (*Registry)(nil)
+
+// storedRecord is the value of a key.
+type storedRecord struct {
+	Format int `json:"format"`
+	lora.Record
+}
+
+// OpenRegistry returns at once. The bucket is made on first use, and again whenever it is missing.
+func OpenRegistry(conn *nats.Conn, cluster string, log *zap.Logger) *Registry {
+	return &Registry{conn: conn, bucket: "kvrouter-" + cluster + "-adapters", log: log}
+}
+
+// registryKey encodes a name, since keys are NATS subjects.
+func registryKey(name string) string { return base64.RawURLEncoding.EncodeToString([]byte(name)) }
+
+func (r *Registry) open(ctx context.Context) (jetstream.KeyValue, error) {
+	if !r.conn.IsConnected() {
+		return nil, errors.New("NATS is not connected")
+	}
+	ctx, cancel := context.WithTimeout(ctx, registryTimeout)
+	defer cancel()
+	js, err := jetstream.New(r.conn)
+	if err != nil {
+		return nil, err
+	}
+	bucket, err := js.KeyValue(ctx, r.bucket)
+	if errors.Is(err, jetstream.ErrBucketNotFound) {
+		return r.create(ctx, js)
+	}
+	if errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrJetStreamNotEnabled) {
+		return nil, fmt.Errorf("the NATS server must run with JetStream (-js): %w", err)
+	}
+	return bucket, err
+}
+
+// create asks for as many replicas as the cluster can place.
+func (r *Registry) create(ctx context.Context, js jetstream.JetStream) (jetstream.KeyValue, error) {
+	for replicas := registryReplicas; ; replicas-- {
+		bucket, err := js.CreateKeyValue(ctx, jetstream.KeyValueConfig{
+			Bucket: r.bucket, Description: "kvrouter's adapter registry", Storage: jetstream.FileStorage, Replicas: replicas,
+		})
+		if errors.Is(err, jetstream.ErrBucketExists) {
+			return js.KeyValue(ctx, r.bucket)
+		}
+		if _, refused := errors.AsType[*jetstream.APIError](err); !refused || replicas == 1 {
+			return bucket, err
+		}
+	}
+}
+
+// Get returns a name's record and its revision, or zero values.
+func (r *Registry) Get(ctx context.Context, name string) (lora.Record, uint64, error) {
+	bucket, err := r.open(ctx)
+	if err != nil {
+		return lora.Record{}, 0, err
+	}
+	entry, err := bucket.Get(ctx, registryKey(name))
+	if errors.Is(err, jetstream.ErrKeyNotFound) {
+		return lora.Record{}, 0, nil
+	}
+	if err != nil {
+		return lora.Record{}, 0, err
+	}
+	record, err := decodeRecord(entry.Key(), entry.Value())
+	if errors.Is(err, errNewerRecord) {
+		return lora.Record{}, 0, err
+	}
+	return record, entry.Revision(), nil // a damaged record reads as none, so that it can be replaced
+}
+
+// Put replaces the revision that Get returned, or fails with lora.ErrConflict.
+func (r *Registry) Put(ctx context.Context, record lora.Record, revision uint64) error {
+	value, err := json.Marshal(storedRecord{Format: registryFormat, Record: record})
+	if err != nil {
+		return err
+	}
+	bucket, err := r.open(ctx)
+	if err != nil {
+		return err
+	}
+	if revision == 0 {
+		_, err = bucket.Create(ctx, registryKey(record.Name), value)
+	} else {
+		_, err = bucket.Update(ctx, registryKey(record.Name), value, revision)
+	}
+	// A replicated stream has a second code, for a rival write that is still under way.
+	const wrongLastSequenceInFlight = 10164
+	refusal, refused := errors.AsType[*jetstream.APIError](err)
+	if errors.Is(err, jetstream.ErrKeyExists) || (refused && refusal.ErrorCode == wrongLastSequenceInFlight) {
+		return lora.ErrConflict
+	}
+	return err
+}
+
+var errNewerRecord = errors.New("a newer kvrouter wrote this adapter's record; upgrade this one")
+
+func decodeRecord(key string, value []byte) (lora.Record, error) {
+	var stored storedRecord
+	err := json.Unmarshal(value, &stored) // fills Format even if other fields have changed type
+	switch {
+	case stored.Format > registryFormat:
+		return lora.Record{}, fmt.Errorf("format %d: %w", stored.Format, errNewerRecord)
+	case err != nil:
+		return lora.Record{}, err
+	case stored.Format != registryFormat || registryKey(stored.Name) != key:
+		return lora.Record{}, errors.New("it is not the record of this key")
+	}
+	if err := stored.Check(); err != nil {
+		return lora.Record{}, err
+	}
+	return stored.Record, nil
+}
+
+// Watch calls loaded with every record, then changed with each one written. It
+// returns after a reconnection, and when the bucket is emptied or replaced.
+func (r *Registry) Watch(ctx context.Context, loaded func([]lora.Record), changed func(lora.Record)) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	watch := registryWatch{registry: r, reconnects: r.conn.Stats().Reconnects, keys: map[string]struct{}{}}
+	var err error
+	if watch.bucket, err = r.open(ctx); err != nil {
+		return err
+	}
+	if err := watch.audit(ctx); err != nil {
+		return err
+	}
+	watcher, err := watch.bucket.WatchAll(ctx)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		// The client's goroutine ends only once its channel has been drained.
+		go func() {
+			for range watcher.Updates() { //nolint:revive // draining
+			}
+		}()
+		_ = watcher.Stop() // the server drops an abandoned consumer by itself
+	}()
+	return watch.follow(ctx, watcher.Updates(), loaded, changed)
+}
+
+// registryWatch is the state of one call of Watch.
+type registryWatch struct {
+	registry   *Registry
+	bucket     jetstream.KeyValue
+	reconnects uint64
+	created    time.Time
+	audited    time.Time
+	keys       map[string]struct{}
+}
+
+func (w *registryWatch) follow(ctx context.Context, updates <-chan jetstream.KeyValueEntry, loaded func([]lora.Record), changed func(lora.Record)) error {
+	poll := time.NewTicker(registryPollEvery)
+	defer poll.Stop()
+	initial := map[string]lora.Record{}
+	deliver := func(record lora.Record) { initial[record.Name] = record }
+	for {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-poll.C:
+			if err := w.audit(ctx); err != nil {
+				return err
+			}
+		case entry, open := <-updates:
+			if !open {
+				return errors.New("NATS ended the watch")
+			}
+			if entry == nil { // marks the end of what was stored
+				loaded(slices.Collect(maps.Values(initial)))
+				deliver = changed
+				continue
+			}
+			w.keys[entry.Key()] = struct{}{}
+			if record, err := decodeRecord(entry.Key(), entry.Value()); err == nil {
+				deliver(record)
+			} else if entry.Operation() == jetstream.KeyValuePut {
+				w.registry.log.Error("skipping an unreadable record in the adapter registry", zap.String("key", entry.Key()), zap.Error(err))
+			}
+		}
+	}
+}
+
+// audit fails if the watch may have missed something.
+func (w *registryWatch) audit(ctx context.Context) error {
+	if conn := w.registry.conn; !conn.IsConnected() || conn.Stats().Reconnects != w.reconnects {
+		return errors.New("the connection to NATS was lost")
+	}
+	if time.Since(w.audited) < registryAuditEvery {
+		return nil
+	}
+	w.audited = time.Now()
+	ctx, cancel := context.WithTimeout(ctx, registryTimeout)
+	defer cancel()
+	status, err := w.bucket.Status(ctx)
+	if err != nil {
+		return err
+	}
+	created := w.created
+	if detailed, ok := status.(*jetstream.KeyValueBucketStatus); ok {
+		created = detailed.StreamInfo().Created
+	}
+	if status.Values() < uint64(len(w.keys)) || (!w.created.IsZero() && !created.Equal(w.created)) {
+		return errors.New("its bucket was emptied")
+	}
+	w.created = created
+	return nil
+}

@@ -1,0 +1,194 @@
+package lora
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/kvrouter/kvrouter/internal/hub"
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+// SourceConfig says what may be read. The zero value works.
+type SourceConfig struct {
+	// AllowPickle accepts weights that exist only as a pickle, which can run code in the engine.
+	AllowPickle bool
+	// InstanceMetadata lets S3 credentials come from the cloud's instance or container metadata service.
+	InstanceMetadata bool
+	// MaxBytes caps one adapter's files; 0 means 8 GiB.
+	MaxBytes int64
+	// Roots are the folders that file:// URIs must stay under, links included; none means anywhere.
+	Roots []string
+	// Env looks up AWS's variables; nil means the process's environment.
+	Env func(name string) string
+}
+
+const (
+	defaultMaxAdapterBytes = 8 << 30
+	maxURIBytes            = 2048
+	maxListed              = 10_000
+)
+
+// Sources reads adapters from file://, s3:// and hf:// URIs.
+type Sources struct {
+	config SourceConfig
+	s3     *s3Access
+	hub    func() *hub.Client
+}
+
+// NewSources checks config. It reaches no network.
+func NewSources(config SourceConfig) (*Sources, error) {
+	if config.MaxBytes < 0 {
+		return nil, errors.New("the size cap of an adapter cannot be negative")
+	}
+	config.MaxBytes = cmp.Or(config.MaxBytes, defaultMaxAdapterBytes)
+	if config.Env == nil {
+		config.Env = os.Getenv
+	}
+	config.Roots = slices.Clone(config.Roots)
+	for i, root := range config.Roots {
+		absolute, err := filepath.Abs(root)
+		if err == nil {
+			config.Roots[i], err = filepath.EvalSymlinks(absolute)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("adapter root %s: %w", root, err)
+		}
+	}
+	return &Sources{config: config, s3: newS3Access(config), hub: sync.OnceValue(hub.FromEnv)}, nil
+}
+
+// folder is the place that one URI names.
+type folder interface {
+	// list returns what lies directly in the folder. If that does not exist, it returns nothing.
+	list(ctx context.Context) ([]object, error)
+	// open fails with fs.ErrNotExist if the file is not there.
+	open(ctx context.Context, name string) (io.ReadCloser, error)
+}
+
+type object struct {
+	name  string
+	size  int64
+	stamp string // changes when the content does
+}
+
+// locate checks a URI. It reads nothing from it.
+func (s *Sources) locate(uri string) (folder, error) {
+	if len(uri) > maxURIBytes || !utf8.ValidString(uri) || strings.ContainsFunc(uri, unicode.IsControl) {
+		return nil, badURI("an adapter's URI must be at most %d bytes of printable text", maxURIBytes)
+	}
+	scheme, rest, _ := strings.Cut(uri, "://")
+	switch strings.ToLower(scheme) {
+	case "file":
+		return s.locateLocal(rest)
+	case "s3":
+		return s.s3.locate(rest)
+	case "hf":
+		return s.locateHub(rest)
+	}
+	// The URI is not repeated, since one of another kind may hold a password or a signature.
+	return nil, badURI("an adapter's URI must be file:///PATH, s3://BUCKET/PREFIX or hf://OWNER/REPO")
+}
+
+func badURI(format string, args ...any) error { return openai.Invalid("source.uri", format, args...) }
+
+// plainPath reports whether a relative path has no part that is empty or moves between folders.
+func plainPath(relative string) bool {
+	return relative != "." && fs.ValidPath(relative) && !strings.Contains(relative, `\`)
+}
+
+// FileURI returns the file:// URI of a folder, which may be relative.
+func FileURI(dir string) (string, error) {
+	absolute, err := filepath.Abs(dir)
+	return (&url.URL{Scheme: "file", Path: filepath.ToSlash(absolute)}).String(), err
+}
+
+var errNotAFolder = badURI("the URI names a file; name the folder that holds %s", configFile)
+
+type localFolder struct {
+	dir   string
+	roots []string
+}
+
+func (s *Sources) locateLocal(rest string) (folder, error) {
+	dir := strings.TrimPrefix(rest, "localhost")
+	if decoded, err := url.PathUnescape(dir); err == nil {
+		dir = decoded
+	}
+	if !strings.HasPrefix(dir, "/") {
+		return nil, badURI("file://%s is not an absolute path; write file:///PATH, with three slashes", rest)
+	}
+	if slices.Contains(strings.Split(dir, "/"), "..") || strings.ContainsFunc(dir, unicode.IsControl) {
+		return nil, badURI("file://%s holds .. or a control character; give the folder's plain path", rest)
+	}
+	return localFolder{dir: filepath.Clean(dir), roots: s.config.Roots}, nil
+}
+
+// follow resolves the links in a path and checks that it ends under a root.
+func (f localFolder) follow(name string) (string, error) {
+	if len(f.roots) == 0 {
+		return name, nil
+	}
+	target, err := filepath.EvalSymlinks(name)
+	if err != nil {
+		target = name // so that the answer does not tell what exists outside the roots
+	}
+	for _, root := range f.roots {
+		if relative, relErr := filepath.Rel(root, target); relErr == nil && filepath.IsLocal(relative) {
+			return target, err
+		}
+	}
+	return "", badURI("%s is outside the folders that adapters may come from", name)
+}
+
+func (f localFolder) list(context.Context) ([]object, error) {
+	dir, err := f.follow(f.dir)
+	var info fs.FileInfo
+	if err == nil {
+		info, err = os.Stat(dir)
+	}
+	switch {
+	case errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR):
+		return nil, nil
+	case err != nil:
+		return nil, err
+	case !info.IsDir():
+		return nil, errNotAFolder
+	}
+	var objects []object
+	for _, name := range adapterFiles {
+		info, err := os.Stat(filepath.Join(dir, name))
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		objects = append(objects, object{name: name, size: info.Size(), stamp: info.ModTime().UTC().String()})
+	}
+	return objects, nil
+}
+
+func (f localFolder) open(_ context.Context, name string) (io.ReadCloser, error) {
+	target, err := f.follow(filepath.Join(f.dir, name))
+	if err != nil {
+		return nil, err
+	}
+	// Opening a pipe would wait for ever.
+	if info, err := os.Stat(target); err == nil && !info.Mode().IsRegular() {
+		return nil, invalid("%s in %s is not a regular file", name, f.dir)
+	}
+	return os.Open(target)
+}

@@ -59,3 +59,12 @@ type Snapshot struct {
 	Epoch, Sequence uint64
 	Changes         []Change
 }
+
+// Weight measures an update in keys, counting its bookkeeping too. Queues are bounded by it.
+func (u Update) Weight() int {
+	weight := 16
+	for i := range u.Changes {
+		weight += 8 + len(u.Changes[i].Keys)
+	}
+	return weight
+}

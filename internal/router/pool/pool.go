@@ -1,0 +1,130 @@
+// Package pool joins the index and the scheduler for the workers of one model.
+//
+// It is the router's pure core: it does no I/O and is handed the time, so replay
+// and simulations drive the very code that serves. Query and the getters only
+// read, and may run together; every other call needs the Pool to itself. A Rank's
+// Follower has its own lock and needs no other.
+package pool
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/scheduler"
+)
+
+// TickInterval is how often the owner should call Tick.
+const TickInterval = 50 * time.Millisecond
+
+// PredictionLife is how long a finished prompt is taken to stay cached where no event will tell.
+const PredictionLife = 10 * time.Minute
+
+// Config tunes a Pool.
+type Config struct {
+	Scheduler   scheduler.Config
+	QueueLength int // 0 turns the queue off
+	QueueWait   time.Duration
+}
+
+// Pool is the workers that serve one model.
+type Pool struct {
+	config      Config
+	tree        *index.Tree
+	predictions *index.Predictions
+	scheduler   *scheduler.Scheduler
+	queue       *scheduler.Queue[*Booking]
+
+	workers     []*Worker // in order of id
+	blockSizes  []int
+	columns     int
+	freeColumns []int
+	landing     []*Booking // finished, and waiting for their events
+	scratch     scratch
+}
+
+// New returns a pool with no workers.
+func New(config Config) *Pool {
+	s := scheduler.New(config.Scheduler)
+	return &Pool{
+		config: config, tree: index.NewTree(), predictions: &index.Predictions{},
+		scheduler: s, queue: scheduler.NewQueue[*Booking](s, config.QueueLength, config.QueueWait),
+	}
+}
+
+// Workers lists the workers in order of id. The caller must not change the slice.
+func (p *Pool) Workers() []*Worker { return p.workers }
+
+// BlockSizes lists the sizes that requests must be hashed with. The slice never changes.
+func (p *Pool) BlockSizes() []int { return p.blockSizes }
+
+// Stats are a pool's gauges.
+type Stats struct {
+	Queued          int
+	LongestWait     time.Duration
+	IndexNodes      int
+	PredictionNodes int
+}
+
+// Stats returns the pool's gauges.
+func (p *Pool) Stats(now time.Time) Stats {
+	return Stats{p.queue.Len(), p.queue.LongestWait(now), p.tree.Nodes(), p.predictions.Nodes()}
+}
+
+// Tick does what depends on time alone.
+func (p *Pool) Tick(now time.Time) {
+	for _, w := range p.workers {
+		for _, rank := range w.Ranks {
+			p.scheduler.Advance(now, rank.slot)
+		}
+	}
+	p.predictions.Expire(now)
+	p.landing = slices.DeleteFunc(p.landing, func(b *Booking) bool {
+		due := !b.landsAt.After(now) || b.epoch != b.rank.epoch || p.isMirrored(b)
+		if due {
+			p.land(b)
+		}
+		return due
+	})
+	for _, b := range p.queue.Expire(now) {
+		b.settle(errQueueTimeout(p.config.QueueWait))
+	}
+	p.walk(now)
+}
+
+// Remember predicts that a rank holds a finished prompt.
+func (p *Pool) Remember(now time.Time, rank *Rank, keys []block.Key) {
+	// About what an 8B model leaves on an 80 GB GPU.
+	const assumedCacheTokens = 400_000
+	if rank.Worker.removed {
+		return
+	}
+	info := &rank.Worker.Status.Info
+	capacity := info.CacheBlocks
+	if capacity == 0 {
+		capacity = assumedCacheTokens / info.BlockSize
+	}
+	p.predictions.Remember(rank.column, keys, now.Add(PredictionLife), capacity)
+}
+
+// Forget drops what is predicted of a rank's finished prompts.
+func (p *Pool) Forget(rank *Rank) {
+	if !rank.Worker.removed {
+		p.predictions.Forget(rank.column)
+	}
+}
+
+// OwnLoad is this replica's load on a rank.
+func (p *Pool) OwnLoad(now time.Time, rank *Rank) scheduler.Load {
+	return p.scheduler.OwnLoad(now, rank.slot)
+}
+
+// CachedBlocks counts the blocks that a rank is known or predicted to hold.
+func (p *Pool) CachedBlocks(rank *Rank) int {
+	blocks := p.predictions.BlocksRemembered(rank.column)
+	if rank.trustsMirror() {
+		blocks = max(blocks, rank.Follower.Blocks())
+	}
+	return blocks
+}

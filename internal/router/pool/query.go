@@ -1,0 +1,186 @@
+package pool
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/engine"
+	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/scheduler"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// What a block is worth in each tier, against one on the device.
+var tierCredit = [index.Tiers]float64{1, 0.75, 0.25}
+
+// view is a pool through read-only types. All choosing happens here, so that a
+// query cannot write and a route cannot choose differently.
+type view struct {
+	mirror      index.Reader
+	predictions index.PredictionReader
+	scorer      scheduler.Scorer
+	workers     []*Worker
+	columns     int
+}
+
+func (p *Pool) view() view { return view{p.tree, p.predictions, p.scheduler, p.workers, p.columns} }
+
+// scratch is the working memory of one choice. ranks, mirroredTokens and candidates run in parallel.
+type scratch struct {
+	mirrored, inFlight, remembered []index.Overlap
+
+	ranks          []*Rank
+	mirroredTokens []int
+	candidates     []scheduler.Candidate
+	order          []int
+	demand         scheduler.Demand
+	best           int
+}
+
+var scratches = sync.Pool{New: func() any { return new(scratch) }}
+
+// Query returns where a request would go now, and changes nothing.
+func (p *Pool) Query(now time.Time, request *Request) (Decision, error) {
+	s := scratches.Get().(*scratch)
+	defer scratches.Put(s)
+	if err := p.view().choose(now, request, s); err != nil {
+		return Decision{}, err
+	}
+	return s.decision(request), nil
+}
+
+// Held counts the leading keys that events place on a rank, in any tier.
+func (p *Pool) Held(rank *Rank, keys []block.Key) int {
+	s := scratches.Get().(*scratch)
+	defer scratches.Put(s)
+	s.mirrored = zeroed(s.mirrored, p.columns)
+	p.tree.Lookup(keys, s.mirrored)
+	return int(slices.Max(s.mirrored[rank.column][:]))
+}
+
+func (v view) choose(now time.Time, request *Request, s *scratch) error {
+	if err := v.shortlist(request, s); err != nil {
+		return err
+	}
+	s.demand = scheduler.Demand{
+		Prompts: len(request.Prompts), Choices: max(request.Choices, 1),
+		Adapter: request.Adapter, Hash: request.Hash, PrefillEnd: request.PrefillEnd,
+	}
+	var unscoredTokens int
+	var unscoredWork float64
+	for i := range request.Prompts {
+		prompt := &request.Prompts[i]
+		s.demand.PromptTokens += prompt.Length
+		if i < MaxScoredPrompts {
+			v.price(request, prompt, s)
+		} else {
+			unscoredTokens += prompt.Length
+			unscoredWork += scheduler.PrefillWork(prompt.Length, 0)
+		}
+	}
+	for i, rank := range s.ranks {
+		c := &s.candidates[i]
+		c.Prefill += unscoredWork
+		c.ActiveTokens += unscoredTokens + v.predictions.BlocksInFlight(rank.column)*rank.Worker.Status.BlockSize
+	}
+	s.best = v.scorer.Score(now, &s.demand, s.candidates)
+	return nil
+}
+
+// price adds one prompt's cached tokens and prefill to every candidate.
+func (v view) price(request *Request, prompt *Prompt, s *scratch) {
+	s.mirrored, s.inFlight, s.remembered = zeroed(s.mirrored, v.columns), zeroed(s.inFlight, v.columns), zeroed(s.remembered, v.columns)
+	// A rank has keys of its own block size only, so the lookups fill different columns.
+	for _, keys := range prompt.Keys {
+		v.mirror.Lookup(keys, s.mirrored)
+		v.predictions.InFlight(keys, s.inFlight)
+		v.predictions.Remembered(keys, s.remembered)
+	}
+	deepestBlocks, deepestSize := 0, 0
+	for i, rank := range s.ranks {
+		w, c := rank.Worker, &s.candidates[i]
+		size := w.Status.BlockSize
+		reusable := func(blocks int32) int {
+			if blocks == 0 {
+				return 0
+			}
+			return w.Addressing.Reusable(int(blocks)*size, prompt.Length, size)
+		}
+		flying := s.inFlight[rank.column][index.Device]
+		held := max(flying, s.remembered[rank.column][index.Device])
+		cached := reusable(held)
+		credit := float64(cached)
+		if overlap := &s.mirrored[rank.column]; rank.trustsMirror() {
+			for tier, blocks := range overlap {
+				if blocks > held {
+					more := reusable(blocks) - cached
+					held, cached, credit = blocks, cached+more, credit+tierCredit[tier]*float64(more)
+				}
+			}
+			s.mirroredTokens[i] += reusable(overlap[index.Device])
+		}
+		c.CachedTokens += cached
+		c.Prefill += scheduler.PrefillWork(prompt.Length, credit)
+		c.ActiveTokens += prompt.Length - int(flying)*size
+		if int(held)*size > deepestBlocks*deepestSize {
+			deepestBlocks, deepestSize = int(held), size
+		}
+	}
+	if keys := request.keys(prompt, deepestSize); deepestBlocks > 0 && deepestBlocks <= len(keys) {
+		s.demand.Sharers = max(s.demand.Sharers, v.predictions.Sharers(keys[:deepestBlocks]))
+	}
+}
+
+func zeroed[T any](s []T, length int) []T {
+	s = slices.Grow(s[:0], length)[:length]
+	clear(s)
+	return s
+}
+
+func (s *scratch) decision(request *Request) Decision {
+	rank := s.ranks[s.best]
+	w := rank.Worker
+	d := Decision{
+		Candidate: s.offer(s.best), Mode: rank.Mode(), Addressing: w.Addressing,
+		Target:       engine.Target{Worker: w.Status.Info, Rank: rank.Number, Ranks: len(w.Ranks)},
+		PromptTokens: s.demand.PromptTokens, MirroredTokens: s.mirroredTokens[s.best],
+	}
+	if adapter := w.Adapter(request.Adapter); adapter.State == worker.AdapterReady {
+		d.Target.Adapter = adapter
+	}
+	s.order = s.order[:0]
+	for i := range s.candidates {
+		d.AvailableTokens = max(d.AvailableTokens, s.candidates[i].CachedTokens)
+		if i != s.best {
+			s.rankAmong(i, request.Candidates-1)
+		}
+	}
+	if request.Candidates > 0 {
+		d.Candidates = append(make([]Candidate, 0, 1+len(s.order)), d.Candidate)
+		for _, i := range s.order {
+			d.Candidates = append(d.Candidates, s.offer(i))
+		}
+	}
+	return d
+}
+
+// rankAmong keeps in s.order the best limit candidates seen so far.
+func (s *scratch) rankAmong(candidate, limit int) {
+	at := len(s.order)
+	for at > 0 && s.candidates[candidate].Before(&s.candidates[s.order[at-1]]) {
+		at--
+	}
+	if at < limit {
+		s.order = slices.Insert(s.order[:min(len(s.order), limit-1)], at, candidate)
+	}
+}
+
+func (s *scratch) offer(i int) Candidate {
+	rank := s.ranks[i]
+	return Candidate{
+		Worker: rank.Worker.Status.ID, InstanceID: rank.Worker.InstanceID, URL: rank.Worker.Status.URL,
+		Rank: rank.Number, CachedTokens: s.candidates[i].CachedTokens, Cost: s.candidates[i].Cost,
+	}
+}

@@ -1,0 +1,101 @@
+package pool
+
+import (
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/engine"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/scheduler"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// MaxScoredPrompts is how many prompts of a batch are looked up. The rest count as uncached.
+const MaxScoredPrompts = 32
+
+// Prompt is one prompt of a request.
+type Prompt struct {
+	Length int           // in tokens
+	Keys   [][]block.Key // for each of Request.BlockSizes; may cover less than Length
+}
+
+// Request is what the pool needs to place a request. It must not change once submitted.
+type Request struct {
+	Prompts    []Prompt // at least one
+	BlockSizes []int
+	Hash       uint64 // of the prompts; breaks ties
+	Choices    int    // sequences for each prompt; 0 means 1
+	MaxTokens  int    // 0 if unknown
+	// Guessed says that the keys are not of the engine's tokens, so no event will match them.
+	Guessed bool
+
+	Adapter       string // its engine-side name; empty for the base model
+	AdapterSource AdapterSource
+
+	Workers    []string // ids to choose from; empty for all
+	Pinned     bool     // Workers names the one worker to use, even if it is draining
+	Avoid      string   // a worker to use only if there is no other
+	SkipQueue  bool
+	Priority   int // higher goes first
+	PrefillEnd scheduler.PrefillEnd
+	Candidates int // how many of the best to report
+}
+
+// AdapterSource says which workers can serve an adapter.
+type AdapterSource uint8
+
+// Where adapters come from.
+const (
+	Preloaded AdapterSource = iota // only the workers that list it
+	Registry                       // also those whose agent can load it
+	Forwarded                      // any, since the engines resolve names themselves
+)
+
+func (r *Request) keys(prompt *Prompt, blockSize int) []block.Key {
+	if i := slices.Index(r.BlockSizes, blockSize); i >= 0 && i < len(prompt.Keys) {
+		return prompt.Keys[i]
+	}
+	return nil
+}
+
+func (r *Request) scoredPrompts() []Prompt { return r.Prompts[:min(len(r.Prompts), MaxScoredPrompts)] }
+
+// Candidate is one rank's offer for a request.
+type Candidate struct {
+	Worker       string
+	InstanceID   uint64
+	URL          string
+	Rank         int
+	CachedTokens int // what its engine would report
+	Cost         scheduler.Cost
+}
+
+// Decision is where a request should go, and why.
+type Decision struct {
+	Candidate
+	Mode         worker.Mode
+	Target       engine.Target // without the salt, and without the adapter if it has yet to be loaded
+	Addressing   engine.Addressing
+	PromptTokens int
+	// MirroredTokens is the part of CachedTokens that events vouch for.
+	MirroredTokens int
+	// AvailableTokens is the most that any eligible rank has cached.
+	AvailableTokens int
+	Candidates      []Candidate // the chosen one first, then the cheapest
+}
+
+func errNoWorker(format string, args ...any) error {
+	refusal := openai.Refuse(http.StatusServiceUnavailable, "no_worker", format, args...)
+	refusal.RetryAfter = time.Second
+	return refusal
+}
+
+func errQueueTimeout(wait time.Duration) error {
+	return openai.Overloaded("queue_timeout", "every worker is busy, and the request waited %v in the queue", wait)
+}
+
+func errQueueFull(length int) error {
+	return openai.Overloaded("queue_full", "every worker is busy, and the queue of %d requests is full", length)
+}

@@ -1,0 +1,121 @@
+package pool
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/kvrouter/kvrouter/internal/scheduler"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// A bar is a reason why a worker cannot take a request.
+type bar uint8
+
+const (
+	allowed bar = iota
+	notAsked
+	down
+	draining
+	lacksAdapter
+)
+
+var barWords = [...]string{
+	notAsked: "not among the ids asked for", down: "down", draining: "draining", lacksAdapter: "unable to serve the adapter",
+}
+
+// Drawbacks make a worker a last resort, the larger the later. A worker with one
+// still beats a refusal of ours, since its engine has the last word.
+const (
+	avoided = 1 << iota
+	adapterFailed
+	suspect
+	contextTooShort
+)
+
+// shortlist fills s with the ranks of those allowed workers that have the least drawbacks.
+func (v view) shortlist(request *Request, s *scratch) error {
+	longest := 0
+	for i := range request.Prompts {
+		longest = max(longest, request.Prompts[i].Length)
+	}
+	needed, heedSuspicion := longest+max(request.MaxTokens, 1), v.fewAreSuspect()
+	var barred [len(barWords)]int
+	least := contextTooShort << 1
+	s.ranks, s.candidates = s.ranks[:0], s.candidates[:0]
+	for _, w := range v.workers {
+		var state worker.AdapterState
+		if request.Adapter != "" {
+			state = w.Adapter(request.Adapter).State
+		}
+		if reason := barFor(request, w, state); reason != allowed {
+			barred[reason]++
+			continue
+		}
+		drawbacks := flag(avoided, w.Status.ID == request.Avoid) |
+			flag(adapterFailed, state == worker.AdapterFailed) |
+			flag(suspect, w.Health == Suspect && heedSuspicion) |
+			flag(contextTooShort, w.Status.MaxContext > 0 && w.Status.MaxContext < needed)
+		if drawbacks > least {
+			continue
+		}
+		if drawbacks < least {
+			least, s.ranks, s.candidates = drawbacks, s.ranks[:0], s.candidates[:0]
+		}
+		for _, rank := range w.Ranks {
+			s.ranks = append(s.ranks, rank)
+			s.candidates = append(s.candidates, scheduler.Candidate{Slot: rank.slot, NeedsFetch: state != worker.AdapterReady})
+		}
+	}
+	if len(s.ranks) == 0 {
+		return explainBars(barred[:])
+	}
+	s.mirroredTokens = zeroed(s.mirroredTokens, len(s.ranks))
+	return nil
+}
+
+func flag(value int, set bool) int {
+	if set {
+		return value
+	}
+	return 0
+}
+
+// fewAreSuspect caps ejection at half of the pool. Past that, the probes or the
+// requests are the likelier fault, and the rest could not carry the load anyway.
+func (v view) fewAreSuspect() bool {
+	var count [Down + 1]int
+	for _, w := range v.workers {
+		count[w.Health]++
+	}
+	return count[Suspect] <= count[Healthy]
+}
+
+func barFor(request *Request, w *Worker, adapter worker.AdapterState) bar {
+	switch {
+	case len(request.Workers) > 0 && !slices.Contains(request.Workers, w.Status.ID):
+		return notAsked
+	case w.Health == Down:
+		return down
+	case w.Draining && !request.Pinned:
+		return draining
+	case request.Adapter == "" || adapter == worker.AdapterReady || request.AdapterSource == Forwarded:
+		return allowed
+	case request.AdapterSource == Registry && w.Status.LoadsAdapters:
+		return allowed
+	}
+	return lacksAdapter
+}
+
+func explainBars(barred []int) error {
+	var reasons []string
+	for reason, count := range barred {
+		if count > 0 {
+			reasons = append(reasons, fmt.Sprintf("%d %s", count, barWords[reason]))
+		}
+	}
+	if reasons == nil {
+		return errNoWorker("the model has no workers at present")
+	}
+	return errNoWorker("no worker can take the request: %s", strings.Join(reasons, ", "))
+}

@@ -1,0 +1,161 @@
+package scheduler
+
+import (
+	"math"
+	"slices"
+	"time"
+)
+
+// PrefillWork is the work of computing a prompt past its cached tokens, in tokens
+// at the start of a prompt. Later tokens cost more, since they attend to more.
+func PrefillWork(promptTokens int, cachedTokens float64) float64 {
+	const attentionTokens = 40000
+	length := float64(promptTokens)
+	return (length - cachedTokens) * (1 + (length+cachedTokens)/attentionTokens)
+}
+
+// Charges for an adapter, in units of prefill work.
+const (
+	freeSlotCharge = 1024 // it must be copied to the GPU
+	fullSlotCharge = 4096 // it must also push another out
+	fetchCharge    = 4096 // on top, when the worker must first fetch and load it
+)
+
+// Candidate is one slot as one request sees it.
+type Candidate struct {
+	Slot         *Slot
+	CachedTokens int
+	Prefill      float64 // PrefillWork, summed over a batch
+	// ActiveTokens is the distinct prompt tokens in flight on the slot once the request joins them.
+	ActiveTokens int
+	NeedsFetch   bool // the worker has yet to load the request's adapter
+
+	Cost Cost // set by Score
+	tie  uint64
+}
+
+// Cost is the price of a candidate, by cause. Its unit depends on the policy.
+type Cost struct {
+	Queue   float64 // prefill work ahead of the request
+	Prefill float64 // its own prefill, at the price of recomputing
+	Decode  float64 // the slowdown that it suffers and causes
+	Adapter float64 // bringing in its adapter
+}
+
+// Total is what candidates are ranked by.
+func (c *Cost) Total() float64 { return c.Queue + c.Prefill + c.Decode + c.Adapter }
+
+// Before reports whether c ranks ahead of other, once both are scored.
+func (c *Candidate) Before(other *Candidate) bool {
+	mine, theirs := c.Cost.Total(), other.Cost.Total()
+	return mine < theirs || (mine == theirs && c.tie < other.tie)
+}
+
+// Scorer is the read-only side of a Scheduler.
+type Scorer interface {
+	// Score sets the cost of each candidate, of which there must be at least one,
+	// and returns the index of the one that the policy chooses.
+	Score(now time.Time, demand *Demand, candidates []Candidate) int
+}
+
+// Score implements Scorer.
+func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate) int {
+	price := recomputePrice(demand, candidates)
+	best := 0
+	for i := range candidates {
+		c := &candidates[i]
+		c.tie = mix(demand.Hash ^ c.Slot.hash)
+		switch s.config.Policy {
+		case PolicyCost:
+			c.Cost = s.cost(now, demand, c, price)
+		case PolicyOverlap:
+			c.Cost = s.overlapCost(demand, c)
+		case PolicyLeastRequests:
+			c.Cost = Cost{Decode: float64(c.Slot.sequences())}
+		case PolicyRoundRobin:
+			c.Cost, c.tie = Cost{Queue: float64(c.Slot.lastBooking)}, c.Slot.hash
+		}
+		if c.Before(&candidates[best]) {
+			best = i
+		}
+	}
+	if s.config.Policy == PolicyOverlap && s.config.Temperature > 0 {
+		return s.sample(candidates, best)
+	}
+	return best
+}
+
+// recomputePrice is above 1 because a prefill also stalls everyone who is decoding.
+// It falls as more requests share the prefix, which lets a hot one spread.
+func recomputePrice(demand *Demand, candidates []Candidate) float64 {
+	sequences := 0
+	for i := range candidates {
+		sequences += candidates[i].Slot.sequences()
+	}
+	mean := float64(sequences) / float64(len(candidates))
+	return 1 + (3+mean/2)/float64(max(demand.Sharers, 1))
+}
+
+func (s *Scheduler) cost(now time.Time, demand *Demand, c *Candidate, price float64) Cost {
+	// Reading one context token in a decode step, against computing one in prefill.
+	const decodeRate = 0.001
+	slot := c.Slot
+	context := float64(slot.own.Context+slot.peers.Context) + float64(slot.foreign)*s.meanPrompt
+	suffered := context * float64(demand.Prompts*demand.Choices)
+	caused := float64(slot.sequences()) * float64(demand.PromptTokens*demand.Choices)
+	return Cost{
+		Queue:   s.queued(now, slot),
+		Prefill: price * c.Prefill,
+		Decode:  decodeRate * s.meanOutput * (suffered + caused),
+		Adapter: adapterCharge(demand.Adapter, c),
+	}
+}
+
+func adapterCharge(adapter string, c *Candidate) float64 {
+	if adapter == "" || slices.Contains(c.Slot.adapters, adapter) {
+		return 0 // it is there, or a request just before this one is bringing it
+	}
+	charge := float64(freeSlotCharge)
+	if c.Slot.adaptersFull() {
+		charge = fullSlotCharge
+	}
+	if c.NeedsFetch {
+		charge += fetchCharge
+	}
+	return charge
+}
+
+// overlapCost is Dynamo's rule, in tokens.
+func (s *Scheduler) overlapCost(demand *Demand, c *Candidate) Cost {
+	slot := c.Slot
+	return Cost{
+		Queue:   s.config.OverlapWeight * float64(slot.own.PrefillTokens+slot.peers.PrefillTokens),
+		Prefill: s.config.OverlapWeight * float64(demand.PromptTokens-c.CachedTokens),
+		Decode:  float64(c.ActiveTokens + slot.peers.Context),
+	}
+}
+
+// sample draws from the softmax of the costs, scaled to their range. Its noise is a
+// hash of the count of bookings, so a query shows the next route and does not move it.
+func (s *Scheduler) sample(candidates []Candidate, best int) int {
+	lowest, highest := candidates[best].Cost.Total(), 0.0
+	for i := range candidates {
+		highest = max(highest, candidates[i].Cost.Total())
+	}
+	scale := max(highest-lowest, 1) * s.config.Temperature
+	top := math.Inf(-1)
+	for i := range candidates {
+		uniform := (float64(mix(candidates[i].tie+s.bookings)>>11) + 0.5) / (1 << 53)
+		if score := (lowest-candidates[i].Cost.Total())/scale - math.Log(-math.Log(uniform)); score > top {
+			top, best = score, i
+		}
+	}
+	return best
+}
+
+// mix is the finalizer of SplitMix64.
+func mix(x uint64) uint64 {
+	x = (x ^ x>>30) * 0xBF58476D1CE4E5B9
+	x = (x ^ x>>27) * 0x94D049BB133111EB
+	return x ^ x>>31
+}

@@ -1,0 +1,119 @@
+package scheduler
+
+import (
+	"slices"
+	"time"
+)
+
+// Load is a sum over unfinished requests.
+type Load struct {
+	Requests      int
+	Sequences     int
+	Context       int     // prompt tokens of every sequence; shared prefixes count each time
+	Prefill       float64 // work, as PrefillWork measures it, of those with no first token yet
+	PrefillTokens int     // the uncached tokens behind Prefill
+}
+
+// Add adds other to l.
+func (l *Load) Add(other Load) {
+	l.Requests += other.Requests
+	l.Sequences += other.Sequences
+	l.Context += other.Context
+	l.Prefill += other.Prefill
+	l.PrefillTokens += other.PrefillTokens
+}
+
+// A Slot is one data-parallel rank of one worker.
+type Slot struct {
+	hash         uint64
+	reservations []*Reservation
+	own          Load      // always recomputed from reservations, so it cannot drift
+	since        time.Time // the latest first token, or when the prefill work last left zero
+	lastBooking  uint64
+
+	peers Load
+	// foreign counts requests that the engine reports and no replica booked.
+	foreign int
+	// The most sequences known in the last two periods between the engine's reports.
+	peaks [2]int
+
+	adapterSlots int
+	adapters     []string // those probably on the GPU, least recently used first
+
+	// These describe requests held ahead in the queue, and last for one walk.
+	held    float64
+	awaited bool
+}
+
+// NewSlot returns an idle slot. Its hash breaks ties, and should be the same on every replica.
+func NewSlot(hash uint64) *Slot { return &Slot{hash: hash} }
+
+// SetAdapterSlots says how many adapters the GPU holds at once; 0 if unknown.
+func (s *Slot) SetAdapterSlots(count int) {
+	if s.adapterSlots = count; count > 0 && len(s.adapters) > count {
+		s.adapters = slices.Delete(s.adapters, 0, len(s.adapters)-count)
+	}
+}
+
+// Requests counts this replica's reservations.
+func (s *Slot) Requests() int { return s.own.Requests }
+
+// PeerRequests counts the other replicas' reservations.
+func (s *Slot) PeerRequests() int { return s.peers.Requests }
+
+// SetPeers replaces the load that all other replicas have on the slot.
+func (s *Slot) SetPeers(load Load) {
+	s.peers = load
+	s.notePeak()
+}
+
+// Report takes the engine's own count of its requests. The count is a little old,
+// so only what exceeds everything booked lately is taken for foreign traffic.
+func (s *Slot) Report(requests int) {
+	s.foreign = max(requests-max(s.peaks[0], s.peaks[1]), 0)
+	s.peaks = [2]int{s.own.Sequences + s.peers.Sequences, s.peaks[0]}
+}
+
+// AdaptersInUse appends the adapter of each reservation that has one.
+func (s *Slot) AdaptersInUse(dst []string) []string {
+	for _, r := range s.reservations {
+		if r.adapter != "" {
+			dst = append(dst, r.adapter)
+		}
+	}
+	return dst
+}
+
+func (s *Slot) derive() {
+	s.own = Load{}
+	for _, r := range s.reservations {
+		s.own.Add(r.load)
+	}
+	s.notePeak()
+}
+
+func (s *Slot) notePeak() { s.peaks[0] = max(s.peaks[0], s.own.Sequences+s.peers.Sequences) }
+
+func (s *Slot) sequences() int { return s.own.Sequences + s.peers.Sequences + s.foreign }
+
+// assumedAdapterSlots stands in for an engine that does not say.
+const assumedAdapterSlots = 8
+
+func (s *Slot) adaptersFull() bool {
+	if s.adapterSlots == 0 {
+		return len(s.adapters) >= assumedAdapterSlots
+	}
+	return len(s.adapters) >= s.adapterSlots
+}
+
+func (s *Slot) touchAdapter(name string) {
+	if name == "" {
+		return
+	}
+	if i := slices.Index(s.adapters, name); i >= 0 {
+		s.adapters = slices.Delete(s.adapters, i, i+1)
+	} else if s.adaptersFull() {
+		s.adapters = slices.Delete(s.adapters, 0, 1)
+	}
+	s.adapters = append(s.adapters, name)
+}

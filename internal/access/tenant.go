@@ -1,0 +1,125 @@
+package access
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+// Permission is something that a tenant may do only if the tenants file says so.
+type Permission uint8
+
+// The first three show the state of the caches; the last lets a tenant pass others in the queue.
+const (
+	Pin         Permission = iota // name the worker for a request
+	Query                         // ask where a request would go
+	SeeCache                      // be told the predicted cached tokens
+	SetPriority                   // give a request a priority
+)
+
+var permissionNames = []string{Pin: "pin", Query: "query", SeeCache: "see-cache", SetPriority: "set-priority"}
+
+// String returns the permission as the tenants file spells it.
+func (p Permission) String() string { return permissionNames[p] }
+
+// Tenant is one party's rights, as they stood when it was looked up. A nil *Tenant may do everything.
+type Tenant struct {
+	name        string
+	models      []pattern
+	permissions []Permission
+	limit       int // requests in flight; 0 for no limit
+	inFlight    *inFlight
+}
+
+// Name returns the tenant's name, or "" for nil.
+func (t *Tenant) Name() string {
+	if t == nil {
+		return ""
+	}
+	return t.name
+}
+
+// MayUse reports whether the tenant may call, and see, a model or an adapter.
+func (t *Tenant) MayUse(model string) bool {
+	return t == nil || slices.ContainsFunc(t.models, func(p pattern) bool { return p.matches(model) })
+}
+
+// May reports whether the tenant has a permission.
+func (t *Tenant) May(permission Permission) bool {
+	return t == nil || slices.Contains(t.permissions, permission)
+}
+
+// Salt returns the cache salt for the engine. It depends on the tenant's name and the client's salt alone, so a new
+// key keeps the cache, and no salt that one tenant can send gives another's. Every engine accepts its characters.
+func (t *Tenant) Salt(clientSalt string) string {
+	if t == nil {
+		return clientSalt
+	}
+	input := append(make([]byte, 0, 256), "kvrouter tenant salt 1"...)
+	input = binary.BigEndian.AppendUint64(input, uint64(len(t.name)))
+	input = append(append(input, t.name...), clientSalt...)
+	sum := sha256.Sum256(input)
+	return "t-" + hex.EncodeToString(sum[:20])
+}
+
+// Enter counts a request against the tenant's limit in this process, or refuses it with a 429.
+// The caller calls leave when the request ends; further calls do nothing.
+func (t *Tenant) Enter() (leave func(), err error) {
+	if t == nil {
+		return func() {}, nil
+	}
+	if !t.inFlight.enter(t.name, t.limit) {
+		return nil, openai.Overloaded("concurrency_limit", "tenant %q is at its limit of %d concurrent requests", t.name, t.limit)
+	}
+	return sync.OnceFunc(func() { t.inFlight.leave(t.name) }), nil
+}
+
+// inFlight counts requests by tenant name, and so outlives any one version of the file. It holds no zeros.
+type inFlight struct {
+	mu     sync.Mutex
+	counts map[string]int
+}
+
+func (f *inFlight) enter(name string, limit int) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if limit > 0 && f.counts[name] >= limit {
+		return false
+	}
+	f.counts[name]++
+	return true
+}
+
+func (f *inFlight) leave(name string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.counts[name]--; f.counts[name] == 0 {
+		delete(f.counts, name)
+	}
+}
+
+// pattern is a model name cut at each "*", which stands for any text, slashes included.
+type pattern []string
+
+var everyModel = []pattern{newPattern("*")}
+
+func newPattern(text string) pattern { return strings.Split(text, "*") }
+
+func (p pattern) matches(name string) bool {
+	if len(p) == 1 {
+		return name == p[0]
+	}
+	rest, ok := strings.CutPrefix(name, p[0])
+	for _, part := range p[1 : len(p)-1] {
+		if !ok {
+			break
+		}
+		_, rest, ok = strings.Cut(rest, part)
+	}
+	return ok && strings.HasSuffix(rest, p[len(p)-1])
+}

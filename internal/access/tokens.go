@@ -1,0 +1,102 @@
+package access
+
+import (
+	"encoding/base64"
+	"net/http"
+	"strings"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+// Role is what an admin token may do. Each role includes the ones below it.
+type Role uint8
+
+// The zero Role is none of these, and no token meets it: a route whose role was forgotten is closed.
+const (
+	Read     Role = iota + 1 // see workers, adapters and metrics
+	Schedule                 // query and reserve
+	Admin                    // drain workers and change adapters
+)
+
+var roleNames = []string{"none", Read: "read", Schedule: "schedule", Admin: "admin"}
+
+// String returns the role as the tokens file spells it.
+func (r Role) String() string { return roleNames[r] }
+
+// Tokens guards the admin and gRPC ports. A nil *Tokens allows everything.
+type Tokens struct {
+	file *watched[keyring[Role]]
+}
+
+// LoadTokens reads a tokens file. It returns nil for an empty path.
+func LoadTokens(path string, log *zap.Logger) (*Tokens, error) {
+	if path == "" {
+		return nil, nil
+	}
+	file, err := watch("admin tokens file", log, parseTokens, path)
+	if err != nil {
+		return nil, err
+	}
+	return &Tokens{file}, nil
+}
+
+// Authorize checks the value of an Authorization header: 401 without a known token, 403 if its role is too low.
+//
+// A browser may give the token as the password of Basic authentication. That only ever reads, because a browser
+// repeats it on requests that other sites make.
+func (t *Tokens) Authorize(authorizationHeader string, need Role) error {
+	if t == nil {
+		return nil
+	}
+	token := credentials(authorizationHeader, "Bearer")
+	if token == "" && need == Read {
+		token = basicPassword(authorizationHeader)
+	}
+	if token == "" {
+		return openai.Refuse(http.StatusUnauthorized, "missing_token", `send a token with the role %s, as "Authorization: Bearer TOKEN"`, need)
+	}
+	role, found := t.file.current().find(token)
+	if !found {
+		return openai.Refuse(http.StatusUnauthorized, "invalid_token", "the token is not valid")
+	}
+	if role < need || need < Read {
+		return openai.Refuse(http.StatusForbidden, "insufficient_role", "this call needs the role %s, and the token has the role %s", need, role)
+	}
+	return nil
+}
+
+func basicPassword(authorization string) string {
+	pair, err := base64.StdEncoding.DecodeString(credentials(authorization, "Basic"))
+	if err != nil {
+		return ""
+	}
+	_, password, _ := strings.Cut(string(pair), ":")
+	return password
+}
+
+func parseTokens(contents [][]byte) (*keyring[Role], error) {
+	list, err := entries(contents[0], "tokens")
+	if err != nil {
+		return nil, err
+	}
+	ring := keyring[Role]{}
+	for _, entry := range list {
+		values, err := fields(entry, "name", "role", "keys") // the name is for whoever keeps the file
+		if err != nil {
+			return nil, err
+		}
+		if values["role"] == nil || values["keys"] == nil {
+			return nil, at(entry, `each entry needs a "role" and "keys"`)
+		}
+		place, err := oneOf(values["role"], "role", roleNames[Read:])
+		if err != nil {
+			return nil, err
+		}
+		if err := addKeys(ring, values["keys"], Read+Role(place)); err != nil {
+			return nil, err
+		}
+	}
+	return &ring, nil
+}

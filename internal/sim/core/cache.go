@@ -62,7 +62,10 @@ func (c *cache) lookUp(prompt Prompt, hashes []uint64) hit {
 
 // reserve gives a sequence all its blocks, or none if there is no room.
 func (c *cache) reserve(s *sequence) (hit, bool) {
-	found := c.lookUp(s.Prompt, s.hashes)
+	var found hit
+	if !s.SkipCache {
+		found = c.lookUp(s.Prompt, s.hashes)
+	}
 	total := c.blocksFor(s)
 	needed := total
 	for _, hash := range s.hashes[:found.deviceBlocks] {

@@ -112,6 +112,7 @@ type Request struct {
 	ID uint64 // the caller's own, unique among unfinished requests
 	Prompt
 	OutputTokens int
+	SkipCache    bool // compute the whole prompt, as its log probabilities need
 }
 
 // Progress says that a request has produced tokens.

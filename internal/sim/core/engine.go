@@ -126,8 +126,8 @@ func (e *Engine) Advance(now time.Duration) Output {
 	return out
 }
 
-// Reset empties the cache and announces it. Like vLLM, it refuses while
-// requests are running.
+// Reset empties the cache. Like vLLM, it refuses while requests are running,
+// and announces the change only with its next step, unless Publish is called.
 func (e *Engine) Reset(now time.Duration) bool {
 	e.runUntil(now)
 	if len(e.running) > 0 {
@@ -135,7 +135,6 @@ func (e *Engine) Reset(now time.Duration) bool {
 	}
 	e.cache.wipe()
 	e.cache.events = append(e.cache.events, Event{Kind: Cleared})
-	e.publish(now)
 	return true
 }
 
@@ -298,6 +297,12 @@ func (e *Engine) complete(now time.Duration) {
 func (e *Engine) retire(s *sequence) {
 	e.cache.release(s)
 	e.slots.release(s.Scope)
+}
+
+// Publish puts out the events that are waiting for the end of a step.
+func (e *Engine) Publish(now time.Duration) {
+	e.runUntil(now)
+	e.publish(now)
 }
 
 func (e *Engine) publish(now time.Duration) {

@@ -28,6 +28,7 @@ func (t *Tokenizer) addNormalizer(spec *componentSpec) error {
 		t.cuts.forms = append(t.cuts.forms, form)
 	case "Prepend":
 		t.normalizers = append(t.normalizers, prepend(spec.Prepend))
+		t.cuts.onlyAtTokens = t.cuts.onlyAtTokens || spec.Prepend != "▁"
 	case "Replace":
 		if spec.Pattern.String == "" {
 			return errors.New("unsupported normalizer: Replace with a pattern that is not a plain string")

@@ -1,6 +1,9 @@
 package tokenizer
 
-import "unicode/utf8"
+import (
+	"math/bits"
+	"unicode/utf8"
+)
 
 // grammar names a family of split patterns that differ only in a scanner's options.
 type grammar uint8
@@ -55,11 +58,19 @@ var scanners = map[string]*scanner{
 const wordBatch = 256
 
 // split returns the end offsets of the first words of text, which must not be empty.
-func (s *scanner) split(ends *[wordBatch + 64]uint32, text []byte) []uint32 {
+func (s *scanner) split(ends *[wordBatch + windowBytes]uint32, text []byte) []uint32 {
 	n := 0
-	for i := 0; i < len(text) && n < wordBatch; n++ {
+	for i := 0; i < len(text) && n < wordBatch; {
+		if haveMasks && i+4 < len(text) && text[i]|text[i+1] < utf8.RuneSelf {
+			if starts := s.wordStarts(text[i:]); starts != 0 {
+				n += spreadBits((*[windowBytes]uint32)(ends[n:]), uint32(i), starts)
+				i += bits.Len64(starts) - 1
+				continue
+			}
+		}
 		i = s.wordEnd(text, i)
 		ends[n] = uint32(i)
+		n++
 	}
 	return ends[:n]
 }

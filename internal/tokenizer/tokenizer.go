@@ -61,7 +61,7 @@ func (t *Tokenizer) VocabSize() int { return len(t.decoder.texts) }
 
 // padding is the spare capacity that every byte slice in the pipeline has behind its end, so that
 // scanners and the word cache can load whole machine words anywhere. Its content is arbitrary.
-const padding = 64
+const padding = windowBytes
 
 // maxPooledBytes is the longest text whose scratch space is kept for the next one.
 const maxPooledBytes = 1 << 20
@@ -84,7 +84,7 @@ type encoder struct {
 	cache   *wordCache
 	input   []byte
 	buffers [][]byte // one for each normalizer, then one for each stage
-	ends    [wordBatch + 64]uint32
+	ends    [wordBatch + windowBytes]uint32
 	merger  merger
 }
 

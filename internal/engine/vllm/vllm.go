@@ -2,6 +2,7 @@
 package vllm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,8 +41,9 @@ func (Dialect) Describe(ctx context.Context, client *engine.Client) (engine.Fact
 	}
 	facts, cache := models.Facts(), metrics.First("vllm:cache_config_info")
 	facts.Ranks = max(len(metrics.Ranks(rankMetrics)), len(metrics["vllm:cache_config_info"]))
-	facts.BlockSize = cache.Count("block_size")
-	facts.CacheBlocks = cache.Count("num_gpu_blocks")
+	// In a hybrid model the groups differ in block size and share the blocks.
+	facts.BlockSize = cmp.Or(cache.Count("effective_attention_block_size"), cache.Count("block_size"))
+	facts.CacheBlocks = cmp.Or(cache.Count("kv_cache_size_tokens")/max(1, facts.BlockSize), cache.Count("num_gpu_blocks"))
 	facts.NoReuse = cache.Label("enable_prefix_caching") == "False"
 	facts.AdapterSlots = metrics.First("vllm:lora_requests_info").Count("max_lora")
 	for _, step := range []func(context.Context, *engine.Client, *engine.Facts) error{findStreams, findHiddenScopes, findAdapterRoutes} {

@@ -1,0 +1,233 @@
+// Package agent is the worker's side of kvrouter. It follows one engine, mirrors
+// each rank's cache, and tells routers what the worker holds and how it is doing.
+//
+// The logic is in the pure sub-packages mirror and feed; this package gives them
+// sockets, a clock and a disk. An Agent is safe for concurrent use: one mutex
+// guards all its state, and is never held during I/O.
+package agent
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/engine"
+	"github.com/kvrouter/kvrouter/internal/engine/dialects"
+	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+const (
+	// askTimeout bounds one look at the engine.
+	askTimeout = 10 * time.Second
+	// remindEvery is how often a wait for the engine is logged again.
+	remindEvery = time.Minute
+)
+
+// Uplink carries an agent's messages to routers. Its calls never block, may lose
+// messages, and must not call the agent before they return.
+type Uplink interface {
+	PublishUpdate(index.Update)
+	PublishStatus(worker.Status)
+	// MaxUpdateKeys bounds the keys of one update, counting 4 extra for each change.
+	MaxUpdateKeys() int
+}
+
+// AdapterLoader keeps an engine's adapters in line with the registry.
+type AdapterLoader interface {
+	// Sync follows each look at the engine, and does not block. Listed is nil if the
+	// engine cannot list its adapters. Restarted says that it may have lost them all.
+	Sync(host engine.AdapterHost, client *engine.Client, info worker.Info, listed []string, restarted bool)
+	Adapters() []worker.Adapter
+}
+
+// Config describes an agent. Only Spec and Uplink are needed.
+type Config struct {
+	Spec      worker.Spec
+	Advertise string // the URL at which routers reach the engine; default Spec.URL
+	Model     string // the canonical name; default the engine's own
+	StateDir  string // holds checkpoints; empty for none
+	InRouter  bool
+	HTTP      *http.Client
+	Heartbeat time.Duration // default 1s; the agent's other periods follow it
+	Uplink    Uplink
+	Adapters  AdapterLoader
+	Log       *zap.Logger
+}
+
+// Agent follows one engine.
+type Agent struct {
+	config       Config
+	id, instance string
+	client       *engine.Client
+	log          *zap.Logger
+	notified     chan struct{}
+
+	mu        sync.Mutex
+	session   *session         // nil until the engine has answered
+	loaded    []worker.Adapter // as the loader last told
+	published worker.Status    // it has no ranks before the first
+	earlier   worker.EventCounts
+}
+
+// New returns an agent that does nothing until Run.
+func New(config Config) *Agent {
+	config.Advertise = cmp.Or(config.Advertise, config.Spec.URL)
+	config.Heartbeat = cmp.Or(config.Heartbeat, time.Second)
+	id := config.Spec.ID(config.Advertise)
+	return &Agent{
+		config: config, id: id, instance: rand.Text(),
+		client:   &engine.Client{URL: config.Spec.URL, HTTP: config.HTTP},
+		log:      cmp.Or(config.Log, zap.NewNop()).With(zap.String("worker", id)),
+		notified: make(chan struct{}, 1),
+	}
+}
+
+// ID is the worker's id.
+func (a *Agent) ID() string { return a.id }
+
+// Instance tells this run of the agent from any other. It is Status.Agent.
+func (a *Agent) Instance() string { return a.instance }
+
+// Run follows the engine, waiting for it if it is not up yet. It returns nil once
+// ctx has ended and the last checkpoint is written.
+func (a *Agent) Run(ctx context.Context) error {
+	if a.config.Uplink == nil {
+		return errors.New("an agent needs an uplink")
+	}
+	found, ok := a.awaitEngine(ctx)
+	for restarted := false; ok; restarted = true {
+		found, ok = newSession(a, found, restarted).run(ctx)
+	}
+	return nil
+}
+
+// description is an engine as it was found.
+type description struct {
+	dialect engine.Dialect
+	facts   engine.Facts
+}
+
+func (a *Agent) awaitEngine(ctx context.Context) (description, bool) {
+	var logged time.Time
+	for {
+		found, err := a.describe(ctx)
+		if err == nil {
+			return found, true
+		}
+		if ctx.Err() == nil && time.Since(logged) >= remindEvery {
+			a.log.Warn("waiting for the engine", zap.String("url", a.client.URL), zap.Error(err))
+			logged = time.Now()
+		}
+		if !sleep(ctx, a.config.Heartbeat/4) {
+			return description{}, false
+		}
+	}
+}
+
+func (a *Agent) describe(ctx context.Context) (found description, err error) {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	if name := a.config.Spec.Engine; name != "" {
+		found.dialect = dialects.Named(name)
+	} else if found.dialect, err = dialects.Detect(ctx, a.client); err != nil {
+		return found, err
+	}
+	found.facts, err = found.dialect.Describe(ctx, a.client)
+	return found, err
+}
+
+// Status returns the worker's state, or false until the first has been published.
+func (a *Agent) Status() (worker.Status, bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.published.Ranks == nil {
+		return worker.Status{}, false
+	}
+	return a.session.status(time.Now()), true
+}
+
+// Snapshot returns all that a rank holds, cut at a sequence.
+func (a *Agent) Snapshot(rank int) (index.Snapshot, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	r, err := a.rank(rank)
+	if err != nil {
+		return index.Snapshot{}, err
+	}
+	return r.feed.Snapshot(), nil
+}
+
+func (a *Agent) rank(number int) (*rank, error) {
+	switch {
+	case a.session == nil:
+		return nil, fmt.Errorf("worker %s has not answered yet", a.id)
+	case number < 0 || number >= len(a.session.ranks):
+		return nil, fmt.Errorf("worker %s has no rank %d", a.id, number)
+	}
+	return a.session.ranks[number], nil
+}
+
+// Hint tells the agent of a scope that the engine's events hide. Repeats are
+// cheap, and needed: a restart of the agent or the engine forgets hints.
+func (a *Agent) Hint(hint worker.ScopeHint) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.session != nil {
+		a.session.hint(time.Now(), hint)
+	}
+}
+
+// Distrust says that a rank does not deliver the hits that its mirror promises.
+// The mirror starts again under a new epoch, as partial.
+func (a *Agent) Distrust(rank int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if r, err := a.rank(rank); err == nil {
+		r.feed.Distrust()
+		r.changed(time.Now())
+	}
+}
+
+// Notify has a status published at once. It does not block, so a loader may call it at any time.
+func (a *Agent) Notify() { signal(a.notified) }
+
+// publish sends a status, and logs what is new in it. The mutex is held.
+func (a *Agent) publish(status worker.Status) {
+	for _, problem := range status.Problems {
+		if !hasProblem(a.published.Problems, problem.Kind) {
+			a.log.Info("the agent found a problem", zap.String("problem", string(problem.Kind)), zap.String("cause", problem.Cause))
+		}
+	}
+	a.published = status
+	a.config.Uplink.PublishStatus(status)
+}
+
+func hasProblem(problems []worker.Problem, kind worker.ProblemKind) bool {
+	return slices.ContainsFunc(problems, func(p worker.Problem) bool { return p.Kind == kind })
+}
+
+func signal(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}
+
+// sleep reports false if ctx ended first.
+func sleep(ctx context.Context, duration time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(duration):
+		return true
+	}
+}

@@ -1,0 +1,107 @@
+package agent
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// version changes whenever a rank's checkpoint would.
+type version struct {
+	epoch  uint64
+	counts worker.EventCounts
+}
+
+// statePath names a file after a digest, because a worker's id is its user's text.
+func (s *session) statePath(suffix string) string {
+	digest := sha256.Sum256([]byte(s.id))
+	return filepath.Join(s.config.StateDir, "mirrors", fmt.Sprintf("%x.%s", digest[:12], suffix))
+}
+
+func (r *rank) checkpointPath() string {
+	return r.session.statePath(fmt.Sprintf("rank%d", r.number))
+}
+
+func (s *session) restoreCheckpoints() {
+	if s.config.StateDir == "" {
+		return
+	}
+	for _, r := range s.ranks {
+		data, err := os.ReadFile(r.checkpointPath())
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err == nil {
+			err = r.feed.Restore(data)
+		}
+		if err != nil {
+			s.log.Warn("dropping a checkpoint", zap.String("file", r.checkpointPath()), zap.Error(err))
+			_ = os.Remove(r.checkpointPath()) // if it stays, the next one replaces it
+		}
+	}
+}
+
+// keepCheckpoints saves the mirrors that have changed, now and then and when ctx ends.
+func (s *session) keepCheckpoints(ctx context.Context) {
+	if s.config.StateDir == "" {
+		return
+	}
+	for running, failing := true, false; running; {
+		running = sleep(ctx, checkpointBeats*s.config.Heartbeat)
+		var err error
+		for _, r := range s.ranks {
+			err = errors.Join(err, r.saveCheckpoint())
+		}
+		if err != nil && !failing {
+			s.log.Warn("cannot write a checkpoint, so a restart of the agent may lose its mirror", zap.Error(err))
+		}
+		failing = err != nil
+	}
+}
+
+func (r *rank) saveCheckpoint() error {
+	var data []byte
+	var current version
+	r.session.locked(func(time.Time) {
+		state := r.feed.State()
+		if current = (version{state.Epoch, state.Counts}); current != r.saved {
+			data = r.feed.Checkpoint()
+		}
+	})
+	if data == nil {
+		return nil
+	}
+	if err := replaceFile(r.checkpointPath(), data); err != nil {
+		return err
+	}
+	r.saved = current
+	return nil
+}
+
+// replaceFile leaves either the old contents or the new. Twin agents may share a folder.
+func replaceFile(path string, data []byte) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	file, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".*.tmp")
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(data)
+	if err = errors.Join(err, file.Sync(), file.Close()); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
+		_ = os.Remove(file.Name())
+	}
+	return err
+}

@@ -1,0 +1,89 @@
+package feed
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/zeebo/xxh3"
+
+	"github.com/kvrouter/kvrouter/internal/agent/mirror"
+)
+
+const checkpointVersion = 1
+
+var checkpointMagic = [8]byte{'k', 'v', 'm', 'i', 'r', 'r', 'o', 'r'}
+
+// A checkpoint is this header, the mirror, and an XXH3 of both, all little-endian.
+type checkpointHeader struct {
+	Magic   [8]byte
+	Version uint32
+	Model   uint64 // a digest of the name that seeds the keys
+
+	Next, LastDigest uint64
+	LastTime         float64
+	History          Doubt
+
+	ShowsSalt, ShowsAdapter bool
+}
+
+// checkpoint is a restored mirror that waits for proof that its engine still runs.
+type checkpoint struct {
+	mirror  *mirror.Mirror
+	history Doubt
+}
+
+// Checkpoint returns the feed's state for Restore, or nil if it has none that
+// could be used. It holds hashes only, never tokens or salts.
+func (f *Feed) Checkpoint() []byte {
+	digest, anchored := f.digestOf(f.next - 1)
+	if !anchored || !f.config.Replays || f.restored != nil {
+		return nil
+	}
+	f.flush()
+	data, _ := binary.Append(nil, binary.LittleEndian, checkpointHeader{ // its size is fixed, so this cannot fail
+		Magic: checkpointMagic, Version: checkpointVersion, Model: xxh3.HashString(f.config.Mirror.Model),
+		Next: f.next, LastDigest: digest, LastTime: f.lastTime, History: f.history,
+		ShowsSalt: f.state.ShowsSalt, ShowsAdapter: f.state.ShowsAdapter,
+	})
+	data = f.mirror.Append(data)
+	return binary.LittleEndian.AppendUint64(data, xxh3.Hash(data))
+}
+
+// Restore loads a checkpoint into a new feed, before Connected. Its blocks count
+// only once the engine has replayed the checkpoint's last batch unchanged, which
+// proves that the process is the same and that nothing in between is lost.
+func (f *Feed) Restore(data []byte) error {
+	var header checkpointHeader
+	size, err := binary.Decode(data, binary.LittleEndian, &header)
+	end := len(data) - 8
+	switch {
+	case !bytes.HasPrefix(data, checkpointMagic[:]):
+		return errors.New("it is not a checkpoint")
+	case err == nil && header.Version != checkpointVersion:
+		return fmt.Errorf("it has format version %d, and this release reads version %d", header.Version, checkpointVersion)
+	case err != nil || end < size || binary.LittleEndian.Uint64(data[end:]) != xxh3.Hash(data[:end]) ||
+		header.Next == 0 || header.History != None && (header.History < Warm || header.History > Distrusted):
+		return errors.New("it is damaged or cut short")
+	case header.Model != xxh3.HashString(f.config.Mirror.Model):
+		return errors.New("it is of another model")
+	case !f.config.Replays:
+		return errors.New("the engine has no replay socket to bring it up to date")
+	}
+	restored, err := mirror.Restore(f.config.Mirror, data[size:end])
+	if err != nil {
+		return fmt.Errorf("it is damaged: %w", err)
+	}
+	f.restored = &checkpoint{mirror: restored, history: header.History}
+	f.advanceTo(header.Next, header.LastDigest)
+	f.lastTime, f.state.ShowsSalt, f.state.ShowsAdapter = header.LastTime, header.ShowsSalt, header.ShowsAdapter
+	return nil
+}
+
+// adoptCheckpoint starts an epoch whose first update is never sent, so that routers pull a snapshot.
+func (f *Feed) adoptCheckpoint() {
+	f.mirror, f.history, f.restored = f.restored.mirror, f.restored.history, nil
+	f.mirror.Flush()
+	f.state.Epoch, f.state.Sequence = f.config.NewEpoch(), 1
+}

@@ -1,0 +1,163 @@
+package agent
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/agent/feed"
+	"github.com/kvrouter/kvrouter/internal/agent/mirror"
+	"github.com/kvrouter/kvrouter/internal/engine"
+	"github.com/kvrouter/kvrouter/internal/index"
+)
+
+// rank is one data-parallel rank of a session. The agent's mutex guards the fields that change.
+type rank struct {
+	session *session
+	number  int
+	stream  engine.Stream
+	decoder engine.Decoder
+	feed    *feed.Feed
+	replay  chan uint64 // hands serveReplays the sequence to start from
+
+	connection  int    // counts subscriptions
+	hangUp      func() // ends the current one; nil if there is none
+	attempted   bool   // a subscription has been tried
+	linkError   error  // why there is none
+	replayError error  // why the last replay failed
+
+	seen          feed.State // when changed last ran
+	doubtSince    time.Time
+	undecodableAt time.Time
+	lastLook      moment // as of the start of the last look that succeeded
+
+	requests int
+	silence  silence
+	saved    version // in the checkpoint on disk
+}
+
+// moment identifies a rank's subscription and engine process.
+type moment struct{ connection, restarts int }
+
+func newRank(s *session, number int, stream engine.Stream) *rank {
+	r := &rank{
+		session: s, number: number, stream: stream, decoder: s.dialect.NewDecoder(s.info.Model, s.facts),
+		replay: make(chan uint64, 1), doubtSince: s.began,
+	}
+	r.feed = feed.New(feed.Config{
+		Source:  index.Source{Worker: s.id, Rank: number},
+		Mirror:  mirror.Config{Model: s.info.Model, BlockSize: s.facts.BlockSize},
+		Decoder: r.decoder, Replays: r.replays(), ProbeEvery: s.config.Heartbeat,
+		MaxUpdateKeys: s.config.Uplink.MaxUpdateKeys, NewEpoch: newEpoch, Publish: r.publishUpdate,
+	})
+	r.seen = r.feed.State()
+	return r
+}
+
+func newEpoch() uint64 {
+	var random [8]byte
+	_, _ = rand.Read(random[:]) // it never fails
+	return max(1, binary.LittleEndian.Uint64(random[:]))
+}
+
+func (r *rank) replays() bool { return r.stream.Events != "" && r.stream.Replay != "" }
+
+func (r *rank) learnsScopes() bool {
+	_, learns := r.decoder.(engine.ScopeLearner)
+	return learns
+}
+
+// source says where the events come from, or is empty if there are none.
+func (r *rank) source() string {
+	if r.session.polled() {
+		return r.session.client.URL
+	}
+	return r.stream.Events
+}
+
+// interrupted reports whether the rank should have a subscription and has lost or failed to get it.
+func (r *rank) interrupted() bool { return r.attempted && r.hangUp == nil }
+
+func (r *rank) moment() moment {
+	m := moment{restarts: r.feed.State().Restarts}
+	if r.hangUp != nil {
+		m.connection = r.connection
+	}
+	return m
+}
+
+// publishUpdate makes sure that routers hear of an epoch, and of its block size, before its updates.
+func (r *rank) publishUpdate(update index.Update) {
+	s := r.session
+	if told := s.published.Ranks; r.number >= len(told) || told[r.number].Epoch != update.Epoch || r.seen.BlockSize == 0 {
+		r.seen.BlockSize = r.feed.State().BlockSize
+		if status := s.status(time.Now()); differs(status, s.published) {
+			s.publish(status)
+		}
+	}
+	s.config.Uplink.PublishUpdate(update)
+}
+
+// changed follows every call that may have changed the feed. It starts the replay
+// that the feed wants, and publishes a status if routers would care.
+func (r *rank) changed(now time.Time) {
+	if from, ok := r.feed.StartReplay(now); ok {
+		r.replay <- from // never blocks: a feed has one replay at a time
+	}
+	s, state, seen := r.session, r.feed.State(), r.seen
+	r.seen = state
+	if state.Doubt != seen.Doubt {
+		r.doubtSince = now
+	}
+	if state.Counts.Undecodable != seen.Counts.Undecodable {
+		r.undecodableAt = now
+	}
+	if state.Restarts != seen.Restarts {
+		s.restarted, r.silence = true, silence{}
+		signal(s.recheck)
+	}
+	if state.Stores != seen.Stores && r.silence.heard() || s.published.Ranks == nil ||
+		state.Epoch != seen.Epoch || state.Doubt != seen.Doubt || state.BlockSize != seen.BlockSize ||
+		state.ShowsSalt != seen.ShowsSalt || state.ShowsAdapter != seen.ShowsAdapter {
+		s.publishIfChanged(now)
+	}
+}
+
+// observed takes in the result of a look that began at before.
+func (r *rank) observed(now time.Time, before moment, vitals engine.RankVitals, replaced bool) {
+	s := r.session
+	if replaced || r.source() == "" && r.silence.countersFell(vitals) {
+		s.restarted, s.servedSalt, s.servedAdapter, r.silence = true, time.Time{}, time.Time{}, silence{}
+		if r.moment().restarts == r.lastLook.restarts {
+			// The feed has not noticed, so its socket may lead to a machine that is gone.
+			r.feed.Restarted(now)
+			if r.hangUp != nil {
+				r.hangUp()
+			}
+		}
+	}
+	r.lastLook, r.requests = before, vitals.Requests
+	if vitals.HasCounters && vitals.PromptTokens == 0 && vitals.Requests == 0 && before.connection != 0 && before == r.moment() {
+		r.feed.Cold()
+	}
+	r.silence.observe(now, vitals, s.currentInfo().BlockSize, s.config.Heartbeat)
+	r.changed(now)
+}
+
+// connected says that events now flow. HangUp ends the subscription without blocking.
+func (r *rank) connected(now time.Time, sameProcess bool, hangUp func()) {
+	r.connection++
+	r.attempted, r.hangUp, r.linkError = true, hangUp, nil
+	r.feed.Connected(now, sameProcess)
+	r.changed(now)
+	signal(r.session.recheck)
+}
+
+func (r *rank) disconnected(now time.Time, why error) {
+	if r.hangUp != nil {
+		signal(r.session.recheck)
+	}
+	r.attempted, r.hangUp, r.linkError = true, nil, why
+	r.feed.Disconnected()
+	r.changed(now)
+}

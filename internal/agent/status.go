@@ -1,0 +1,108 @@
+package agent
+
+import (
+	"cmp"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/agent/feed"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// status builds the worker's status. The mutex is held.
+func (s *session) status(now time.Time) worker.Status {
+	status := worker.Status{
+		Info: s.currentInfo(), Agent: s.instance, InRouter: s.config.InRouter,
+		Adapters: s.adapters(), Events: s.eventCounts(),
+	}
+	hidden, _ := s.hiddenScope(status.Info)
+	for _, r := range s.ranks {
+		state := r.feed.State()
+		mode := state.Mode()
+		if r.silence.silent || hidden != "" {
+			mode = worker.Predicted
+		}
+		status.Ranks = append(status.Ranks, worker.Rank{Epoch: state.Epoch, Sequence: state.Sequence, Mode: mode, Requests: r.requests})
+	}
+	status.Problems = s.problems(now, status.Info)
+	return status
+}
+
+// currentInfo corrects what the engine said with what its events have shown.
+func (s *session) currentInfo() worker.Info {
+	info, blockSize := s.info, 0
+	for _, r := range s.ranks {
+		state := r.feed.State()
+		blockSize = cmp.Or(blockSize, state.BlockSize)
+		if !r.learnsScopes() {
+			info.HidesSalt = info.HidesSalt && !state.ShowsSalt
+			info.HidesAdapter = info.HidesAdapter && !state.ShowsAdapter
+		}
+	}
+	if blockSize != 0 {
+		info.CacheBlocks, info.BlockSize = info.CacheBlocks*info.BlockSize/blockSize, blockSize
+	}
+	return info
+}
+
+// hiddenScope names the part of a scope that the engine has served and its events hide, if any.
+func (s *session) hiddenScope(info worker.Info) (part string, since time.Time) {
+	switch {
+	case info.HidesSalt && !s.servedSalt.IsZero():
+		return "cache salt", s.servedSalt
+	case info.HidesAdapter && !s.servedAdapter.IsZero():
+		return "adapter", s.servedAdapter
+	}
+	return "", time.Time{}
+}
+
+// adapters lists the loader's, and then those that the engine came with.
+func (s *session) adapters() []worker.Adapter {
+	adapters := slices.Clone(s.loaded)
+	for _, name := range s.listed {
+		if !slices.ContainsFunc(s.loaded, func(a worker.Adapter) bool { return a.EngineName == name }) {
+			adapters = append(adapters, worker.Adapter{EngineName: name, State: worker.AdapterReady})
+		}
+	}
+	return adapters
+}
+
+func (s *session) eventCounts() worker.EventCounts {
+	total := s.earlier
+	for _, r := range s.ranks {
+		counts := r.feed.State().Counts
+		total.Applied += counts.Applied
+		total.Skipped += counts.Skipped
+		total.Orphaned += counts.Orphaned
+		total.Undecodable += counts.Undecodable
+		total.Gaps += counts.Gaps
+	}
+	return total
+}
+
+// settled keeps the first status back for a moment, so that a healthy worker does not start out as predicted.
+func (s *session) settled(now time.Time) bool {
+	if s.published.Ranks != nil || now.Sub(s.began) >= settleWait {
+		return true
+	}
+	return s.looked && !slices.ContainsFunc(s.ranks, func(r *rank) bool {
+		return r.source() != "" && (!r.attempted || r.feed.State().Doubt == feed.Unconfirmed &&
+			(r.replays() || r.lastLook.connection == 0))
+	})
+}
+
+func (s *session) publishIfChanged(now time.Time) {
+	if !s.settled(now) {
+		return
+	}
+	if status := s.status(now); differs(status, s.published) {
+		s.publish(status)
+	}
+}
+
+// differs ignores what can wait for the next heartbeat: load, sequences and counts.
+func differs(a, b worker.Status) bool {
+	return !slices.EqualFunc(a.Ranks, b.Ranks, func(a, b worker.Rank) bool { return a.Epoch == b.Epoch && a.Mode == b.Mode }) ||
+		!slices.Equal(a.Adapters, b.Adapters) || !slices.Equal(a.Problems, b.Problems) || !reflect.DeepEqual(a.Info, b.Info)
+}

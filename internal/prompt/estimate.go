@@ -1,0 +1,144 @@
+package prompt
+
+import (
+	"encoding/binary"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/zeebo/xxh3"
+
+	"github.com/kvrouter/kvrouter/internal/jinja"
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+const bytesPerToken = 4
+
+// conversationFields are the members that bear a conversation, in the order of a typical prompt.
+var conversationFields = []string{"tools", "documents", "system", "instructions", "messages", "input"}
+
+// Estimate stands in for Encode where that fails or there is no tokenizer. It returns at least one
+// prompt. Token ids are used as they are. Text gives one pseudo-token per four bytes, laid out so that
+// the next turn of a conversation extends the previous one.
+func Estimate(req *openai.Request) []Prompt {
+	j := startJob(req)
+	defer j.finish()
+	if req.Endpoint == openai.Rerank {
+		if prompts, err := j.rerank(pseudoTokens); err == nil {
+			return prompts
+		}
+	}
+	if chatReader(req) != nil {
+		return []Prompt{j.estimateFields(conversationFields...)}
+	}
+	inputs, err := j.plainInputs()
+	if err != nil {
+		return []Prompt{j.estimateFields(plainField(req.Endpoint), "documents")}
+	}
+	prompts := make([]Prompt, len(inputs))
+	for i, in := range inputs {
+		if in.ids != nil {
+			prompts[i] = Prompt{Tokens: in.ids, Length: len(in.ids)}
+		} else {
+			prompts[i] = Prompt{Tokens: pseudoTokens(in.text), Length: (len(in.text) + bytesPerToken - 1) / bytesPerToken}
+		}
+	}
+	return prompts
+}
+
+func (j *job) estimateFields(names ...string) Prompt {
+	s := sketch{text: j.text}
+	for _, name := range names {
+		j.err = nil
+		v := j.field(name)
+		switch s.schema = name == "tools"; {
+		case j.err != nil:
+			s.text = append(s.text, j.req.Field(name)...)
+		case name == "system" && asString(v) == "":
+			s.add(systemText(v))
+		default:
+			s.add(v)
+		}
+		s.align()
+	}
+	j.text = s.text
+	return Prompt{Tokens: pseudoTokens(stringOf(s.text)), Length: s.length()}
+}
+
+// pseudoTokens leaves out a last token that is short, since more text would change it.
+func pseudoTokens(text string) []uint32 {
+	tokens := make([]uint32, len(text)/bytesPerToken)
+	for i := range tokens {
+		tokens[i] = binary.LittleEndian.Uint32([]byte(text[i*bytesPerToken:][:bytesPerToken]))
+	}
+	return tokens
+}
+
+// sketch is the text of a request without what does not reach a prompt, or that clients change from
+// turn to turn: syntax, escapes, the order of keys, and whether text is a string or a part.
+type sketch struct {
+	text   []byte
+	media  int
+	schema bool // keys are part of the prompt too
+}
+
+// unsketched are the keys of messages and parts whose values are left out.
+var unsketched = []string{"type", "role", "id", "status", "signature"}
+
+func (s *sketch) length() int {
+	return (len(s.text)+bytesPerToken-1)/bytesPerToken + s.media*tokensPerMedium
+}
+
+// align pads the text to a whole token.
+func (s *sketch) align() {
+	for len(s.text)%bytesPerToken != 0 {
+		s.text = append(s.text, '\n')
+	}
+}
+
+func (s *sketch) add(v jinja.Value) {
+	switch v := v.(type) {
+	case nil:
+	case string:
+		if strings.HasPrefix(v, billingHeader) {
+			_, v, _ = strings.Cut(v, "\n")
+		}
+		s.text = append(s.text, v...)
+		s.align()
+	case jinja.List:
+		for _, item := range v {
+			s.add(item)
+		}
+	case *jinja.Dict:
+		if kind := partType(v); s.schema || modalities[kind] == "" && kind != "image" {
+			s.addMembers(v)
+			return
+		}
+		// A medium's bytes say nothing of its tokens, but two different ones must not match.
+		start := len(s.text)
+		s.addMembers(v)
+		s.text = binary.LittleEndian.AppendUint64(s.text[:start], xxh3.Hash(s.text[start:]))
+		s.media++
+	default:
+		s.text = fmt.Append(s.text, v)
+	}
+}
+
+func (s *sketch) addMembers(d *jinja.Dict) {
+	s.add(d.At("role"))
+	keys := make([]string, 0, 8)
+	for key := range d.All() {
+		keys = append(keys, key)
+	}
+	slices.Sort(keys)
+	for _, key := range keys {
+		switch {
+		case key == "cache_control":
+		case s.schema:
+			s.add(key)
+			s.add(d.At(key))
+		case !slices.Contains(unsketched, key):
+			s.add(d.At(key))
+		}
+	}
+}

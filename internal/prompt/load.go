@@ -1,0 +1,267 @@
+package prompt
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/kvrouter/kvrouter/internal/hub"
+	"github.com/kvrouter/kvrouter/internal/jinja"
+	"github.com/kvrouter/kvrouter/internal/tokenizer"
+)
+
+// Source says where a model's tokenizer and chat template are.
+type Source struct {
+	// Tokenizer is a model's folder, the path of a tokenizer.json, BuiltinName,
+	// or a Hugging Face id with an optional @revision.
+	Tokenizer string
+	// ChatTemplate is an optional file that replaces the model's templates, like vLLM's --chat-template.
+	ChatTemplate string
+	// Variables is an optional JSON object, like vLLM's --default-chat-template-kwargs.
+	Variables []byte
+}
+
+var hubID = regexp.MustCompile(`^\w[\w.-]*(/\w[\w.-]*)?(@.+)?$`)
+
+// Load reads a model's files, from the hub if need be. If the model's own chat template cannot be
+// used, the Encoder still serves requests without messages, and ChatError says why.
+func Load(ctx context.Context, source Source) (*Encoder, error) {
+	m, err := openModel(ctx, source.Tokenizer)
+	if err != nil {
+		return nil, fmt.Errorf("tokenizer %q: %w", source.Tokenizer, err)
+	}
+	e := newEncoder(m.tokenizer)
+	if e.configure(m); m.err != nil {
+		return nil, fmt.Errorf("tokenizer %q: %w", source.Tokenizer, m.err)
+	}
+	if source.ChatTemplate != "" {
+		if err := e.replaceTemplate(source.ChatTemplate); err != nil {
+			return nil, fmt.Errorf("chat template %q: %w", source.ChatTemplate, err)
+		}
+	}
+	if len(source.Variables) > 0 {
+		variables, err := decodeObject(slices.Clone(source.Variables))
+		if err != nil {
+			return nil, fmt.Errorf("template variables: %w", err)
+		}
+		for name, v := range variables.All() {
+			e.variables.Set(name, v)
+		}
+	}
+	e.mergeInlineSystem = refusesInlineSystem(e.template) || e.toolTemplate != nil && refusesInlineSystem(e.toolTemplate)
+	return e, nil
+}
+
+// ChatError returns why no conversation can be encoded for this model, or nil.
+func (e *Encoder) ChatError() error { return e.chatErr }
+
+// model reads the files of a folder or a repository, and keeps the first failure.
+type model struct {
+	tokenizer *tokenizer.Tokenizer
+	// locate returns a file's path. A missing file matches fs.ErrNotExist, here or when it is read.
+	locate func(name string) (string, error)
+	// names lists the top-level files, as far as they are known.
+	names func() []string
+	// embedded replaces locate for the built-in model.
+	embedded map[string][]byte
+	err      error
+}
+
+func openModel(ctx context.Context, name string) (*model, error) {
+	m, file := &model{}, "tokenizer.json"
+	switch info, err := os.Stat(name); {
+	case name == BuiltinName:
+		return &model{tokenizer: tokenizer.Builtin(), embedded: builtinFiles(), names: func() []string { return nil }}, nil
+	case err == nil && info.IsDir():
+		m.useFolder(name)
+	case err == nil:
+		m.useFolder(filepath.Dir(name))
+		file = filepath.Base(name)
+	case hubID.MatchString(name) && !strings.HasSuffix(name, ".json"):
+		m.useHub(ctx, name)
+	default:
+		return nil, errors.New("no such folder or file, and not a Hugging Face id such as Qwen/Qwen3-8B")
+	}
+	data := m.read(file)
+	if m.err != nil {
+		return nil, m.err
+	}
+	if data == nil {
+		return nil, fmt.Errorf("%s is not there: name a folder or a Hugging Face model that has one", file)
+	}
+	m.tokenizer, m.err = tokenizer.Parse(data)
+	return m, m.err
+}
+
+func (m *model) useFolder(dir string) {
+	m.locate = func(name string) (string, error) { return filepath.Join(dir, name), nil }
+	m.names = func() (names []string) {
+		entries, _ := os.ReadDir(dir) // reading the tokenizer reports a folder that cannot be read
+		for _, entry := range entries {
+			names = append(names, entry.Name())
+		}
+		return names
+	}
+}
+
+func (m *model) useHub(ctx context.Context, id string) {
+	client := hub.FromEnv()
+	repo, revision, _ := strings.Cut(id, "@")
+	m.locate = func(name string) (string, error) {
+		path, err := client.Download(ctx, repo, revision, name)
+		if errors.Is(err, hub.ErrNotFound) {
+			return "", fs.ErrNotExist
+		}
+		return path, err
+	}
+	m.names = func() (names []string) {
+		_, files, _ := client.List(ctx, repo, revision) // a cached model must load without the hub
+		for _, file := range files {
+			names = append(names, file.Path)
+		}
+		return names
+	}
+}
+
+// read returns nil for a file that is not there.
+func (m *model) read(name string) (data []byte) {
+	if m.embedded != nil || m.err != nil {
+		return m.embedded[name]
+	}
+	path, err := m.locate(name)
+	if err == nil {
+		data, err = os.ReadFile(path)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		m.err = err
+	}
+	return data
+}
+
+func (m *model) readObject(name string) *jinja.Dict {
+	data := m.read(name)
+	if data == nil {
+		return nil
+	}
+	d, err := decodeObject(data)
+	if err != nil {
+		m.err = fmt.Errorf("%s: %w", name, err)
+	}
+	return d
+}
+
+func decodeObject(data []byte) (*jinja.Dict, error) {
+	v, err := new(jinja.Decoder).Decode(data)
+	if err == nil && asDict(v) == nil {
+		err = errors.New("not a JSON object")
+	}
+	return asDict(v), err
+}
+
+func (e *Encoder) configure(m *model) {
+	config := m.readObject("tokenizer_config.json")
+	e.addSpecialTokens(config)
+	if _, current := config.Get("added_tokens_decoder"); !current { // only older models need the other file
+		e.addSpecialTokens(m.readObject("special_tokens_map.json"))
+	}
+	if m.renderedByCode() {
+		e.chatErr = ErrRenderedByCode
+		return
+	}
+	plain, withTools := m.templates(config)
+	if plain == "" && withTools == "" {
+		e.chatErr = ErrNoTemplate
+	}
+	parse := func(source string) *chatTemplate {
+		if source == "" {
+			return nil
+		}
+		t, err := parseTemplate(source)
+		if err != nil {
+			e.chatErr = fmt.Errorf("the model's chat template: %w", err)
+		}
+		return t
+	}
+	e.template, e.toolTemplate = parse(plain), parse(withTools)
+}
+
+// addSpecialTokens makes variables of bos_token and its like.
+func (e *Encoder) addSpecialTokens(config *jinja.Dict) {
+	for name, v := range config.All() {
+		if name == "extra_special_tokens" || name == "model_specific_special_tokens" {
+			e.addSpecialTokens(asDict(v))
+		}
+		if token := asDict(v); token != nil {
+			v = token.At("content")
+		}
+		if _, ok := v.(string); ok && strings.HasSuffix(name, "_token") {
+			e.variables.Set(name, v)
+		}
+	}
+}
+
+// templates returns the sources for requests without tools and, if it differs, for those with them.
+func (m *model) templates(config *jinja.Dict) (plain, withTools string) {
+	plain, withTools = string(m.read("chat_template.jinja")), string(m.read("additional_chat_templates/tool_use.jinja"))
+	if plain == "" && withTools == "" {
+		switch given := config.At("chat_template").(type) {
+		case string:
+			plain = given
+		case *jinja.Dict:
+			plain, withTools = asString(given.At("default")), asString(given.At("tool_use"))
+		case jinja.List:
+			named := map[string]string{}
+			for _, item := range given {
+				named[asString(asDict(item).At("name"))] = asString(asDict(item).At("template"))
+			}
+			plain, withTools = named["default"], named["tool_use"]
+		}
+	}
+	// A multimodal model's processor has a template of its own, which vLLM prefers when there are no tools.
+	if processor := asString(m.readObject("chat_template.json").At("chat_template")); processor != "" {
+		if withTools == "" {
+			withTools = plain
+		}
+		plain = processor
+	}
+	return plain, withTools
+}
+
+// codeRendered matches the architectures for which vLLM has a renderer in code.
+var codeRendered = regexp.MustCompile(`^(GptOss|DeepseekV32|DeepseekV41?|KimiK31?|MoonshotKimia|HYV4VL|Inkling\w*)For|^Alpamayo2Super$`)
+
+func (m *model) renderedByCode() bool {
+	config := m.readObject("config.json")
+	if architectures := asList(config.At("architectures")); len(architectures) > 0 && codeRendered.MatchString(asString(architectures[0])) {
+		return true
+	}
+	if config.At("model_type") == "gpt_oss" {
+		return true
+	}
+	// vLLM serves a model in Mistral's own format through Mistral's library.
+	names := m.names()
+	has := func(pattern string) bool {
+		return slices.ContainsFunc(names, func(name string) bool {
+			ok, _ := filepath.Match(pattern, name)
+			return ok
+		})
+	}
+	return has("consolidated*.safetensors") && (has("tekken.json") || has("tokenizer.model.v*"))
+}
+
+// replaceTemplate also overrides ErrRenderedByCode: whoever names a template knows what the engine uses.
+func (e *Encoder) replaceTemplate(path string) error {
+	source, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	e.template, err = parseTemplate(string(source))
+	e.toolTemplate, e.chatErr = nil, nil
+	return err
+}

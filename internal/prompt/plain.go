@@ -1,0 +1,164 @@
+package prompt
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/kvrouter/kvrouter/internal/jinja"
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+// plainField names the member that holds the prompts of a request without messages.
+func plainField(endpoint openai.Endpoint) string {
+	switch endpoint {
+	case openai.Embeddings:
+		return "input"
+	case openai.Rerank:
+		return "query"
+	default:
+		return "prompt"
+	}
+}
+
+// plainInputs reads a string, a list of token ids, or a list of either.
+func (j *job) plainInputs() ([]input, error) {
+	name := plainField(j.req.Endpoint)
+	if raw := j.req.Field("prompt_embeds"); raw != nil && string(raw) != "null" {
+		return nil, errors.New("prompt_embeds have no tokens")
+	}
+	if ids, ok := parseIDs(j.req.Field(name)); ok {
+		return []input{{ids: ids}}, nil
+	}
+	value, special := j.field(name), j.flag("add_special_tokens", true)
+	if j.err != nil {
+		return nil, j.err
+	}
+	batch := asList(value)
+	if len(batch) == 0 {
+		batch = jinja.List{value}
+	}
+	inputs := make([]input, len(batch))
+	for i, item := range batch {
+		if text, ok := item.(string); ok {
+			inputs[i] = input{text: text, special: special}
+		} else if inputs[i].ids = listIDs(asList(item)); inputs[i].ids == nil {
+			return nil, fmt.Errorf("%s must be a string, a list of token ids, or a list of either", name)
+		}
+	}
+	return inputs, nil
+}
+
+// parseIDs reads valid JSON that is a list of token ids, without making a value of each.
+func parseIDs(raw []byte) ([]uint32, bool) {
+	body, isList := bytes.CutPrefix(raw, []byte("["))
+	if body = bytes.TrimSpace(body); !isList || len(body) == 0 || body[0]-'0' > 9 {
+		return nil, false
+	}
+	ids := make([]uint32, 0, bytes.Count(body, []byte(","))+1)
+	var id uint64
+	for _, b := range body {
+		switch {
+		case b-'0' <= 9:
+			if id = 10*id + uint64(b-'0'); id > math.MaxUint32 {
+				return nil, false
+			}
+		case b == ',' || b == ']':
+			ids, id = append(ids, uint32(id)), 0
+		case b > ' ':
+			return nil, false
+		}
+	}
+	return ids, true
+}
+
+// listIDs returns nil unless the list holds token ids and nothing else.
+func listIDs(list jinja.List) (ids []uint32) {
+	ids = slices.Grow(ids, len(list))
+	for _, item := range list {
+		id, ok := item.(int)
+		if !ok || id < 0 || id > math.MaxUint32 {
+			return nil
+		}
+		ids = append(ids, uint32(id))
+	}
+	return ids
+}
+
+// rerank returns a prompt for each document. How a model joins query and document is its own affair,
+// so only the query, which they all start with, is tokenized.
+func (j *job) rerank(encode func(query string) []uint32) ([]Prompt, error) {
+	query, isText := j.field("query").(string)
+	documents := j.field("documents")
+	if j.err != nil || !isText {
+		return nil, errors.Join(j.err, errors.New("query must be a string"))
+	}
+	list := asList(documents)
+	if len(list) == 0 {
+		list = jinja.List{documents}
+	}
+	tokens := encode(query)
+	prompts := make([]Prompt, len(list))
+	for i, document := range list {
+		var s sketch
+		s.add(document)
+		prompts[i] = Prompt{Tokens: tokens, Length: len(tokens) + s.length()}
+	}
+	return prompts, nil
+}
+
+// truncation is what a request asks to be cut from long prompts.
+type truncation struct {
+	tokens   int // to keep; 0 for all, and -1 for as many as the model's context holds
+	keepEnd  bool
+	explicit bool // the request named the side
+}
+
+func (j *job) truncation() truncation {
+	switch j.req.Endpoint {
+	case openai.Chat, openai.Completions, openai.Embeddings:
+	case openai.Responses:
+		if j.field("truncation") == "auto" {
+			return truncation{tokens: -1}
+		}
+		return truncation{}
+	default:
+		return truncation{}
+	}
+	side := asString(j.field("truncation_side"))
+	t := truncation{explicit: side != "", keepEnd: side == "left" || side == "" && j.req.Endpoint.Generates()}
+	if v := j.field("truncate_prompt_tokens"); v != nil {
+		if t.tokens, _ = v.(int); t.tokens == 0 || t.tokens < -1 {
+			j.err = errors.New("truncate_prompt_tokens must be -1 or a positive integer")
+		}
+	}
+	return t
+}
+
+func (e *Encoder) truncate(p Prompt, in input, t truncation) Prompt {
+	switch {
+	case t.tokens == 0:
+		return p
+	case t.tokens < 0: // we do not know the context's length
+		p.Exact = false
+		return p
+	case p.Length <= t.tokens:
+		return p
+	case len(p.Tokens) < p.Length:
+		return Prompt{Length: t.tokens}
+	}
+	// Without a side the tokenizer does the cutting, and keeps its special tokens.
+	head, tail := 0, 0
+	if in.special && !t.explicit && t.tokens >= e.leading+e.trailing {
+		head, tail = e.leading, e.trailing
+	}
+	if t.keepEnd {
+		tail = t.tokens - head
+	} else {
+		head = t.tokens - tail
+	}
+	p.Tokens, p.Length = slices.Delete(p.Tokens, head, p.Length-tail), t.tokens
+	return p
+}

@@ -1,0 +1,95 @@
+package prompt
+
+import (
+	"errors"
+
+	"github.com/kvrouter/kvrouter/internal/jinja"
+)
+
+// readResponses converts a request to /v1/responses as vLLM does.
+func readResponses(_ *Encoder, j *job) (chat, error) {
+	c := chat{
+		variables: asDict(j.field("chat_template_kwargs")),
+		effort:    asDict(j.field("reasoning")).At("effort"),
+		special:   true,
+		// The engine puts the history that it stored in front.
+		detached: jinja.Truth(j.field("previous_response_id")),
+	}
+	if instructions := j.field("instructions"); jinja.Truth(instructions) {
+		c.messages = jinja.List{object("role", "system", "content", instructions)}
+	}
+	given := j.field("input")
+	items := asList(given)
+	if text, ok := given.(string); ok {
+		items = jinja.List{object("role", "user", "content", text)}
+	}
+	for _, item := range items {
+		if err := c.addResponseItem(asDict(item)); err != nil {
+			return c, err
+		}
+		kind, status := kindOf(asDict(item)), asDict(item).At("status")
+		c.continueFinal = (kind == "" || kind == "message" || kind == "reasoning") && (status == "in_progress" || status == "incomplete")
+	}
+	c.promptToReply = !c.continueFinal
+
+	var tools jinja.List
+	for _, item := range asList(j.field("tools")) {
+		if tool := asDict(item); kindOf(tool) == "function" {
+			tools = append(tools, functionTool(tool, tool.At("parameters")))
+		} else {
+			c.approximate = true // vLLM turns some other kinds of tool into functions of its own wording
+		}
+	}
+	if tools != nil {
+		c.tools = tools
+	}
+	return c, nil
+}
+
+func (c *chat) addResponseItem(item *jinja.Dict) error {
+	switch kind := kindOf(item); {
+	case kind == "function_call", kind == "custom_tool_call":
+		arguments := item.At("arguments")
+		if kind == "custom_tool_call" {
+			arguments = object("input", asString(item.At("input")))
+		}
+		c.approximate = c.approximate || kind == "custom_tool_call" || item.At("namespace") != nil
+		m := c.openAssistant("")
+		m.Set("tool_calls", append(asList(m.At("tool_calls")), functionCall(item.At("call_id"), asString(item.At("name")), arguments)))
+	case kind == "function_call_output", kind == "custom_tool_call_output":
+		c.messages = append(c.messages, object("role", "tool", "content", item.At("output"), "tool_call_id", item.At("call_id")))
+	case kind == "reasoning":
+		source := item.At("content")
+		if !jinja.Truth(source) {
+			source = item.At("summary")
+		}
+		c.openAssistant("reasoning").Set("reasoning", firstText(source))
+	case item.At("role") == "assistant":
+		c.openAssistant("content").Set("content", firstText(item.At("content")))
+	case item.At("role") != nil:
+		c.messages = append(c.messages, item)
+	default:
+		return errors.New("input has an item of a type that we do not convert")
+	}
+	return nil
+}
+
+// openAssistant returns the last message if it is the assistant's and lacks the key, and else adds one.
+func (c *chat) openAssistant(key string) *jinja.Dict {
+	if n := len(c.messages); n > 0 {
+		if last := asDict(c.messages[n-1]); last.At("role") == "assistant" && last.At(key) == nil {
+			return last
+		}
+	}
+	m := object("role", "assistant")
+	c.messages = append(c.messages, m)
+	return m
+}
+
+// firstText returns a string, or the text of a list's first part: vLLM drops the others.
+func firstText(content jinja.Value) string {
+	if parts := asList(content); len(parts) > 0 {
+		return asString(asDict(parts[0]).At("text"))
+	}
+	return asString(content)
+}

@@ -85,6 +85,20 @@ func (r *Registry) create(ctx context.Context, js jetstream.JetStream) (jetstrea
 	}
 }
 
+// replicate adds a replica to a bucket that was made while part of the cluster was away.
+func (r *Registry) replicate(ctx context.Context, config jetstream.KeyValueConfig) error {
+	if config.Replicas >= registryReplicas || r.conn.ConnectedClusterName() == "" {
+		return nil
+	}
+	js, err := jetstream.New(r.conn)
+	if err != nil {
+		return err
+	}
+	config.Replicas++
+	_, err = js.UpdateKeyValue(ctx, config)
+	return err
+}
+
 // Get returns a name's record and its revision, or zero values.
 func (r *Registry) Get(ctx context.Context, name string) (lora.Record, uint64, error) {
 	bucket, err := r.open(ctx)
@@ -165,13 +179,12 @@ func (r *Registry) Watch(ctx context.Context, loaded func([]lora.Record), change
 	if err != nil {
 		return err
 	}
+	// Cancelling ctx stops the watcher, whose goroutine ends once its channel is drained.
 	defer func() {
-		// The client's goroutine ends only once its channel has been drained.
 		go func() {
 			for range watcher.Updates() { //nolint:revive // draining
 			}
 		}()
-		_ = watcher.Stop() // the server drops an abandoned consumer by itself
 	}()
 	return watch.follow(ctx, watcher.Updates(), loaded, changed)
 }
@@ -241,5 +254,8 @@ func (w *registryWatch) audit(ctx context.Context) error {
 		return errors.New("its bucket was emptied")
 	}
 	w.created = created
+	if err := w.registry.replicate(ctx, status.Config()); err != nil {
+		w.registry.log.Debug("the adapter registry has fewer replicas than it wants", zap.Error(err))
+	}
 	return nil
 }

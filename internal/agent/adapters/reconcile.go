@@ -17,7 +17,7 @@ const (
 
 	idleAfter   = 2 * time.Second  // with no pin for this long, an adapter may give way to another
 	cutOffAfter = 3 * time.Second  // with no router heard for this long, nothing is unloaded
-	retireFor   = 3 * time.Second  // between leaving Adapters and leaving the engine; at least cutOffAfter
+	retireFor   = 3 * time.Second  // between leaving Adapters and leaving the engine
 	stuckAfter  = 5 * time.Second  // an unload this slow is not counted on to make room
 	retryAfter  = 5 * time.Second  // between unasked tries of a load or an unload
 	keepPinsFor = 30 * time.Second // a silent replica may still be serving
@@ -143,7 +143,8 @@ func (l *Loader) adopt(name string) {
 func (l *Loader) sweep() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	connected := l.renewPins()
+	heard := l.renewPins()
+	connected := time.Since(heard) < cutOffAfter
 	var idle []*entry
 	roomWanted := 0
 	for _, e := range l.entries {
@@ -160,7 +161,8 @@ func (l *Loader) sweep() {
 			l.enter(e, ready) // a pin may have been lost
 		case e.phase == retiring:
 			roomWanted--
-			if age > retireFor {
+			// Only a pin that left it out this late shows that routers know.
+			if heard.Sub(e.since) >= retireFor {
 				l.startUnload(e)
 			}
 		case e.phase == failed && e.restore && !expired && age >= retryAfter:
@@ -183,18 +185,20 @@ func (l *Loader) sweep() {
 	}
 }
 
-// renewPins counts each replica's last pins as still in force, and reports whether any was heard lately.
-func (l *Loader) renewPins() (connected bool) {
+// renewPins counts each replica's last pins as still in force, and returns when any was last heard.
+func (l *Loader) renewPins() (heard time.Time) {
 	maps.DeleteFunc(l.replicas, func(_ string, said pins) bool { return time.Since(said.at) > keepPinsFor })
 	for _, said := range l.replicas {
-		connected = connected || time.Since(said.at) < cutOffAfter
+		if said.at.After(heard) {
+			heard = said.at
+		}
 		for _, name := range said.names {
 			if e := l.entries[name]; e != nil {
 				l.use(e)
 			}
 		}
 	}
-	return connected
+	return heard
 }
 
 func (l *Loader) retire(e *entry) {

@@ -1,0 +1,8 @@
+WEED := .tools/s3/bin/weed
+
+$(WEED):
+	micromamba create -y -q -p $(CURDIR)/.tools/s3 -c conda-forge seaweedfs=4.18
+
+.PHONY: test-s3
+test-s3: $(WEED) ## test adapters against a real S3 server (installs SeaweedFS with micromamba)
+	KVROUTER_TEST_WEED=$(CURDIR)/$(WEED) go test -count=1 -v -run RealS3 ./internal/lora

@@ -22,9 +22,9 @@ type TRTLLM struct {
 	SaltID     SaltID // empty means the manager's own
 	TokenWidth int    // bytes in a V2 hash, 4 or 8; 0 means 4
 	Windows    []int  // each event is published once for each
+	NextID     uint64 // of the next JSON event
 
-	held   digests
-	nextID uint64
+	held digests
 }
 
 func (t *TRTLLM) isV1Hash() bool { return t.Hash == V1BlockKey || t.Hash == "" }
@@ -131,8 +131,8 @@ func (t *TRTLLM) EncodeJSON(events []core.Event) (out [][]byte) {
 
 func (t *TRTLLM) wrap(out [][]byte, data []byte) [][]byte {
 	for group, window := range t.Windows {
-		event := fmt.Appendf(nil, `{"event_id":%d,"data":%s,"window_size":%d`, t.nextID, data, window)
-		t.nextID++
+		event := fmt.Appendf(nil, `{"event_id":%d,"data":%s,"window_size":%d`, t.NextID, data, window)
+		t.NextID++
 		if t.Ranks > 1 {
 			event = fmt.Appendf(event, `,"attention_dp_rank":%d`, t.Rank)
 		}

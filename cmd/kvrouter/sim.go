@@ -1,0 +1,82 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/sim"
+	"github.com/kvrouter/kvrouter/internal/sim/wire"
+)
+
+// simCommand runs one simulated worker.
+type simCommand struct {
+	Listen       string  `default:"127.0.0.1:8000" placeholder:"ADDR" help:"HTTP address; port 0 picks a free one (default: ${default})."`
+	Engine       string  `default:"vllm" enum:"vllm,sglang,trtllm,generic" help:"Engine to imitate: ${enum}."`
+	Name         string  `help:"Worker name in the printed spec."`
+	Model        string  `default:"demo" help:"Name of the served model."`
+	Tokenizer    string  `placeholder:"DIR|HUB_ID" help:"Tokenizer and chat template (default: the built-in ones)."`
+	APIKey       string  `placeholder:"KEY" help:"Bearer token that requests must carry."`
+	Speedup      float64 `default:"1" help:"Run this many times faster than an 8B model on an H100."`
+	Instant      bool    `help:"Take no time to compute."`
+	OutputTokens int     `default:"16" help:"Length of a reply that sets no limit."`
+
+	Ranks          int      `group:"Capacity" default:"1" help:"Data-parallel ranks."`
+	BlockSize      int      `group:"Capacity" default:"16" help:"Tokens in a cache block."`
+	CacheTokens    int      `group:"Capacity" default:"430000" help:"Tokens in each rank's cache."`
+	HostTokens     int      `group:"Capacity" help:"Tokens in each rank's CPU tier."`
+	ContextLength  int      `group:"Capacity" help:"Longest prompt and reply together (default: 131072, or the cache's size if less)."`
+	MaxSequences   int      `group:"Capacity" default:"256" help:"Requests that a rank runs at once."`
+	Adapter        []string `group:"Capacity" placeholder:"NAME" help:"Adapter to serve from the start; repeatable."`
+	AdapterSlots   int      `group:"Capacity" default:"4" help:"Adapters resident in a rank at once."`
+	AnyAdapterPath bool     `group:"Capacity" help:"Load adapters without looking for their files."`
+
+	EventsPort    int           `group:"Events" help:"Rank 0's ZMQ port (default: a free one)."`
+	ReplayPort    int           `group:"Events" help:"Rank 0's replay port (default: a free one)."`
+	NoEvents      bool          `group:"Events" help:"Publish no events."`
+	NoReplay      bool          `group:"Events" help:"Have no replay socket."`
+	EventDelay    time.Duration `group:"Events" help:"Publish events this much later."`
+	Layout        wire.Layout   `group:"Events" help:"Generation of events: map, array or array-no-salt; for SGLang also map-no-adapter."`
+	Hash          wire.Hash     `group:"Events" help:"vLLM: unsigned, signed or bytes. TensorRT-LLM: v1_block_key, v2_sha256 or v2_sha256_64."`
+	SlidingWindow int           `group:"Events" help:"Also publish a sliding window of this many tokens."`
+	Eagle         bool          `group:"Events" help:"Publish SGLang's EAGLE token pairs."`
+
+	ManagerV2    bool        `group:"TensorRT-LLM" name:"manager-v2" help:"Imitate cache manager V2, which hides the salt."`
+	ZMQ          bool        `group:"TensorRT-LLM" name:"zmq" help:"Publish events over ZMQ instead of waiting for a poll."`
+	SaltID       wire.SaltID `group:"TensorRT-LLM" help:"How a salt becomes a number: murmur, sha256 or blake3."`
+	TokenWidth   int         `group:"TensorRT-LLM" help:"Bytes for each token in a V2 hash: 4 or 8."`
+	PartialReuse bool        `group:"TensorRT-LLM" help:"Let a cache hit end inside a block."`
+}
+
+// Run prints the worker's spec, and serves until ctx ends.
+func (c *simCommand) Run(ctx context.Context) error {
+	if c.Speedup <= 0 {
+		return errors.New("--speedup must be above 0; for no delay at all, use --instant")
+	}
+	server, err := sim.Start(c.config())
+	if err != nil {
+		return err
+	}
+	fmt.Println(server.Spec())
+	<-ctx.Done()
+	return server.Close()
+}
+
+func (c *simCommand) config() sim.Config {
+	config := sim.Config{
+		Name: c.Name, Engine: c.Engine, Model: c.Model, Tokenizer: c.Tokenizer, APIKey: c.APIKey,
+		Listen: c.Listen, EventsPort: c.EventsPort, ReplayPort: c.ReplayPort,
+		Speedup: c.Speedup, OutputTokens: c.OutputTokens,
+		Ranks: c.Ranks, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens, HostTokens: c.HostTokens,
+		ContextLength: c.ContextLength, MaxSequences: c.MaxSequences,
+		Adapters: c.Adapter, AdapterSlots: c.AdapterSlots, AnyAdapterPath: c.AnyAdapterPath,
+		Layout: c.Layout, Hash: c.Hash, SlidingWindow: c.SlidingWindow, Eagle: c.Eagle,
+		TRT:    sim.TRTConfig{ManagerV2: c.ManagerV2, ZMQ: c.ZMQ, SaltID: c.SaltID, TokenWidth: c.TokenWidth, PartialReuse: c.PartialReuse},
+		Faults: sim.Faults{EventsOff: c.NoEvents, NoReplay: c.NoReplay, EventDelay: c.EventDelay},
+	}
+	if c.Instant {
+		config.Speedup = sim.Instant
+	}
+	return config
+}

@@ -1,0 +1,230 @@
+package sim
+
+import (
+	"cmp"
+	"errors"
+	"math"
+	"net/http"
+	"sync/atomic"
+
+	"github.com/kvrouter/kvrouter/internal/sim/core"
+)
+
+// job is the work of one request: n choices for each of its prompts.
+type job struct {
+	target
+	sampling
+	choices []*choice
+	wake    chan struct{}
+
+	// onToken appends the events for one token to a stream. It is nil otherwise.
+	onToken func(c *choice, position int)
+}
+
+// choice is one sequence in the engine. The rank reports to its atomic fields.
+type choice struct {
+	job       *job
+	index     int
+	request   core.Request
+	pieces    []string // the text of each output token
+	sent      int
+	generated atomic.Int64
+	cached    atomic.Int64
+}
+
+func (c *choice) report(progress core.Progress) {
+	c.cached.Store(int64(progress.CachedTokens))
+	c.generated.Store(int64(progress.Generated))
+	if c.job.stream || progress.Done {
+		select {
+		case c.job.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (c *choice) promptTokens() []uint32 { return c.request.Tokens[:c.request.Length] }
+func (c *choice) outputTokens() []uint32 { return c.request.Tokens[c.request.Length:] }
+
+// newJob reads what all inference routes share. Prompts are added next.
+func (c *call) newJob() (j *job, err error) {
+	j = &job{wake: make(chan struct{}, 1)}
+	if j.sampling, err = c.sampling(); err != nil {
+		return nil, err
+	}
+	j.target, err = c.target()
+	return j, err
+}
+
+// addPrompt adds a prompt's choices. The reply to a chat starts a new text; a
+// completion continues one.
+func (c *call) addPrompt(j *job, prompt core.Prompt, continues bool) error {
+	length, limit := len(prompt.Tokens), c.config.ContextLength
+	switch {
+	case length == 0:
+		return invalid("prompt", "The decoder prompt cannot be empty")
+	case len(j.choices)+j.n > maxChoices:
+		return invalid("prompt", "A request can have at most %d choices in all.", maxChoices)
+	case max(j.maxTokens, 1) > limit-length:
+		return invalid("input_tokens", "This model's maximum context length is %d tokens. However, you requested %d output tokens and "+
+			"your prompt contains %d input tokens. Please reduce the length of the input prompt. (parameter=input_tokens, value=%d)",
+			limit, j.maxTokens, length, length)
+	}
+	prompt.Scope, prompt.Length = j.scope, length
+	output := cmp.Or(j.maxTokens, min(c.config.OutputTokens, limit-length))
+	for variant := range j.n {
+		next := &choice{job: j, index: len(j.choices), request: core.Request{Prompt: prompt, OutputTokens: output, SkipCache: j.skipCache}}
+		next.request.Tokens, next.pieces = c.words.write(prompt.Tokens, output, variant, continues)
+		j.choices = append(j.choices, next)
+	}
+	return nil
+}
+
+func (j *job) finishReason() string {
+	if j.maxTokens > 0 {
+		return "length"
+	}
+	return "stop"
+}
+
+// usage is a finished job's counts of tokens.
+type usage struct {
+	prompt, output int
+	cached         int
+	created        int  // prompt tokens that this request added to the cache
+	hasCached      bool // the engine reports cached tokens
+}
+
+// usage counts each prompt once. Like vLLM, it gives the cached tokens of only
+// one prompt of a batch.
+func (c *call) usage(j *job) usage {
+	u := usage{hasCached: !c.Faults().NoCachedTokens}
+	for _, ch := range j.choices {
+		u.output += len(ch.pieces)
+		if ch.index%j.n != 0 {
+			continue
+		}
+		u.prompt += ch.request.Length
+		if c.config.Engine != VLLM {
+			u.cached += int(ch.cached.Load())
+		} else if ch.index == 0 || !j.stream {
+			u.cached = int(ch.cached.Load())
+		}
+	}
+	u.created = max(0, u.prompt-u.prompt%c.config.BlockSize-u.cached)
+	return u
+}
+
+var errCut = errors.New("the response was cut by a fault")
+
+// run computes a job, and streams it if it is one. What ends the stream is left
+// for the caller to append to c.out before its final flush.
+func (c *call) run(j *job) (err error) {
+	c.record.open.Add(1)
+	j.rank.open.Add(int64(len(j.choices)))
+	defer func() {
+		if err != nil {
+			j.rank.abort(j.choices)
+			c.record.aborted.Add(1)
+		}
+		j.rank.open.Add(-int64(len(j.choices)))
+		c.record.open.Add(-1)
+	}()
+	for h := c.hold.Load(); h != nil && h.afterTokens == 0; h = c.hold.Load() {
+		if err := c.await(h.released); err != nil {
+			return err
+		}
+	}
+	if err := j.rank.submit(j.choices); err != nil {
+		return invalid("", "%v", err)
+	}
+	if j.stream {
+		c.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
+	}
+	return c.follow(j)
+}
+
+// follow passes tokens on as they come, up to where a hold or a cut stops them.
+func (c *call) follow(j *job) error {
+	sent, total := 0, 0
+	for _, ch := range j.choices {
+		total += len(ch.pieces)
+	}
+	for {
+		pauseAt, cutAt := math.MaxInt, cmp.Or(c.faults.Load().CutAfterTokens, math.MaxInt)
+		h := c.hold.Load()
+		if h != nil {
+			pauseAt = min(h.afterTokens, total)
+		}
+		sent += j.take(min(pauseAt, cutAt) - sent)
+		next := j.wake
+		switch {
+		case sent >= cutAt:
+			if j.stream {
+				c.out = append(c.out, `data: {"id":"cut`...)
+			}
+			return errors.Join(errCut, c.flushStream(j))
+		case sent >= pauseAt:
+			next = h.released
+		case sent == total:
+			return nil
+		}
+		if err := c.flushStream(j); err != nil {
+			return err
+		}
+		if err := c.await(next); err != nil {
+			return err
+		}
+	}
+}
+
+// take passes on up to limit new tokens, from each choice in turn.
+func (j *job) take(limit int) (taken int) {
+	for before := -1; taken > before; {
+		before = taken
+		for _, ch := range j.choices {
+			if taken >= limit || int64(ch.sent) >= ch.generated.Load() {
+				continue
+			}
+			if j.stream {
+				j.onToken(ch, ch.sent)
+			}
+			ch.sent++
+			taken++
+		}
+	}
+	return taken
+}
+
+func (c *call) await(signal <-chan struct{}) error {
+	select {
+	case <-signal:
+		return nil
+	case <-c.r.Context().Done():
+		return c.r.Context().Err()
+	}
+}
+
+// flushStream sends the events so far. The first call sends the headers even
+// if there are none, as the engines do.
+func (c *call) flushStream(j *job) error {
+	if !j.stream {
+		return nil
+	}
+	if err := c.endStream(); err != nil {
+		return err
+	}
+	return http.NewResponseController(c.w).Flush()
+}
+
+func (c *call) endStream() error {
+	_, err := c.w.Write(c.out)
+	c.out = c.out[:0]
+	return err
+}
+
+// event appends a named event whose data repeats the name as its type.
+func (c *call) event(name string, data object) {
+	data["type"] = name
+	c.out = append(append(append(c.out, "event: "+name+"\ndata: "...), marshal(data)...), "\n\n"...)
+}

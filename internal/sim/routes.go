@@ -1,0 +1,215 @@
+package sim
+
+import (
+	"bytes"
+	"crypto/subtle"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"strings"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+)
+
+const maxBodyBytes = 128 << 20
+
+// object is a JSON object on its way out.
+type object = map[string]any
+
+// call is one HTTP request on its way through a process.
+type call struct {
+	*process
+	w      http.ResponseWriter
+	r      *http.Request
+	fields fields // of a POST's body
+	out    []byte // stream events that are not yet written
+}
+
+type handler func(*call) error
+
+func (p *process) routes() http.Handler {
+	routes := map[string]handler{
+		"GET /health":                    (*call).health,
+		"GET /v1/models":                 (*call).models,
+		"POST /v1/chat/completions":      inference((*call).chat),
+		"POST /v1/completions":           inference((*call).completions),
+		"POST /v1/responses":             inference((*call).createResponse),
+		"GET /v1/responses/{id}":         (*call).getResponse,
+		"POST /v1/messages":              inference((*call).messages),
+		"POST /v1/messages/count_tokens": withBody((*call).countTokens),
+		"POST /v1/embeddings":            inference((*call).embeddings),
+		"POST /v1/rerank":                inference((*call).rerank),
+		"POST /v2/rerank":                inference((*call).rerank),
+		"POST /rerank":                   inference((*call).rerank),
+		"POST /tokenize":                 withBody((*call).tokenize),
+	}
+	mux := http.NewServeMux()
+	mux.Handle("/", p.serve(func(*call) error { return errNoRoute }))
+	for _, table := range []map[string]handler{routes, engineRoutes[p.config.Engine]} {
+		for pattern, handle := range table {
+			mux.Handle(pattern, p.serve(handle))
+		}
+	}
+	return mux
+}
+
+var engineRoutes = map[string]map[string]handler{
+	VLLM: {
+		"GET /version":                     (*call).version,
+		"GET /metrics":                     (*call).vllmMetrics,
+		"GET /kv_event_sources":            (*call).eventSources,
+		"POST /reset_prefix_cache":         (*call).resetPrefixCache,
+		"POST /v1/chat/completions/render": withBody((*call).renderChat),
+		"POST /v1/completions/render":      withBody((*call).renderCompletions),
+		"POST /v1/load_lora_adapter":       withBody((*call).vllmLoad),
+		"POST /v1/unload_lora_adapter":     withBody((*call).vllmUnload),
+	},
+	SGLang: {
+		"GET /health_generate":      (*call).health,
+		"GET /metrics":              (*call).sglangMetrics,
+		"GET /server_info":          (*call).sglangInfo,
+		"GET /get_server_info":      (*call).sglangInfo,
+		"GET /model_info":           (*call).sglangModelInfo,
+		"POST /flush_cache":         (*call).flushCache,
+		"POST /v1/tokenize":         withBody((*call).tokenize),
+		"POST /load_lora_adapter":   withBody((*call).sglangLoad),
+		"POST /unload_lora_adapter": withBody((*call).sglangUnload),
+	},
+	TRTLLM: {
+		"GET /version":                     (*call).version,
+		"GET /metrics":                     func(c *call) error { return c.reply([]object{}) },
+		"GET /prometheus/metrics":          (*call).trtMetrics,
+		"GET /server_info":                 (*call).trtInfo,
+		"POST /kv_cache_events":            (*call).pollEvents,
+		"POST /v1/chat/completions/render": withBody((*call).renderChat),
+		"POST /v1/completions/render":      withBody((*call).renderCompletions),
+	},
+}
+
+func (p *process) serve(handle handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		p.handlers.RLock()
+		defer p.handlers.RUnlock()
+		c := &call{process: p, w: w, r: r}
+		err := errUnauthorized
+		if c.authorized() {
+			err = handle(c)
+		}
+		var refused *refusal
+		switch {
+		case errors.As(err, &refused):
+			c.refuse(refused)
+		case err != nil: // the connection must not end as if all were well
+			panic(http.ErrAbortHandler)
+		}
+	}
+}
+
+// authorized follows the engines: vLLM guards only its versioned routes.
+func (c *call) authorized() bool {
+	path := c.r.URL.Path
+	guarded := strings.HasPrefix(path, "/v1/") || strings.HasPrefix(path, "/v2/")
+	if c.config.Engine == SGLang {
+		guarded = !strings.HasPrefix(path, "/health") && path != "/metrics"
+	}
+	return c.config.APIKey == "" || !guarded ||
+		subtle.ConstantTimeCompare([]byte(c.r.Header.Get("Authorization")), []byte("Bearer "+c.config.APIKey)) == 1
+}
+
+// pythonJSON reads as the engines do: the last of repeated names wins.
+var pythonJSON = json.JoinOptions(jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+
+func withBody(handle handler) handler {
+	return func(c *call) error {
+		body := bytes.NewBuffer(make([]byte, 0, min(max(c.r.ContentLength, 0), 1<<20)+bytes.MinRead))
+		if _, err := body.ReadFrom(http.MaxBytesReader(c.w, c.r.Body, maxBodyBytes)); err != nil {
+			return invalid("", "The body could not be read: %v", err)
+		}
+		c.record.add(Request{Path: c.r.URL.Path, Header: c.r.Header, Body: body.Bytes()})
+		if json.Unmarshal(body.Bytes(), &c.fields, pythonJSON) != nil || c.fields == nil {
+			return invalid("", "JSON decode error: the body must be a JSON object")
+		}
+		return handle(c)
+	}
+}
+
+// inference wraps a route that runs the model.
+func inference(handle handler) handler {
+	return withBody(func(c *call) error {
+		c.record.received.Add(1)
+		if status := c.Faults().Status; status != 0 {
+			return refuse(status, "The simulated engine was told to fail.")
+		}
+		return handle(c)
+	})
+}
+
+// refusal is an error that the client is told of. Any other drops the connection.
+type refusal struct {
+	status               int
+	kind, param, message string
+}
+
+func (r *refusal) Error() string { return r.message }
+
+var (
+	errNoRoute      error = refuse(http.StatusNotFound, "Not Found")
+	errUnauthorized error = refuse(http.StatusUnauthorized, "Unauthorized")
+)
+
+func refuse(status int, format string, args ...any) *refusal {
+	kind := strings.TrimSuffix(strings.ReplaceAll(http.StatusText(status), " ", ""), "Error") + "Error"
+	return &refusal{status: status, kind: kind, message: fmt.Sprintf(format, args...)}
+}
+
+func invalid(param, format string, args ...any) *refusal {
+	r := refuse(http.StatusBadRequest, format, args...)
+	r.param = param
+	return r
+}
+
+func (c *call) refuse(r *refusal) {
+	body := object{"message": r.message, "type": r.kind, "param": orNull(r.param), "code": r.status}
+	switch {
+	case errors.Is(r, errNoRoute):
+		body = object{"detail": r.message}
+	case errors.Is(r, errUnauthorized):
+		body = object{"error": r.message}
+	case strings.HasPrefix(c.r.URL.Path, "/v1/messages"):
+		body = object{"type": "error", "error": object{"type": r.kind, "message": r.message}}
+	case c.config.Engine == SGLang || c.config.Engine == TRTLLM:
+		body["object"] = "error"
+	default:
+		body = object{"error": body}
+	}
+	_ = c.send(r.status, "application/json", marshal(body))
+}
+
+func orNull(text string) any {
+	if text == "" {
+		return nil
+	}
+	return text
+}
+
+// marshal is for values that are built here, and so always encode.
+func marshal(value any) []byte {
+	data, _ := json.Marshal(value, pythonJSON, json.Deterministic(true))
+	return data
+}
+
+func (c *call) reply(value any) error {
+	return c.send(http.StatusOK, "application/json", marshal(value))
+}
+
+func (c *call) send(status int, contentType string, body []byte) error {
+	c.w.Header().Set("Content-Type", contentType)
+	c.w.Header().Set("Content-Length", fmt.Sprint(len(body)))
+	c.w.WriteHeader(status)
+	_, err := c.w.Write(body)
+	return err
+}
+
+func newID(prefix string) string { return fmt.Sprintf("%s%016x", prefix, rand.Uint64()) }

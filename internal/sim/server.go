@@ -1,0 +1,241 @@
+// Package sim is a simulated inference worker. It serves the HTTP routes and
+// KV events of vLLM, SGLang, TensorRT-LLM or a plain OpenAI server from a model
+// of their scheduler and prefix cache, and it can be made to fail.
+//
+// It must not import the router's engine dialects or hash with package block:
+// it is what they are tested against. It does share the router's tokenizer.
+//
+// A Server is safe for concurrent use.
+package sim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/prompt"
+)
+
+// Server is a simulated worker. Its addresses, faults and record of requests
+// outlive a restart; all else belongs to its current process.
+type Server struct {
+	config  Config
+	encoder *prompt.Encoder
+	words   vocabulary
+	seed    uint64
+	host    string
+
+	lifecycle sync.Mutex // held while a process starts or stops, or its sockets change
+	process   atomic.Pointer[process]
+	faults    atomic.Pointer[faultState]
+	hold      atomic.Pointer[hold]
+	record    record
+}
+
+// process is one run of the engine.
+type process struct {
+	*Server
+	started   time.Time
+	ranks     []*rank
+	adapters  adapters
+	responses responseStore
+	probes    atomic.Int64
+
+	web      *http.Server
+	cancel   context.CancelFunc
+	alive    context.Context
+	handlers sync.RWMutex // each handler reads it, so that stop can wait for them
+	routines sync.WaitGroup
+}
+
+// Start starts a worker. It is ready when Start returns.
+func Start(config Config) (*Server, error) {
+	s := &Server{config: config.withDefaults(), seed: rand.Uint64()}
+	if err := s.config.check(); err != nil {
+		return nil, fmt.Errorf("simulated worker: %w", err)
+	}
+	var err error
+	if s.encoder, err = loadEncoder(&s.config); err != nil {
+		return nil, fmt.Errorf("simulated worker: %w", err)
+	}
+	s.words = newVocabulary(s.encoder)
+	s.faults.Store(&faultState{config.Faults, make(chan struct{})})
+	if err := s.launch(); err != nil {
+		return nil, fmt.Errorf("simulated worker: %w", err)
+	}
+	return s, nil
+}
+
+// launch starts a process. The first one settles the ports.
+func (s *Server) launch() error {
+	var listener net.Listener
+	err := s.bind(func() (err error) {
+		listener, err = new(net.ListenConfig).Listen(context.Background(), "tcp", s.config.Listen)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if s.process.Load() == nil {
+		s.config.Listen = listener.Addr().String()
+		s.host, _, _ = net.SplitHostPort(s.config.Listen)
+	}
+	p := newProcess(s)
+	if err := p.openSockets(); err != nil {
+		p.stop()
+		return errors.Join(err, listener.Close())
+	}
+	s.process.Store(p)
+	p.routines.Go(func() { _ = p.web.Serve(listener) })
+	return nil
+}
+
+// bind is patient after the first start, when a port that was just given up
+// may be lent to some outgoing connection for a moment.
+func (s *Server) bind(try func() error) error {
+	err := try()
+	for attempts := 100; err != nil && attempts > 0 && s.process.Load() != nil; attempts-- {
+		time.Sleep(20 * time.Millisecond)
+		err = try()
+	}
+	return err
+}
+
+func newProcess(s *Server) *process {
+	p := &process{Server: s, started: time.Now()}
+	p.alive, p.cancel = context.WithCancel(context.Background())
+	for _, name := range s.config.Adapters {
+		p.adapters.add(name, "/adapters/"+name, s.config.Engine)
+	}
+	for index := range s.config.Ranks {
+		p.ranks = append(p.ranks, newRank(p, index))
+	}
+	p.web = &http.Server{
+		Handler:           p.routes(),
+		BaseContext:       func(net.Listener) context.Context { return p.alive },
+		ReadHeaderTimeout: time.Minute,
+		IdleTimeout:       2 * time.Minute,
+	}
+	return p
+}
+
+// stop cuts every connection without a goodbye, and waits for the goroutines.
+func (p *process) stop() {
+	if p.alive.Err() != nil {
+		return
+	}
+	for _, r := range p.ranks {
+		_ = r.feed.setSockets("", "")
+	}
+	_ = p.web.Close()
+	p.cancel()
+	p.handlers.Lock()
+	defer p.handlers.Unlock()
+	for _, r := range p.ranks {
+		r.stop()
+	}
+	p.routines.Wait()
+}
+
+// openSockets binds the event sockets of a new process. Ranks need consecutive
+// ports, so free ones are found by trying from wherever the system starts.
+func (p *process) openSockets() (err error) {
+	if !p.config.usesZMQ() {
+		return nil
+	}
+	if p.process.Load() != nil {
+		return p.applySocketFaults()
+	}
+	events, replay := p.config.EventsPort, p.config.ReplayPort
+	for range 50 {
+		p.config.EventsPort, p.config.ReplayPort = events, replay
+		if err = p.claimPorts(); err == nil {
+			return p.applySocketFaults()
+		}
+		for _, r := range p.ranks {
+			_ = r.feed.setSockets("", "")
+		}
+	}
+	return err
+}
+
+func (p *process) claimPorts() error {
+	for _, r := range p.ranks {
+		if err := r.feed.setSockets(p.socketAddresses(r.index, Faults{})); err != nil {
+			return err
+		}
+		if r.index == 0 {
+			p.config.EventsPort, p.config.ReplayPort = r.feed.ports()
+		}
+	}
+	return nil
+}
+
+func (p *process) applySocketFaults() error {
+	for _, r := range p.ranks {
+		if err := p.bind(func() error { return r.feed.setSockets(p.socketAddresses(r.index, p.Faults())) }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// socketAddresses returns a rank's endpoints, each empty if it has no such socket.
+func (s *Server) socketAddresses(rank int, faults Faults) (events, replay string) {
+	if !s.config.usesZMQ() || faults.EventsOff {
+		return "", ""
+	}
+	events = "tcp://" + net.JoinHostPort(s.host, strconv.Itoa(s.config.EventsPort+rank))
+	if !faults.NoReplay {
+		replay = "tcp://" + net.JoinHostPort(s.host, strconv.Itoa(s.config.ReplayPort+rank))
+	}
+	return events, replay
+}
+
+// URL returns the base URL of the HTTP routes.
+func (s *Server) URL() string { return "http://" + s.config.Listen }
+
+// Model returns the name of the base model.
+func (s *Server) Model() string { return s.config.Model }
+
+// Spec returns the value of --worker that describes this worker in full.
+func (s *Server) Spec() string {
+	spec := s.URL()
+	events, replay := s.socketAddresses(0, s.Faults())
+	for _, part := range [][2]string{{"name", s.config.Name}, {"engine", s.config.Engine}, {"events", events}, {"replay", replay}} {
+		if part[1] != "" {
+			spec += "," + part[0] + "=" + part[1]
+		}
+	}
+	return spec
+}
+
+// Kill ends the worker as a crash would: open streams break off, and its ports
+// refuse connections until Restart.
+func (s *Server) Kill() {
+	s.lifecycle.Lock()
+	defer s.lifecycle.Unlock()
+	s.process.Load().stop()
+}
+
+// Restart kills the worker if it runs, and starts it on the same addresses with
+// an empty cache, event sequences from 0 and only the adapters of its Config.
+func (s *Server) Restart() error {
+	s.lifecycle.Lock()
+	defer s.lifecycle.Unlock()
+	s.process.Load().stop()
+	return s.launch()
+}
+
+// Close kills the worker. It is safe to call more than once.
+func (s *Server) Close() error {
+	s.Kill()
+	return nil
+}

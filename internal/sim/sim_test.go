@@ -1,0 +1,545 @@
+package sim
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"go/build"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/kvrouter/kvrouter/internal/sim/wire"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// worker is a Server with a client, instant unless its Config says otherwise.
+type worker struct {
+	*Server
+	t      testing.TB
+	client *http.Client
+	header http.Header
+}
+
+func start(t testing.TB, config Config) *worker {
+	t.Helper()
+	if config.Speedup == 0 {
+		config.Speedup = Instant
+	}
+	server, err := Start(config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = server.Close() })
+	return &worker{server, t, &http.Client{Transport: &http.Transport{}}, http.Header{}}
+}
+
+// open sends a POST, or a GET if body is nil. A string is sent as it is.
+func (w *worker) open(ctx context.Context, path string, body any) (*http.Response, error) {
+	method, text := http.MethodPost, string(marshal(body))
+	if raw, ok := body.(string); ok {
+		text = raw
+	} else if body == nil {
+		method, text = http.MethodGet, ""
+	}
+	request, _ := http.NewRequestWithContext(ctx, method, w.URL()+path, strings.NewReader(text))
+	request.Header = w.header.Clone()
+	return w.client.Do(request)
+}
+
+func (w *worker) fetch(path string, body any) (int, string, error) {
+	response, err := w.open(w.t.Context(), path, body)
+	if err != nil {
+		return 0, "", err
+	}
+	defer func() { _ = response.Body.Close() }()
+	text, err := io.ReadAll(response.Body)
+	return response.StatusCode, string(text), err
+}
+
+// expect checks a reply's status and parts of its text, and returns it.
+func (w *worker) expect(path string, body any, status int, parts ...string) string {
+	w.t.Helper()
+	got, text, err := w.fetch(path, body)
+	if err != nil || got != status || slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(text, part) }) {
+		w.t.Fatalf("%s: got %d %.900s, %v; want %d with %q", path, got, text, err, status, parts)
+	}
+	return text
+}
+
+func (w *worker) fail(faults Faults) {
+	w.t.Helper()
+	if err := w.SetFaults(faults); err != nil {
+		w.t.Fatal(err)
+	}
+}
+
+type completion struct {
+	Choices []struct {
+		Text     string
+		Message  struct{ Content string }
+		TokenIDs []uint32 `json:"token_ids"`
+	}
+	Prompt []uint32 `json:"prompt_token_ids"`
+	Usage  struct {
+		Prompt  int `json:"prompt_tokens"`
+		Output  int `json:"completion_tokens"`
+		Details struct {
+			Cached int `json:"cached_tokens"`
+		} `json:"prompt_tokens_details"`
+	}
+}
+
+func decode[T any](t testing.TB, text string) (value T) {
+	t.Helper()
+	if err := json.Unmarshal([]byte(text), &value); err != nil {
+		t.Fatalf("%v in %s", err, text)
+	}
+	return value
+}
+
+func (w *worker) complete(body object) completion {
+	w.t.Helper()
+	path := "/v1/completions"
+	if body["messages"] != nil {
+		path = "/v1/chat/completions"
+	}
+	return decode[completion](w.t, w.expect(path, body, 200))
+}
+
+// warm sends token ids with extra fields, and returns the cached tokens.
+func (w *worker) warm(tokens []uint32, extra ...object) int {
+	w.t.Helper()
+	body := object{"prompt": tokens, "max_tokens": 1}
+	for _, fields := range extra {
+		for name, value := range fields {
+			body[name] = value
+		}
+	}
+	return w.complete(body).Usage.Details.Cached
+}
+
+func ids(from, count int) []uint32 {
+	tokens := make([]uint32, count)
+	for i := range tokens {
+		tokens[i] = uint32(from + i)
+	}
+	return tokens
+}
+
+func user(content any) object { return object{"role": "user", "content": content} }
+
+var question = strings.Repeat("Tell me about the town by the river. ", 8)
+
+func eventually(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("timed out waiting until %s", what)
+		}
+	}
+}
+
+func adapterFolder(t testing.TB) string {
+	folder := t.TempDir()
+	if err := os.WriteFile(filepath.Join(folder, "adapter_config.json"), []byte("{}"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return folder
+}
+
+func TestTheSimulatorImportsNoDialect(t *testing.T) {
+	for _, folder := range []string{".", "core", "wire"} {
+		pkg, err := build.ImportDir(folder, 0)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, path := range pkg.Imports {
+			if strings.Contains(path, "/internal/engine") && !strings.HasSuffix(path, "/zmq") || folder != "." && strings.HasSuffix(path, "/block") {
+				t.Errorf("%s imports %s", folder, path)
+			}
+		}
+	}
+}
+
+func TestAReplySentBackHitsTheBlocksThatItGenerated(t *testing.T) {
+	for _, speedup := range []float64{Instant, 200} {
+		w := start(t, Config{Speedup: speedup})
+		first := w.complete(object{"messages": []object{user(question)}, "max_tokens": 70, "return_token_ids": true})
+		reply := object{"role": "assistant", "content": first.Choices[0].Message.Content}
+		second := w.complete(object{"messages": []object{user(question), reply, user("And then?")}, "return_token_ids": true})
+		said := append(first.Prompt, first.Choices[0].TokenIDs...)
+		if want := (len(said) - 1) / 16 * 16; !slices.Equal(second.Prompt[:len(said)], said) || second.Usage.Details.Cached != want {
+			t.Errorf("speedup %g: %d tokens cached, want %d", speedup, second.Usage.Details.Cached, want)
+		}
+		if stats := w.Stats(); first.Usage.Output != 70 || second.Usage.Output != 16 || stats.Received != 2 || stats.Open+stats.UsedBlocks != 0 {
+			t.Errorf("speedup %g: %d and %d tokens generated, %+v", speedup, first.Usage.Output, second.Usage.Output, stats)
+		}
+	}
+}
+
+func TestPromptsComeInFourShapesAndMultiplyByN(t *testing.T) {
+	w := start(t, Config{})
+	length := w.complete(object{"prompt": question}).Usage.Prompt
+	for _, c := range []struct {
+		prompt          any
+		prompts, tokens int
+	}{{question, 1, length}, {[]string{question, question}, 2, 2 * length}, {ids(1, 9), 1, 9}, {[][]uint32{ids(1, 9), ids(5, 3)}, 2, 12}} {
+		got := w.complete(object{"prompt": c.prompt, "n": 3, "max_tokens": 5})
+		if len(got.Choices) != 3*c.prompts || got.Usage.Prompt != c.tokens || got.Usage.Output != 15*c.prompts || got.Choices[0].Text == got.Choices[1].Text {
+			t.Errorf("%T: %+v", c.prompt, got)
+		}
+	}
+}
+
+func TestEachEngineKeepsScopesApartInItsOwnWay(t *testing.T) {
+	trtAdapter := object{"lora_request": object{"lora_name": "a", "lora_int_id": uint64(1<<63 + 1), "lora_path": adapterFolder(t)}}
+	for _, c := range []struct {
+		config  Config
+		adapter object
+	}{
+		{Config{Adapters: []string{"a"}}, object{"model": "a"}},
+		{Config{Engine: SGLang, Adapters: []string{"a"}}, object{"model": "demo:a"}},
+		{Config{Engine: SGLang, Adapters: []string{"a"}, Eagle: true, Layout: wire.ArrayNoSalt}, object{"lora_path": "a"}},
+		{Config{Engine: TRTLLM}, trtAdapter},
+	} {
+		w, tokens, salt := start(t, c.config), ids(1, 50), object{"cache_salt": "a"}
+		for scope, fields := range map[Scope][]object{{}: nil, {Salt: "a"}: {salt}, {Adapter: "a"}: {c.adapter}, {Adapter: "a", Salt: "a"}: {c.adapter, salt}} {
+			got := []int{w.Cached(tokens, scope), w.warm(tokens, fields...), w.Cached(tokens, scope), w.warm(tokens, fields...)}
+			if !slices.Equal(got, []int{0, 0, 48, 48}) {
+				t.Errorf("%s, %+v: cached %v, want it cold and then warm", c.config.Engine, scope, got)
+			}
+		}
+	}
+}
+
+func TestEnginesHaveTheirQuirks(t *testing.T) {
+	tokens := ids(1, 50)
+	sglang := start(t, Config{Engine: SGLang, BlockSize: 1, Adapters: []string{"a"}})
+	sglang.expect("/v1/completions", object{"prompt": tokens}, 200, `"prompt_tokens_details":null`)
+	if got := sglang.warm(tokens, object{"model": "a"}); got != 49 {
+		t.Errorf("a bare adapter name gave %d cached tokens, want the base model's 49", got)
+	}
+	sglang.expect("/v1/completions", object{"prompt": tokens, "model": "demo:b"}, 400, `"object":"error"`, "never been loaded")
+	sglang.expect("/server_info", nil, 200, `"block_size":1,`, fmt.Sprintf(`"endpoint_port_base":%d`, sglang.config.EventsPort))
+
+	trt := start(t, Config{Engine: TRTLLM, TRT: TRTConfig{PartialReuse: true}})
+	trt.expect("/v1/completions", object{"prompt": tokens, "nvext": object{}}, 400, "extra_forbidden", "nvext")
+	trt.expect("/v1/completions", object{"prompt": tokens, "lora_request": object{"lora_name": "a", "lora_int_id": 1.5}}, 400, "lora_int_id")
+	if cold, warm := trt.warm(tokens), trt.warm(ids(1, 60)); cold != 0 || warm != 50 {
+		t.Errorf("with partial reuse: %d and then %d cached, want 0 and 50", cold, warm)
+	}
+
+	generic := start(t, Config{Engine: Generic})
+	generic.expect("/metrics", nil, 404)
+	if generic.warm(tokens); generic.warm(tokens, object{"cache_salt": "s"}) != 48 || generic.Spec() != generic.URL()+",engine=generic" {
+		t.Errorf("a generic server knows no salt and has no events; its spec is %s", generic.Spec())
+	}
+
+	vllm := start(t, Config{})
+	if vllm.warm(tokens); vllm.warm(tokens, object{"prompt_logprobs": 0}) != 0 {
+		t.Error("prompt_logprobs must skip the cache")
+	}
+}
+
+func TestAnotherImageMatchesOnlyTheTextBeforeIt(t *testing.T) {
+	w := start(t, Config{})
+	ask := func(image string) completion {
+		return w.complete(object{"messages": []object{user([]object{
+			{"type": "text", "text": question}, {"type": "image_url", "image_url": object{"url": image}}, {"type": "text", "text": question},
+		})}})
+	}
+	cold, same, other := ask("data:,x").Usage, ask("data:,x").Usage, ask("data:,y").Usage
+	text := (cold.Prompt - mediaTokens) / 2
+	if same.Details.Cached != (cold.Prompt-1)/16*16 || other.Details.Cached > text || other.Details.Cached < text-32 {
+		t.Errorf("of %d tokens, %d were cached for the same image and %d for another", cold.Prompt, same.Details.Cached, other.Details.Cached)
+	}
+}
+
+// shape reduces JSON to the paths of its members that are not null.
+func shape(value any, path string, paths map[string]bool) {
+	switch value := value.(type) {
+	case map[string]any:
+		for name, member := range value {
+			shape(member, path+"."+name, paths)
+		}
+	case []any:
+		for _, item := range value {
+			shape(item, path+"[]", paths)
+		}
+	case nil:
+	default:
+		paths[fmt.Sprintf("%s:%T", path, value)] = true
+	}
+}
+
+func shapeOf(t *testing.T, body string) map[string]bool {
+	paths := map[string]bool{}
+	for line := range strings.Lines(body) {
+		if line = strings.TrimPrefix(line, "data: "); json.Valid([]byte(line)) {
+			shape(decode[any](t, line), "", paths)
+		} else if strings.TrimSpace(line) != "" {
+			paths[line] = true
+		}
+	}
+	return paths
+}
+
+func TestRepliesHaveTheStatusAndShapeOfRealVLLMs(t *testing.T) {
+	read := func(name string) string {
+		text, err := os.ReadFile(filepath.Join("../engine/vllm/testdata/captured/http", name))
+		if err != nil {
+			t.Fatal(err)
+		}
+		return string(text)
+	}
+	// The simulator reads no weights, and leaves out what no client acts on.
+	skipped := []string{"load-corrupt.json", "load-rank-too-high.json", "metrics.txt"}
+	omitted := []string{".system_fingerprint", ".data[].permission", "sampling_params", "parse_context", ".output_mode", ".stream:", ".priority"}
+	w := start(t, Config{Model: "HuggingFaceTB/SmolLM2-135M-Instruct", Adapters: []string{"tuned"}, ContextLength: 256})
+	for _, call := range decode[[]struct {
+		Method, Path, File string
+		Status             int
+		Request            object
+	}](t, read("index.json")) {
+		if slices.Contains(skipped, call.File) {
+			continue
+		}
+		var body any
+		if call.Method == http.MethodPost {
+			body = call.Request
+		}
+		if path, _ := call.Request["lora_path"].(string); strings.HasSuffix(path, "/second") {
+			call.Request["lora_path"] = adapterFolder(t)
+		}
+		got, want := shapeOf(t, w.expect(call.Path, body, call.Status)), shapeOf(t, read(call.File))
+		for path := range want {
+			if slices.ContainsFunc(omitted, func(part string) bool { return strings.Contains(path, part) }) {
+				delete(want, path)
+			}
+		}
+		if !reflect.DeepEqual(got, want) {
+			t.Errorf("%s:\n got %v\nwant %v", call.File, got, want)
+		}
+	}
+}
+
+func TestBadRequestsAreRefusedWithTheirCause(t *testing.T) {
+	w := start(t, Config{ContextLength: 64})
+	for body, cause := range map[string]string{
+		`{"prompt":`:                    "JSON",
+		`[]`:                            "JSON",
+		`{}`:                            "prompt",
+		`{"prompt":""}`:                 "empty",
+		`{"prompt":[-1]}`:               "token ids",
+		`{"prompt":"a","model":1}`:      "model",
+		`{"prompt":"a","n":0}`:          "n must",
+		`{"prompt":["a","b"],"n":4000}`: "at most 4096",
+		`{"prompt":"a","max_tokens":0}`: "max_tokens",
+		`{"prompt":"a","max_tokens":9223372036854775807}`:        "context length",
+		`{"prompt":"a","cache_salt":"a/b"}`:                      "cache_salt",
+		`{"prompt":"a","stream_options":{"include_usage":true}}`: "stream=True",
+	} {
+		w.expect("/v1/completions", body, 400, cause)
+	}
+	w.expect("/v1/chat/completions", object{"prompt": "a"}, 400, "messages")
+	w.expect("/v1/messages", object{"messages": []object{user("a")}}, 400, `"type":"error"`, "max_tokens")
+	if stats := w.Stats(); stats.Open+stats.Running+stats.Waiting != 0 {
+		t.Errorf("left behind: %+v", stats)
+	}
+}
+
+func TestBadConfigsNameTheSetting(t *testing.T) {
+	for cause, config := range map[string]Config{
+		"engine is tgi":  {Engine: "tgi"},
+		"vllm's hash":    {Hash: wire.V2SHA256},
+		"negative":       {BlockSize: -1},
+		"cannot hold":    {CacheTokens: 8},
+		"EAGLE":          {Eagle: true},
+		"need a v2 hash": {Engine: TRTLLM, Hash: wire.V1BlockKey, TRT: TRTConfig{ZMQ: true}},
+		"already in use": {Listen: start(t, Config{}).config.Listen},
+	} {
+		if _, err := Start(config); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("got %v, want an error with %q", err, cause)
+		}
+	}
+}
+
+func TestAKeyGuardsTheAPIButNotTheProbe(t *testing.T) {
+	w := start(t, Config{APIKey: "secret"})
+	w.expect("/health", nil, 200)
+	w.expect("/v1/models", nil, 401)
+	w.header.Set("Authorization", "Bearer secret")
+	w.expect("/v1/completions", `{"prompt": "a", "invented": 1}`, 200)
+	if got := w.Requests(); len(got) != 1 || string(got[0].Body) != `{"prompt": "a", "invented": 1}` || got[0].Header.Get("Authorization") != "Bearer secret" {
+		t.Errorf("recorded %+v", got)
+	}
+}
+
+func TestTheRecordOfRequestsIsBounded(t *testing.T) {
+	var r record
+	for _, c := range []struct{ size, adds, want int }{{1, 2000, maxRecordedRequests}, {maxRecordedBytes / 2, 3, 2}} {
+		for range c.adds {
+			r.add(Request{Body: make([]byte, c.size)})
+		}
+		if len(r.recent) != c.want {
+			t.Errorf("%d bodies of %d bytes are kept, want %d", len(r.recent), c.size, c.want)
+		}
+	}
+}
+
+func TestReloadedAdaptersReuseBlocksOnlyWhereTheEngineWould(t *testing.T) {
+	tokens, first, second := ids(1, 40), adapterFolder(t), adapterFolder(t)
+	for _, c := range []struct {
+		engine, prefix, model string
+		want                  []int
+	}{{VLLM, "/v1", "a", []int{0, 32, 0}}, {SGLang, "", "demo:a", []int{0, 0, 0}}} {
+		w := start(t, Config{Engine: c.engine})
+		var got []int
+		for _, path := range []string{first, first, second} {
+			w.expect(c.prefix+"/load_lora_adapter", object{"lora_name": "a", "lora_path": path}, 200)
+			w.expect("/v1/models", nil, 200, `"parent":"demo"`)
+			got = append(got, w.warm(tokens, object{"model": c.model}))
+			w.expect(c.prefix+"/unload_lora_adapter", object{"lora_name": "a"}, 200)
+		}
+		if !slices.Equal(got, c.want) || w.Loads()["a"] != 3 || len(w.Adapters()) != 0 {
+			t.Errorf("%s: cached %v after loads %v, want %v", c.engine, got, w.Loads(), c.want)
+		}
+	}
+}
+
+func TestAdapterCallsFailAndHangOnDemand(t *testing.T) {
+	w, body := start(t, Config{AnyAdapterPath: true}), object{"lora_name": "a", "lora_path": "/nowhere"}
+	w.fail(Faults{FailLoads: true})
+	w.expect("/v1/load_lora_adapter", body, 500)
+	w.fail(Faults{HangLoads: true})
+	status := make(chan int)
+	go func() {
+		got, _, _ := w.fetch("/v1/load_lora_adapter", body)
+		status <- got
+	}()
+	eventually(t, "the load arrives", func() bool { return len(w.Requests()) == 2 })
+	w.expect("/v1/completions", object{"prompt": "a", "model": "a"}, 404)
+	if w.fail(Faults{FailUnloads: true}); <-status != 200 {
+		t.Error("the load should succeed once the fault is lifted")
+	}
+	w.expect("/v1/unload_lora_adapter", body, 500)
+	if !slices.Equal(w.Adapters(), []string{"a"}) {
+		t.Errorf("adapters: %v", w.Adapters())
+	}
+}
+
+func TestFaultsComeAndGo(t *testing.T) {
+	w, body := start(t, Config{}), object{"prompt": question}
+	length := w.complete(body).Usage.Prompt
+	w.fail(Faults{ExtraToken: true, NoCachedTokens: true, ReportedBlockSize: 64, FailHealthEvery: 2})
+	w.expect("/v1/completions", body, 200, fmt.Sprintf(`"prompt_tokens":%d,`, length+1), `"prompt_tokens_details":null`)
+	w.expect("/tokenize", body, 200, fmt.Sprintf(`"count":%d,`, length+1))
+	w.expect("/v1/completions", object{"prompt": ids(1, 9)}, 200, `"prompt_tokens":9,`)
+	w.expect("/metrics", nil, 200, `,block_size="64"`)
+	for _, status := range []int{200, 503, 200, 503} {
+		w.expect("/health", nil, status)
+	}
+	w.fail(Faults{Status: 429, NoRender: true})
+	w.expect("/v1/completions", body, 429)
+	w.expect("/v1/completions/render", body, 404)
+	w.fail(Faults{})
+	w.expect("/v1/completions", body, 200, fmt.Sprintf(`"cached_tokens":%d`, (length-1)/16*16))
+	w.WipeCache()
+	w.expect("/v1/completions", body, 200, `"cached_tokens":0`)
+}
+
+// stream opens a streamed completion, and returns a reader of its events.
+func (w *worker) stream(ctx context.Context, tokens int) func() (string, error) {
+	response, err := w.open(ctx, "/v1/completions", object{"prompt": question, "max_tokens": tokens, "stream": true})
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	w.t.Cleanup(func() { _ = response.Body.Close() })
+	reader := bufio.NewReader(response.Body)
+	return func() (string, error) {
+		line, err := reader.ReadString('\n')
+		_, _ = reader.Discard(1)
+		return line, err
+	}
+}
+
+func TestAHeldStreamStepsTokenByTokenAndCountsAsLoad(t *testing.T) {
+	w := start(t, Config{})
+	release := w.Hold(1)
+	next := w.stream(t.Context(), 3)
+	for token := 1; token <= 3; token++ {
+		if event, err := next(); err != nil || strings.Contains(event, `"length"`) != (token == 3) {
+			t.Fatalf("token %d: %q, %v", token, event, err)
+		}
+		w.expect("/metrics", nil, 200, `vllm:num_requests_running{engine="0",model_name="demo"} 1`)
+		previous := release
+		release = w.Hold(token + 1)
+		previous()
+	}
+	release()
+	if event, _ := next(); event != "data: [DONE]\n" || w.Open() != 0 {
+		t.Errorf("the stream ended with %q, and %d are open", event, w.Open())
+	}
+}
+
+func TestAClientThatLeavesFreesEverything(t *testing.T) {
+	w := start(t, Config{Speedup: 1})
+	ctx, leave := context.WithCancel(t.Context())
+	if _, err := w.stream(ctx, 100_000)(); err != nil || w.Stats().UsedBlocks == 0 {
+		t.Fatalf("%v, %+v", err, w.Stats())
+	}
+	defer w.Hold(0)()
+	go func() {
+		if response, err := w.open(ctx, "/v1/completions", object{"prompt": ids(1, 40)}); err == nil {
+			_ = response.Body.Close()
+		}
+	}()
+	eventually(t, "both are open", func() bool { return w.Open() == 2 })
+	leave()
+	eventually(t, "both are gone", func() bool { return w.Open() == 0 })
+	if stats := w.Stats(); stats.Aborted != 2 || stats.Running+stats.UsedBlocks != 0 || w.Cached(ids(1, 40), Scope{}) != 0 {
+		t.Errorf("%+v", stats)
+	}
+}
+
+func TestACutOrKilledStreamNeverEndsCleanly(t *testing.T) {
+	w := start(t, Config{Faults: Faults{CutAfterTokens: 3}})
+	_, text, err := w.fetch("/v1/completions", object{"prompt": question, "stream": true})
+	if !errors.Is(err, io.ErrUnexpectedEOF) || strings.Count(text, "\n\n") != 3 || strings.HasSuffix(text, "\n") {
+		t.Errorf("got %q, %v; want three events and half of one", text, err)
+	}
+	w.fail(Faults{})
+	defer w.Hold(1)()
+	next := w.stream(t.Context(), 3)
+	_, _ = next()
+	w.Kill()
+	if event, err := next(); err == nil || errors.Is(err, io.EOF) || w.Open() != 0 {
+		t.Errorf("after the kill: %q, %v", event, err)
+	}
+}
+
+// BenchmarkStreamedToken leaves the socket out.
+func BenchmarkStreamedToken(b *testing.B) {
+	const tokens = 1000
+	handler := start(b, Config{}).process.Load().web.Handler
+	body := string(marshal(object{"messages": []object{user(question)}, "max_tokens": tokens, "stream": true}))
+	for b.Loop() {
+		recorder := httptest.NewRecorder()
+		recorder.Body = nil
+		handler.ServeHTTP(recorder, httptest.NewRequestWithContext(b.Context(), http.MethodPost, "/v1/chat/completions", strings.NewReader(body)))
+	}
+	b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(b.N*tokens), "ns/token")
+}

@@ -1,0 +1,148 @@
+version: "2"
+
+linters:
+  default: standard
+  enable: [bodyclose, copyloopvar, depguard, errorlint, forbidigo, misspell, nilerr, revive, unconvert, unparam, usestdlibvars]
+  exclusions:
+    presets: [std-error-handling]
+    rules:
+      # Only the pure core is barred from the clock.
+      - linters: [forbidigo]
+        path-except: ^internal/(block|worker|openai|jinja|tokenizer|index|scheduler|router/pool)/
+      - linters: [forbidigo]
+        path: _test\.go$
+  settings:
+    forbidigo:
+      forbid:
+        - pattern: ^(time\.(Now|Since|Until|Sleep|After|AfterFunc|Tick|NewTimer|NewTicker)|net\.(Dial|Listen).*|http\.(Get|Post|Client|DefaultClient))$
+          msg: the core is handed the time, and touches no network
+    misspell:
+      mode: restricted
+    # A package imports only itself, its sub-packages and lower layers; docs/architecture.md has the layers.
+    depguard:
+      rules:
+        block:
+          files: ["**/internal/block/**", "!$test"]
+          list-mode: lax
+          deny: &internal [{pkg: github.com/kvrouter/kvrouter/internal/, desc: it is not in a lower layer}]
+          allow: [&block github.com/kvrouter/kvrouter/internal/block]
+        worker:
+          files: ["**/internal/worker/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&worker github.com/kvrouter/kvrouter/internal/worker]
+        openai:
+          files: ["**/internal/openai/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&openai github.com/kvrouter/kvrouter/internal/openai]
+        jinja:
+          files: ["**/internal/jinja/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&jinja github.com/kvrouter/kvrouter/internal/jinja]
+        tokenizer:
+          files: ["**/internal/tokenizer/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&tokenizer github.com/kvrouter/kvrouter/internal/tokenizer]
+        hub:
+          files: ["**/internal/hub/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&hub github.com/kvrouter/kvrouter/internal/hub, *block, *worker, *openai, *jinja, *tokenizer]
+        prompt:
+          files: ["**/internal/prompt/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&prompt github.com/kvrouter/kvrouter/internal/prompt, *block, *worker, *openai, *jinja, *tokenizer, *hub]
+        index:
+          files: ["**/internal/index/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&index github.com/kvrouter/kvrouter/internal/index, *block, *worker, *openai, *jinja, *tokenizer, *hub]
+        scheduler:
+          files: ["**/internal/scheduler/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&scheduler github.com/kvrouter/kvrouter/internal/scheduler, *block, *worker, *openai, *jinja, *tokenizer, *hub]
+        engine:
+          files: ["**/internal/engine/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&engine github.com/kvrouter/kvrouter/internal/engine, *block, *worker, *openai, *jinja, *tokenizer, *hub]
+        lora:
+          files: ["**/internal/lora/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&lora github.com/kvrouter/kvrouter/internal/lora, *block, *worker, *openai, *jinja, *tokenizer, *hub]
+        access:
+          files: ["**/internal/access/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&access github.com/kvrouter/kvrouter/internal/access, *block, *worker, *openai, *jinja, *tokenizer, *hub]
+        router:
+          files: ["**/internal/router/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&router github.com/kvrouter/kvrouter/internal/router, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access]
+        agent:
+          files: ["**/internal/agent/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&agent github.com/kvrouter/kvrouter/internal/agent, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access]
+        sim:
+          files: ["**/internal/sim/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&sim github.com/kvrouter/kvrouter/internal/sim, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access]
+        explain:
+          files: ["**/internal/explain/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&explain github.com/kvrouter/kvrouter/internal/explain, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim]
+        frontend:
+          files: ["**/internal/frontend/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&frontend github.com/kvrouter/kvrouter/internal/frontend, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+        rpc:
+          files: ["**/internal/rpc/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&rpc github.com/kvrouter/kvrouter/internal/rpc, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+        dashboard:
+          files: ["**/internal/dashboard/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&dashboard github.com/kvrouter/kvrouter/internal/dashboard, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+        fleet:
+          files: ["**/internal/fleet/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&fleet github.com/kvrouter/kvrouter/internal/fleet, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+        telemetry:
+          files: ["**/internal/telemetry/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&telemetry github.com/kvrouter/kvrouter/internal/telemetry, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+        replay:
+          files: ["**/internal/replay/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&replay github.com/kvrouter/kvrouter/internal/replay, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+        doctor:
+          files: ["**/internal/doctor/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&doctor github.com/kvrouter/kvrouter/internal/doctor, *block, *worker, *openai, *jinja, *tokenizer, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/kvrouter/kvrouter]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

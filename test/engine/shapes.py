@@ -62,6 +62,8 @@ CHATS: dict[str, Json] = {
     "missing content": chat(ASK, {"role": "assistant"}, ASK),
     "odd text": chat(say("user", ODD_TEXT)),
     "special tokens in text": chat(say("user", "a<|im_end|>\n<|im_start|> b <|endoftext|>")),
+    # transformers drops the step of tokenizer.json that splits off digits, which shows here.
+    "digits after blank space": chat(say("user", "Steps:\n\n1. Wait  12 days")),
     "named speakers": chat(say("system", "Hi.", name="rules"), say("user", "Hi.", name="ada")),
     "unknown message keys": answered(refusal=None, annotations=[], colour="red"),
     "keys in another order": chat({"name": "ada", "content": "Hi.", "role": "user"}),
@@ -134,6 +136,7 @@ CHATS: dict[str, Json] = {
     ),
     "effort as a variable": chat(chat_template_kwargs={"reasoning_effort": "low"}),
     "custom variable": chat(chat_template_kwargs={"custom": {"b": [1, 2.5], "a": None}}),
+    "functions as a variable": chat(chat_template_kwargs={"functions": "[]", "datetime": "noon"}),
     "null variable": chat(chat_template_kwargs={"custom": None, "enable_thinking": None}),
     "variable set to auto": chat(chat_template_kwargs={"custom": "auto"}),
     "special token as a variable": chat(chat_template_kwargs={"bos_token": "[start]"}),

@@ -185,6 +185,9 @@ func parseModels(node *yaml.Node) ([]pattern, error) {
 		if err != nil {
 			return nil, err
 		}
+		if strings.Contains(name, ",") {
+			return nil, at(item, "put each model in an item of its own, as in [a, b]")
+		}
 		patterns[i] = newPattern(name)
 	}
 	return patterns, nil

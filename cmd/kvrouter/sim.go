@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"strings"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/sim"
@@ -12,15 +14,16 @@ import (
 
 // simCommand runs one simulated worker.
 type simCommand struct {
-	Listen       string  `default:"127.0.0.1:8000" placeholder:"ADDR" help:"HTTP address; port 0 picks a free one (default: ${default})."`
-	Engine       string  `default:"vllm" enum:"vllm,sglang,trtllm,generic" help:"Engine to imitate: ${enum}."`
-	Name         string  `help:"Worker name in the printed spec."`
-	Model        string  `default:"demo" help:"Name of the served model."`
-	Tokenizer    string  `placeholder:"DIR|HUB_ID" help:"Tokenizer and chat template (default: the built-in ones)."`
-	APIKey       string  `placeholder:"KEY" help:"Bearer token that requests must carry."`
-	Speedup      float64 `default:"1" help:"Run this many times faster than an 8B model on an H100."`
-	Instant      bool    `help:"Take no time to compute."`
-	OutputTokens int     `default:"16" help:"Length of a reply that sets no limit."`
+	Listen       string        `default:"127.0.0.1:8000" placeholder:"ADDR" help:"HTTP address; port 0 picks a free one (default: ${default})."`
+	Engine       string        `default:"vllm" enum:"vllm,sglang,trtllm,generic" help:"Engine to imitate: ${enum}."`
+	Name         string        `help:"Worker name in the printed spec."`
+	Model        string        `default:"demo" help:"Name of the served model."`
+	Tokenizer    string        `placeholder:"DIR|HUB_ID" help:"Tokenizer and chat template (default: the built-in ones)."`
+	APIKeyFile   string        `placeholder:"FILE" help:"File with the bearer token that requests must carry."`
+	DrainTimeout time.Duration `default:"25s" help:"How long open requests may take to finish on shutdown."`
+	Speedup      float64       `default:"1" help:"Run this many times faster than an 8B model on an H100."`
+	Instant      bool          `help:"Take no time to compute."`
+	OutputTokens int           `default:"16" help:"Length of a reply that sets no limit."`
 
 	Ranks          int      `group:"Capacity" default:"1" help:"Data-parallel ranks."`
 	BlockSize      int      `group:"Capacity" default:"16" help:"Tokens in a cache block."`
@@ -49,23 +52,38 @@ type simCommand struct {
 	PartialReuse bool        `group:"TensorRT-LLM" help:"Let a cache hit end inside a block."`
 }
 
-// Run prints the worker's spec, and serves until ctx ends.
+// Run prints the worker's spec, and serves until ctx ends and open requests finish.
 func (c *simCommand) Run(ctx context.Context) error {
 	if c.Speedup <= 0 {
 		return errors.New("--speedup must be above 0; for no delay at all, use --instant")
 	}
-	server, err := sim.Start(c.config())
+	config := c.config()
+	if c.APIKeyFile != "" {
+		key, err := os.ReadFile(c.APIKeyFile)
+		if err != nil {
+			return fmt.Errorf("--api-key-file: %w", err)
+		}
+		if config.APIKey = strings.TrimSpace(string(key)); config.APIKey == "" {
+			return fmt.Errorf("--api-key-file: %s is empty", c.APIKeyFile)
+		}
+	}
+	server, err := sim.Start(config)
 	if err != nil {
 		return err
 	}
 	fmt.Println(server.Spec())
 	<-ctx.Done()
-	return server.Close()
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.DrainTimeout)
+	defer cancel()
+	if server.Shutdown(grace) != nil {
+		fmt.Fprintf(os.Stderr, "requests that were still open after %v were cut off\n", c.DrainTimeout)
+	}
+	return nil
 }
 
 func (c *simCommand) config() sim.Config {
 	config := sim.Config{
-		Name: c.Name, Engine: c.Engine, Model: c.Model, Tokenizer: c.Tokenizer, APIKey: c.APIKey,
+		Name: c.Name, Engine: c.Engine, Model: c.Model, Tokenizer: c.Tokenizer,
 		Listen: c.Listen, EventsPort: c.EventsPort, ReplayPort: c.ReplayPort,
 		Speedup: c.Speedup, OutputTokens: c.OutputTokens,
 		Ranks: c.Ranks, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens, HostTokens: c.HostTokens,

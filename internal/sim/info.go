@@ -101,6 +101,15 @@ func (c *call) sglangModelInfo() error {
 	return c.reply(object{"model_path": c.config.modelRoot(), "tokenizer_path": c.config.modelRoot(), "is_generation": true})
 }
 
+func (c *call) sglangLoads() error {
+	var loads []object
+	for _, r := range c.ranks {
+		stats := r.stats()
+		loads = append(loads, object{"dp_rank": r.index, "num_running_reqs": stats.Running, "num_waiting_reqs": stats.Waiting})
+	}
+	return c.reply(object{"process_start_time": unixSeconds(c.started), "loads": loads})
+}
+
 func (c *call) trtInfo() error {
 	return c.reply(object{"disaggregated_params": object{}, "tokens_per_block": c.reportedBlockSize(), "kv_cache_hash_algo": c.config.Hash})
 }
@@ -191,6 +200,7 @@ func (c *call) vllmMetrics() error {
 		e.add("vllm:prefix_cache_hits_total", float64(stats.CachedTokens), labels...)
 		e.add("vllm:prompt_tokens_total", float64(stats.PromptTokens), labels...)
 		e.add("vllm:generation_tokens_total", float64(stats.GeneratedTokens), labels...)
+		e.add("vllm:request_success_total", float64(stats.Finished), "engine", r.index, "finished_reason", "length", "model_name", c.config.Model)
 		// vLLM counts one more block than it can use.
 		e.add("vllm:cache_config_info", 1, "_block_size_resolved", "True", "block_size", c.reportedBlockSize(),
 			"enable_prefix_caching", "True", "engine", r.index, "hash_block_size", "None", "num_gpu_blocks", stats.TotalBlocks+1)
@@ -208,6 +218,10 @@ func (c *call) sglangMetrics() error {
 		e.addLoad(r, "sglang:num_queue_reqs", "sglang:num_running_reqs", "sglang:token_usage",
 			"dp_rank", r.index, "model_name", c.config.Model, "tp_rank", 0)
 	}
+	stats := c.Stats()
+	e.add("sglang:prompt_tokens_total", float64(stats.PromptTokens), "model_name", c.config.Model)
+	e.add("sglang:cached_tokens_total", float64(stats.CachedTokens), "model_name", c.config.Model)
+	e.add("sglang:num_requests_total", float64(stats.Finished), "model_name", c.config.Model)
 	e.add("sglang:cache_config_info", 1, "num_pages", c.config.CacheTokens/c.config.BlockSize, "page_size", c.reportedBlockSize())
 	return c.expose(e)
 }

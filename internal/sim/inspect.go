@@ -73,6 +73,7 @@ func (s *Server) Stats() Stats {
 		stats.PromptTokens += part.PromptTokens
 		stats.CachedTokens += part.CachedTokens
 		stats.GeneratedTokens += part.GeneratedTokens
+		stats.Finished += part.Finished
 		stats.AdapterLoads += part.AdapterLoads
 	}
 	return stats

@@ -115,6 +115,9 @@ func (c *call) usage(j *job) usage {
 	return u
 }
 
+// tokensPerWrite bounds the buffer of a stream whose tokens are all ready.
+const tokensPerWrite = 128
+
 var errCut = errors.New("the response was cut by a fault")
 
 // run computes a job, and streams it if it is one. What ends the stream is left
@@ -156,7 +159,8 @@ func (c *call) follow(j *job) error {
 		if h != nil {
 			pauseAt = min(h.afterTokens, total)
 		}
-		sent += j.take(min(pauseAt, cutAt) - sent)
+		taken := j.take(min(min(pauseAt, cutAt)-sent, tokensPerWrite))
+		sent += taken
 		next := j.wake
 		switch {
 		case sent >= cutAt:
@@ -171,6 +175,9 @@ func (c *call) follow(j *job) error {
 		}
 		if err := c.flushStream(j); err != nil {
 			return err
+		}
+		if taken == tokensPerWrite { // more may be ready
+			continue
 		}
 		if err := c.await(next); err != nil {
 			return err

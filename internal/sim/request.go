@@ -149,10 +149,10 @@ func (c *call) chooseRank() (*rank, error) {
 		pinned = cmp.Or(pinned, string(c.fields["routed_dp_rank"]))
 	}
 	index, err := strconv.Atoi(pinned)
-	switch {
-	case err != nil && pinned != "" && c.config.Engine == SGLang:
+	switch isNumber := err == nil; {
+	case !isNumber && pinned != "" && c.config.Engine == SGLang:
 		return nil, invalid("", "Invalid X-Data-Parallel-Rank header: must be an integer")
-	case err != nil || c.config.Engine == TRTLLM || c.config.Engine == Generic:
+	case !isNumber || c.config.Engine == TRTLLM || c.config.Engine == Generic:
 		turn := int(c.record.received.Load()+int64(len(c.ranks))-1) % len(c.ranks)
 		return slices.MinFunc(slices.Concat(c.ranks[turn:], c.ranks[:turn]), func(a, b *rank) int {
 			return cmp.Compare(a.open.Load(), b.open.Load())

@@ -49,7 +49,9 @@ func (p *process) routes() http.Handler {
 	mux.Handle("/", p.serve(func(*call) error { return errNoRoute }))
 	for _, table := range []map[string]handler{routes, engineRoutes[p.config.Engine]} {
 		for pattern, handle := range table {
+			_, path, _ := strings.Cut(pattern, " ")
 			mux.Handle(pattern, p.serve(handle))
+			mux.Handle(path, p.serve(func(*call) error { return errWrongMethod }))
 		}
 	}
 	return mux
@@ -71,6 +73,7 @@ var engineRoutes = map[string]map[string]handler{
 		"GET /metrics":              (*call).sglangMetrics,
 		"GET /server_info":          (*call).sglangInfo,
 		"GET /get_server_info":      (*call).sglangInfo,
+		"GET /v1/loads":             (*call).sglangLoads,
 		"GET /model_info":           (*call).sglangModelInfo,
 		"POST /flush_cache":         (*call).flushCache,
 		"POST /v1/tokenize":         withBody((*call).tokenize),
@@ -156,6 +159,7 @@ func (r *refusal) Error() string { return r.message }
 
 var (
 	errNoRoute      error = refuse(http.StatusNotFound, "Not Found")
+	errWrongMethod  error = refuse(http.StatusMethodNotAllowed, "Method Not Allowed")
 	errUnauthorized error = refuse(http.StatusUnauthorized, "Unauthorized")
 )
 
@@ -173,7 +177,7 @@ func invalid(param, format string, args ...any) *refusal {
 func (c *call) refuse(r *refusal) {
 	body := object{"message": r.message, "type": r.kind, "param": orNull(r.param), "code": r.status}
 	switch {
-	case errors.Is(r, errNoRoute):
+	case errors.Is(r, errNoRoute), errors.Is(r, errWrongMethod):
 		body = object{"detail": r.message}
 	case errors.Is(r, errUnauthorized):
 		body = object{"error": r.message}

@@ -234,6 +234,13 @@ func (s *Server) Restart() error {
 	return s.launch()
 }
 
+// Shutdown stops accepting connections, lets open requests finish until ctx
+// ends, and then kills the worker. It returns ctx's error if it cut any short.
+func (s *Server) Shutdown(ctx context.Context) error {
+	defer s.Kill()
+	return s.process.Load().web.Shutdown(ctx)
+}
+
 // Close kills the worker. It is safe to call more than once.
 func (s *Server) Close() error {
 	s.Kill()

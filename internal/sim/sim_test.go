@@ -336,6 +336,46 @@ func TestRepliesHaveTheStatusAndShapeOfRealVLLMs(t *testing.T) {
 	}
 }
 
+func TestMetricsCountWhatWasServed(t *testing.T) {
+	for engine, routes := range map[string]map[string][]string{
+		VLLM: {"/metrics": {
+			`vllm:prefix_cache_hits_total{engine="0",model_name="demo"} 32`, `num_gpu_blocks="11"`,
+			`vllm:request_success_total{engine="0",finished_reason="length",model_name="demo"} 2`,
+		}},
+		SGLang: {
+			"/metrics":  {`sglang:prompt_tokens_total{model_name="demo"} 80`, `sglang:num_requests_total{model_name="demo"} 2`},
+			"/v1/loads": {`[{"dp_rank":0,"num_running_reqs":0,"num_waiting_reqs":0}]`},
+		},
+		TRTLLM: {"/prometheus/metrics": {`trtllm_kv_cache_max_blocks{model_name="demo"} 10`}},
+	} {
+		w := start(t, Config{Engine: engine, CacheTokens: 160})
+		w.warm(ids(1, 40))
+		w.warm(ids(1, 40))
+		for path, parts := range routes {
+			w.expect(path, nil, 200, parts...)
+		}
+	}
+}
+
+func TestShutdownLetsOpenStreamsFinish(t *testing.T) {
+	w := start(t, Config{})
+	release := w.Hold(1)
+	next, done := w.stream(t.Context(), 1000), make(chan error)
+	go func() { done <- w.Shutdown(t.Context()) }()
+	eventually(t, "connections are refused", func() bool {
+		_, _, err := w.fetch("/health", nil)
+		return err != nil
+	})
+	release()
+	events := 0
+	for _, err := next(); err == nil; _, err = next() {
+		events++
+	}
+	if err := <-done; err != nil || events != 1001 {
+		t.Errorf("%d events, %v; want every token and the end", events, err)
+	}
+}
+
 func TestBadRequestsAreRefusedWithTheirCause(t *testing.T) {
 	w := start(t, Config{ContextLength: 64})
 	for body, cause := range map[string]string{
@@ -354,6 +394,7 @@ func TestBadRequestsAreRefusedWithTheirCause(t *testing.T) {
 	} {
 		w.expect("/v1/completions", body, 400, cause)
 	}
+	w.expect("/v1/load_lora_adapter", nil, 405)
 	w.expect("/v1/chat/completions", object{"prompt": "a"}, 400, "messages")
 	w.expect("/v1/messages", object{"messages": []object{user("a")}}, 400, `"type":"error"`, "max_tokens")
 	if stats := w.Stats(); stats.Open+stats.Running+stats.Waiting != 0 {

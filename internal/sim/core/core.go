@@ -180,5 +180,6 @@ type Stats struct {
 	PromptTokens    int64 // of admitted requests
 	CachedTokens    int64
 	GeneratedTokens int64
+	Finished        int64 // requests, without the aborted ones
 	AdapterLoads    int64 // into a slot
 }

@@ -287,6 +287,7 @@ func (e *Engine) complete(now time.Duration) {
 			e.out.Progress = append(e.out.Progress, Progress{now, s.ID, s.generated, s.cached, done})
 		}
 		if done {
+			e.totals.Finished++
 			e.retire(s)
 		}
 		return done

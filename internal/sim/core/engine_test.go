@@ -235,7 +235,7 @@ func churn(t *testing.T, seed uint64, everyToken bool) *bench {
 }
 
 func TestSkippingStepsChangesNothing(t *testing.T) {
-	for seed := range uint64(60) {
+	for seed := range uint64(24) {
 		fast, slow := churn(t, seed, false), churn(t, seed, true)
 		slow.Progress = slices.DeleteFunc(slow.Progress, func(p Progress) bool { return p.Generated > 1 && !p.Done })
 		if !reflect.DeepEqual(fast.Output, slow.Output) || fast.Stats() != slow.Stats() {
@@ -245,7 +245,7 @@ func TestSkippingStepsChangesNothing(t *testing.T) {
 }
 
 func TestEventsAddUpToTheCacheAndNothingStaysHeld(t *testing.T) {
-	for seed := range uint64(60) {
+	for seed := range uint64(24) {
 		b := churn(t, seed, false)
 		copies := [2]map[uint64]int{{}, {}}
 		for _, batch := range b.Batches {

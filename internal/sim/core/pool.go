@@ -12,11 +12,11 @@ type pool struct {
 }
 
 type physical struct {
-	hash       uint64
-	refs       int32
-	prev, next int32 // in the idle ring
-	twin       int32 // the next copy of the same hash
-	named      bool
+	hash         uint64
+	refs         int32
+	prev, next   int32 // in the idle ring
+	older, newer int32 // in the ring of copies of the same hash
+	named        bool
 }
 
 func newPool(size int) *pool {
@@ -87,33 +87,28 @@ func (p *pool) unlink(id int32) {
 // name makes a held block findable, after any other copies.
 func (p *pool) name(id int32, hash uint64) {
 	b := &p.blocks[id]
-	b.hash, b.named, b.twin = hash, true, 0
+	b.hash, b.named = hash, true
 	p.named++
-	last := p.oldest[hash]
-	if last == 0 {
-		p.oldest[hash] = id
+	first := p.oldest[hash]
+	if first == 0 {
+		p.oldest[hash], b.older, b.newer = id, id, id
 		return
 	}
-	for p.blocks[last].twin != 0 {
-		last = p.blocks[last].twin
-	}
-	p.blocks[last].twin = id
+	b.older, b.newer = p.blocks[first].older, first
+	p.blocks[b.older].newer, p.blocks[first].older = id, id
 }
 
 func (p *pool) unname(id int32) {
 	b := &p.blocks[id]
 	b.named = false
 	p.named--
-	switch before := p.oldest[b.hash]; {
-	case before != id:
-		for p.blocks[before].twin != id {
-			before = p.blocks[before].twin
-		}
-		p.blocks[before].twin = b.twin
-	case b.twin != 0:
-		p.oldest[b.hash] = b.twin
-	default:
+	if b.newer == id {
 		delete(p.oldest, b.hash)
+		return
+	}
+	p.blocks[b.older].newer, p.blocks[b.newer].older = b.newer, b.older
+	if p.oldest[b.hash] == id {
+		p.oldest[b.hash] = b.newer
 	}
 }
 

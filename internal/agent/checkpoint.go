@@ -21,14 +21,10 @@ type version struct {
 	counts worker.EventCounts
 }
 
-// statePath names a file after a digest, because a worker's id is its user's text.
-func (s *session) statePath(suffix string) string {
-	digest := sha256.Sum256([]byte(s.id))
-	return filepath.Join(s.config.StateDir, "mirrors", fmt.Sprintf("%x.%s", digest[:12], suffix))
-}
-
+// checkpointPath names the file after a digest, because a worker's id is its user's text.
 func (r *rank) checkpointPath() string {
-	return r.session.statePath(fmt.Sprintf("rank%d", r.number))
+	digest := sha256.Sum256([]byte(r.session.id))
+	return filepath.Join(r.session.config.StateDir, "mirrors", fmt.Sprintf("%x.rank%d", digest[:12], r.number))
 }
 
 func (s *session) restoreCheckpoints() {

@@ -25,6 +25,11 @@ func (s *session) problems(now time.Time, info worker.Info) []worker.Problem {
 			"the engine's events do not show a request's "+part+", and it has served one, so the router goes by predictions",
 			"upgrade the engine to a release whose KV events show the "+part)
 	}
+	if s.strayRanks {
+		report(worker.MirrorIncomplete,
+			"the engine spreads requests over ranks that the router cannot choose between, so the router goes by predictions",
+			"run one server for each data-parallel rank")
+	}
 	for _, r := range s.ranks {
 		for _, check := range []struct {
 			kind     worker.ProblemKind
@@ -72,6 +77,8 @@ func (r *rank) whySilent(now time.Time, state feed.State) (cause, fix string) {
 		return s.facts.NoEvents, ""
 	case state.Doubt == feed.Disconnected && r.linkError != nil && (r.connection == 0 || s.lasted(now, r.doubtSince)):
 		return fmt.Sprintf("no events can be had from %s: %v", r.source(), r.linkError), ""
+	case r.neverHeard(state) && s.lasted(now, r.doubtSince):
+		return "the engine has handed out no events: they are off, or it has been idle since another poller took them", ""
 	case r.silence.silent && state.Doubt != feed.Unreadable:
 		return fmt.Sprintf("the engine computes new blocks, but %s announces none that can be used", r.source()), ""
 	}

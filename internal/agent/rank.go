@@ -41,7 +41,7 @@ type moment struct{ connection, restarts int }
 
 func newRank(s *session, number int, stream engine.Stream) *rank {
 	r := &rank{
-		session: s, number: number, stream: stream, decoder: s.dialect.NewDecoder(s.info.Model, s.facts),
+		session: s, number: number, stream: stream, decoder: s.dialect.NewDecoder(),
 		replay: make(chan uint64, 1), doubtSince: s.began,
 	}
 	r.feed = feed.New(feed.Config{
@@ -61,6 +61,11 @@ func newEpoch() uint64 {
 }
 
 func (r *rank) replays() bool { return r.stream.Events != "" && r.stream.Replay != "" }
+
+// neverHeard reports whether a polled engine has handed out nothing. With its events off, it answers polls all the same.
+func (r *rank) neverHeard(state feed.State) bool {
+	return r.session.polled() && state.Next == 0 && state.Doubt == feed.Unconfirmed
+}
 
 func (r *rank) learnsScopes() bool {
 	_, learns := r.decoder.(engine.ScopeLearner)
@@ -139,6 +144,9 @@ func (r *rank) observed(now time.Time, before moment, vitals engine.RankVitals, 
 	r.lastLook, r.requests = before, vitals.Requests
 	if vitals.HasCounters && vitals.PromptTokens == 0 && vitals.Requests == 0 && before.connection != 0 && before == r.moment() {
 		r.feed.Cold()
+	}
+	if state := r.feed.State(); state.Doubt == feed.None && state.Next == 0 {
+		r.silence.countFromStart()
 	}
 	r.silence.observe(now, vitals, s.currentInfo().BlockSize, s.config.Heartbeat)
 	r.changed(now)

@@ -34,10 +34,11 @@ type session struct {
 
 	recheck chan struct{} // asks for a look at the engine now
 
-	looked    bool
-	started   float64 // the engine's process, as last seen
-	listed    []string
-	restarted bool // the loader has yet to hear of a restart
+	looked     bool
+	started    float64 // the engine's process, as last seen
+	listed     []string
+	restarted  bool // the loader has yet to hear of a restart
+	strayRanks bool // events come from ranks that requests cannot be sent to
 	// A router has sent this worker a scope with this part, and the dialect cannot recover it.
 	servedSalt, servedAdapter time.Time
 }

@@ -29,6 +29,9 @@ func (s *silence) heard() bool {
 	return was
 }
 
+// countFromStart is for an engine that has announced nothing in its whole life.
+func (s *silence) countFromStart() { s.base, s.hasBase = engine.RankVitals{}, true }
+
 func (s *silence) countersFell(vitals engine.RankVitals) bool {
 	return vitals.HasCounters && vitals.PromptTokens < s.latest.PromptTokens
 }

@@ -20,7 +20,7 @@ func (s *session) status(now time.Time) worker.Status {
 	for _, r := range s.ranks {
 		state := r.feed.State()
 		mode := state.Mode()
-		if r.silence.silent || hidden != "" {
+		if r.silence.silent || r.neverHeard(state) || hidden != "" || s.strayRanks {
 			mode = worker.Predicted
 		}
 		status.Ranks = append(status.Ranks, worker.Rank{Epoch: state.Epoch, Sequence: state.Sequence, Mode: mode, Requests: r.requests})
@@ -88,7 +88,7 @@ func (s *session) settled(now time.Time) bool {
 	}
 	return s.looked && !slices.ContainsFunc(s.ranks, func(r *rank) bool {
 		return r.source() != "" && (!r.attempted || r.feed.State().Doubt == feed.Unconfirmed &&
-			(r.replays() || r.lastLook.connection == 0))
+			(r.replays() || r.neverHeard(r.feed.State()) || r.lastLook.connection == 0))
 	})
 }
 

@@ -3,7 +3,6 @@ package agent
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/engine"
@@ -169,7 +168,7 @@ func (s *session) poll(ctx context.Context, poller engine.Poller) {
 			s.locked(func(now time.Time) {
 				s.pollAnswered(now)
 				if number < 0 || number >= len(s.ranks) {
-					s.ranks[0].feed.Garbled(fmt.Errorf("an event comes from rank %d, and the engine has %d", number, len(s.ranks)))
+					s.strayRanks = true
 					return
 				}
 				s.ranks[number].feed.Receive(now, message)

@@ -42,6 +42,12 @@ func SetSalt(request *openai.Request, edits *openai.Edits, target Target, honour
 	return nil
 }
 
+// RefuseAdapter is the error for a route on which the engine would answer with the base model.
+func RefuseAdapter(request *openai.Request, target Target) error {
+	return openai.Invalid("model", "this model's engine (%s) cannot use an adapter on %s; "+
+		"use /v1/chat/completions or /v1/completions", target.Worker.Engine, request.Endpoint)
+}
+
 // RenderBody returns a request's body as it is sent to be tokenized: for the
 // base model, which needs no adapter to be loaded, and not streamed.
 func RenderBody(request *openai.Request, target Target, edits *openai.Edits) []byte {

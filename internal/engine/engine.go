@@ -20,8 +20,8 @@ type Dialect interface {
 	Describe(ctx context.Context, client *Client) (Facts, error)
 	// Observe asks the engine for what changes. It is called about once a second.
 	Observe(ctx context.Context, client *Client) (Vitals, error)
-	// NewDecoder returns a reader of one rank's events. Model is the canonical name.
-	NewDecoder(model string, facts Facts) Decoder
+	// NewDecoder returns a reader of one rank's events.
+	NewDecoder() Decoder
 }
 
 // Poller is the part of a dialect whose engine hands out events over HTTP.

@@ -118,7 +118,7 @@ func (m Metrics) Ranks(names RankMetrics) []RankVitals {
 		}
 		ranks[i] = RankVitals{
 			Requests:     int(min(sum(names.Running)+sum(names.Waiting), math.MaxInt32)),
-			HasCounters:  len(m[names.PromptTokens]) > 0,
+			HasCounters:  len(m[names.PromptTokens]) > 0 && len(m[names.Finished]) > 0,
 			PromptTokens: sum(names.PromptTokens),
 			CachedTokens: sum(names.CachedTokens),
 			Finished:     sum(names.Finished),

@@ -75,6 +75,7 @@ const (
 // State is what a feed knows.
 type State struct {
 	Epoch, Sequence uint64
+	Next            uint64 // the engine's batch that is awaited
 	Doubt           Doubt
 	BlockSize       int // 0 until an event tells
 
@@ -84,7 +85,6 @@ type State struct {
 	Stores      uint64 // how many were about the mirrored group
 	Restarts    int    // how often the engine restarted, or may have
 	DecodeError error  // the latest
-	Replaying   bool
 }
 
 // Mode is the mode that the state's doubt leaves.
@@ -135,7 +135,7 @@ func New(config Config) *Feed {
 // State returns the feed's state.
 func (f *Feed) State() State {
 	state := f.state
-	state.BlockSize, state.Replaying = f.mirror.BlockSize(), f.replay.active
+	state.BlockSize, state.Next = f.mirror.BlockSize(), f.next
 	switch {
 	case !f.connected:
 		state.Doubt = Disconnected

@@ -92,14 +92,27 @@ func (f *Feed) checkAnchor(now time.Time, first engine.Message) bool {
 	return true
 }
 
+// missAnchor handles an engine that has no batch from the anchor on.
+func (f *Feed) missAnchor(now time.Time) {
+	switch {
+	case f.unverified && (!f.sameProcess || f.restored != nil):
+		f.restart(now)
+	case f.replay.works || f.unverified:
+		// A restart would have broken the subscription. Either way the mirror cannot be checked any more.
+		f.forget(Gap)
+		f.countGap()
+		f.unverified, f.replay.works = false, false
+	}
+}
+
 // ReplayEnded says that the replay is over. It is complete if the engine's end marker came.
 func (f *Feed) ReplayEnded(now time.Time, complete bool) {
 	r := &f.replay
 	if !r.active {
 		return
 	}
-	if complete && !r.void && r.replies == 0 && r.anchored && (r.works || f.unverified) {
-		f.restart(now) // the engine has not got as far as the anchor
+	if complete && !r.void && r.replies == 0 && r.anchored {
+		f.missAnchor(now)
 	}
 	r.active = false
 	f.drain(now)

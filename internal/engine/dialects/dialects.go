@@ -6,10 +6,12 @@ import (
 
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/engine/generic"
+	"github.com/kvrouter/kvrouter/internal/engine/sglang"
+	"github.com/kvrouter/kvrouter/internal/engine/trtllm"
 	"github.com/kvrouter/kvrouter/internal/engine/vllm"
 )
 
-var all = []engine.Dialect{vllm.Dialect{}}
+var all = []engine.Dialect{vllm.Dialect{}, sglang.Dialect{}, trtllm.Dialect{}}
 
 // Named returns a dialect. A name that only a later release knows gets the generic one.
 func Named(name string) engine.Dialect {

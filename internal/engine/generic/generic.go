@@ -37,7 +37,7 @@ func (Dialect) Observe(ctx context.Context, client *engine.Client) (engine.Vital
 }
 
 // NewDecoder reads vLLM's format, for a worker that is given an events= key.
-func (Dialect) NewDecoder(string, engine.Facts) engine.Decoder { return &packed.Decoder{} }
+func (Dialect) NewDecoder() engine.Decoder { return &packed.Decoder{} }
 
 // EngineModel returns the adapter's name, or else the base model's.
 func (Dialect) EngineModel(target engine.Target) string {

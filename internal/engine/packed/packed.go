@@ -16,8 +16,8 @@ import (
 
 // Decoder is an engine.Decoder.
 type Decoder struct {
-	// Adjust applies an engine's own meaning to each event. It may be nil.
-	Adjust func(event *engine.Event, details Details, batch *engine.Batch)
+	// Adjust applies an engine's own meaning to each event, and reports whether to keep it. It may be nil.
+	Adjust func(event *engine.Event, details Details, batch *engine.Batch) bool
 
 	event engine.Event // kept here so that passing it to Adjust does not allocate
 }
@@ -28,6 +28,7 @@ type Details struct {
 	HasExtraKeys bool
 	AdapterID    uint64
 	HasAdapterID bool
+	HasOwner     bool // a storage backend sent it
 }
 
 // The fields of each type of event, in the order of the array layout.
@@ -53,12 +54,9 @@ func (d *Decoder) Decode(payload []byte, batch *engine.Batch) error {
 		keep := parser.parse()
 		switch r = parser.reader; {
 		case r.err != nil:
-		case !keep:
+		case !keep || d.Adjust != nil && !d.Adjust(&d.event, parser.details, batch):
 			batch.Skipped++
 		default:
-			if d.Adjust != nil {
-				d.Adjust(&d.event, parser.details, batch)
-			}
 			batch.Events = append(batch.Events, d.event)
 		}
 	}
@@ -178,6 +176,8 @@ func (p *parser) field(name string) {
 		default:
 			event.Sparse = true
 		}
+	case "ownership":
+		p.details.HasOwner = len(p.text()) > 0
 	case "locality":
 		p.elsewhere = string(p.text()) == "REMOTE" || p.elsewhere
 	default:

@@ -118,14 +118,15 @@ func (Dialect) Observe(ctx context.Context, client *engine.Client) (engine.Vital
 }
 
 // NewDecoder returns a reader of every layout that vLLM has published.
-func (Dialect) NewDecoder(string, engine.Facts) engine.Decoder {
+func (Dialect) NewDecoder() engine.Decoder {
 	return &packed.Decoder{Adjust: adjust}
 }
 
-func adjust(event *engine.Event, details packed.Details, _ *engine.Batch) {
+func adjust(event *engine.Event, details packed.Details, _ *engine.Batch) bool {
 	// An adapter's number means nothing outside the engine, and offloading
 	// connectors describe their blocks without the salt.
 	if details.HasAdapterID && event.Adapter == "" || event.Medium != engine.GPU && !details.HasExtraKeys {
 		event.Origin = engine.Unknown
 	}
+	return true
 }

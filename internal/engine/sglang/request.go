@@ -1,0 +1,89 @@
+package sglang
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+
+	"github.com/kvrouter/kvrouter/internal/engine"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// EngineModel returns BASE or BASE:NAME. A bare adapter name would get the base model.
+func (Dialect) EngineModel(target engine.Target) string {
+	if name := target.Adapter.EngineName; name != "" {
+		return engine.ServedName(target.Worker) + ":" + name
+	}
+	return engine.ServedName(target.Worker)
+}
+
+// Address sets the model, the salt and the rank. Only the routes that generate take a salt.
+func (d Dialect) Address(request *openai.Request, target engine.Target, edits *openai.Edits, header http.Header) error {
+	if target.Adapter.EngineName != "" && (request.Endpoint == openai.Rerank || request.Endpoint == openai.Responses) {
+		return engine.RefuseAdapter(request, target)
+	}
+	engine.SetModel(request, edits, d.EngineModel(target))
+	engine.SetRank(header, target)
+	return engine.SetSalt(request, edits, target, request.Endpoint.Generates())
+}
+
+// Reusable counts whole pages, and never the last token.
+func (Dialect) Reusable(heldTokens, promptTokens, blockSize int) int {
+	return engine.WholeBlocks(heldTokens, promptTokens, blockSize)
+}
+
+// Hint says which parts the scope has. A part that the events hide is not in their hashes either.
+func (Dialect) Hint(target engine.Target, seed uint64) worker.ScopeHint {
+	return engine.PresenceHint(target, seed)
+}
+
+// HealthPath returns "/health". It generates a token, and takes a second or more.
+func (Dialect) HealthPath() string { return "/health" }
+
+// Render uses /v1/tokenize, which takes conversations only in newer releases.
+func (Dialect) Render(ctx context.Context, client *engine.Client, request *openai.Request, target engine.Target) ([][]uint32, error) {
+	return engine.TokenizeRoute(ctx, client, "/v1/tokenize", request, target)
+}
+
+const eventsFlag = `--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'`
+
+var advice = map[worker.ProblemKind]string{
+	worker.EventsSilent: "start SGLang with " + eventsFlag + " and without --disable-radix-cache",
+	worker.MirrorIncomplete: "start SGLang with a replay socket, as in " + eventsFlag +
+		`; raise its "buffer_steps" to keep more history`,
+	worker.NoCachedTokens:   "start SGLang with --enable-cache-report",
+	worker.HitsNotDelivered: "start SGLang with --enable-cache-report and without --disable-radix-cache",
+	worker.WrongBlockSize:   "remove block-size= from the worker, or make it equal to SGLang's --page-size",
+	worker.TokensDiffer:     "give the router the same tokenizer and chat template as SGLang's --tokenizer-path and --chat-template",
+}
+
+// Advice names SGLang's flags.
+func (Dialect) Advice(kind worker.ProblemKind) string { return advice[kind] }
+
+// LoadAdapter loads the files at adapter.Path under adapter.EngineName.
+func (Dialect) LoadAdapter(ctx context.Context, client *engine.Client, adapter worker.Adapter) error {
+	body := fmt.Appendf(nil, `{"lora_name":%s,"lora_path":%s}`, openai.Quote(adapter.EngineName), openai.Quote(adapter.Path))
+	return change(ctx, client, "/load_lora_adapter", body, "already loaded")
+}
+
+// UnloadAdapter takes the adapter out of the engine.
+func (Dialect) UnloadAdapter(ctx context.Context, client *engine.Client, adapter worker.Adapter) error {
+	body := fmt.Appendf(nil, `{"lora_name":%s}`, openai.Quote(adapter.EngineName))
+	return change(ctx, client, "/unload_lora_adapter", body, "does not exist")
+}
+
+// change calls an adapter route. Every failure is a 400, so only its words say that there was nothing to do.
+func change(ctx context.Context, client *engine.Client, path string, body []byte, nothingToDo string) error {
+	err := client.Post(ctx, path, body, nil)
+	refusal, refused := errors.AsType[*engine.StatusError](err)
+	switch {
+	case !refused:
+		return err
+	case refusal.Status == http.StatusBadRequest && strings.Contains(refusal.Body, nothingToDo):
+		return nil
+	}
+	return refusal.Explained()
+}

@@ -17,8 +17,9 @@ type Follower struct {
 	column int
 
 	// Readers of these never wait for a writer.
-	behind atomic.Bool
-	blocks atomic.Int64
+	behind  atomic.Bool
+	blocks  atomic.Int64
+	evicted atomic.Int64
 
 	mu        sync.Mutex
 	view      *view // nil once closed
@@ -45,6 +46,9 @@ func (f *Follower) Behind() bool { return f.behind.Load() }
 
 // Blocks counts the blocks that the source holds on its device.
 func (f *Follower) Blocks() int { return int(f.blocks.Load()) }
+
+// Evicted counts the blocks that the source has ever dropped from its device.
+func (f *Follower) Evicted() int { return int(f.evicted.Load()) }
 
 // Apply takes an update. It keeps u's slices if u is early.
 func (f *Follower) Apply(u Update) {
@@ -142,6 +146,7 @@ func (f *Follower) begin(epoch uint64) {
 func (f *Follower) show(next *view) {
 	old := f.view
 	f.view = next
+	f.evicted.Add(int64(old[Device].blocks))
 	f.tree.swap(f.column, old, next)
 	f.tree.discard(old)
 }
@@ -149,6 +154,13 @@ func (f *Follower) show(next *view) {
 func (f *Follower) advance(u Update) {
 	f.broken = f.tree.apply(f.view, u.Changes) != nil
 	f.applied = u.Sequence
+	evicted := 0
+	for i := range u.Changes {
+		if c := &u.Changes[i]; c.Remove && c.Tier == Device {
+			evicted += c.Depth + len(c.Keys) - c.Keep
+		}
+	}
+	f.evicted.Add(int64(evicted))
 }
 
 func (f *Follower) catchUp() {

@@ -213,3 +213,23 @@ func isTrue(raw []byte) bool {
 	}
 	return string(raw) == "true" || string(raw) == "1" || string(raw) == "1.0"
 }
+
+// TokenPrompts returns the prompts of a completion that gives them as token ids.
+func TokenPrompts(r *Request) ([][]uint32, bool) {
+	raw := r.Field("prompt")
+	if r.Endpoint != Completions || len(raw) == 0 || raw[0] != '[' {
+		return nil, false
+	}
+	if ids := []uint32(nil); json.Unmarshal(raw, &ids) == nil {
+		return [][]uint32{ids}, true
+	}
+	var batch [][]uint32
+	err := json.Unmarshal(raw, &batch)
+	return batch, err == nil
+}
+
+// SkipsCache reports whether the request asks for something that makes engines
+// recompute the whole prompt, however much of it they hold.
+func (r *Request) SkipsCache() bool {
+	return !isNull(r.Field("prompt_logprobs")) || !isNull(r.Field("prompt_logprob_token_ids")) || isTrue(r.Field("echo"))
+}

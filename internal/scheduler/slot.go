@@ -34,8 +34,8 @@ type Slot struct {
 	peers Load
 	// foreign counts requests that the engine reports and no replica booked.
 	foreign int
-	// The most sequences known in the last two periods between the engine's reports.
-	peaks [2]int
+	// The most sequences booked in each of the last periods between reports, newest first.
+	peaks [4]int
 
 	adapterSlots int
 	adapters     []string // those probably on the GPU, least recently used first
@@ -67,11 +67,12 @@ func (s *Slot) SetPeers(load Load) {
 	s.notePeak()
 }
 
-// Report takes the engine's own count of its requests. The count is a little old,
-// so only what exceeds everything booked lately is taken for foreign traffic.
+// Report takes the engine's own count of its requests, about once a second. The count
+// is a few seconds old, so only what exceeds everything booked lately is foreign traffic.
 func (s *Slot) Report(requests int) {
-	s.foreign = max(requests-max(s.peaks[0], s.peaks[1]), 0)
-	s.peaks = [2]int{s.own.Sequences + s.peers.Sequences, s.peaks[0]}
+	s.foreign = max(requests-slices.Max(s.peaks[:]), 0)
+	copy(s.peaks[1:], s.peaks[:])
+	s.peaks[0] = s.own.Sequences + s.peers.Sequences
 }
 
 // AdaptersInUse appends the adapter of each reservation that has one.

@@ -79,12 +79,7 @@ func (p *Pool) Release(now time.Time, b *Booking, computed bool, outputTokens in
 	switch {
 	case !computed || b.epoch != b.rank.epoch:
 	case b.request.Guessed || b.rank.Mode() != worker.Exact:
-		for i := range b.request.scoredPrompts() {
-			if keys := b.keys(i); len(keys) > 0 {
-				p.Remember(now, b.rank, keys)
-				remembered = append(remembered, keys)
-			}
-		}
+		remembered = p.remember(now, b)
 	case !p.isMirrored(b):
 		b.landsAt = now.Add(eventGrace)
 		p.landing = append(p.landing, b)
@@ -119,6 +114,16 @@ func (p *Pool) walk(now time.Time) {
 	if p.queue.Len() > 0 {
 		p.queue.Walk(now, func(b *Booking) *scheduler.Candidate { return p.score(now, b) }, func(b *Booking) { p.book(now, b) })
 	}
+}
+
+func (p *Pool) remember(now time.Time, b *Booking) (remembered [][]block.Key) {
+	for i := range b.request.scoredPrompts() {
+		if keys := b.keys(i); len(keys) > 0 {
+			p.Remember(now, b.rank, keys)
+			remembered = append(remembered, keys)
+		}
+	}
+	return remembered
 }
 
 func (p *Pool) land(b *Booking) {

@@ -13,6 +13,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // TickInterval is how often the owner should call Tick.
@@ -81,11 +82,13 @@ func (p *Pool) Tick(now time.Time) {
 	}
 	p.predictions.Expire(now)
 	p.landing = slices.DeleteFunc(p.landing, func(b *Booking) bool {
-		due := !b.landsAt.After(now) || b.epoch != b.rank.epoch || p.isMirrored(b)
-		if due {
-			p.land(b)
+		if b.rank.Mode() != worker.Exact {
+			p.remember(now, b) // the events that it waited for may never come
+		} else if b.landsAt.After(now) && b.epoch == b.rank.epoch && !p.isMirrored(b) {
+			return false
 		}
-		return due
+		p.land(b)
+		return true
 	})
 	for _, b := range p.queue.Expire(now) {
 		b.settle(errQueueTimeout(p.config.QueueWait))

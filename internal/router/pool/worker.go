@@ -62,7 +62,7 @@ func (p *Pool) Add(status worker.Status, addressing engine.Addressing) *Worker {
 		column := p.takeColumn()
 		w.Ranks = append(w.Ranks, &Rank{
 			Worker: w, Number: number, Follower: p.tree.Follow(column), column: column,
-			slot: scheduler.NewSlot(xxh3.HashString(status.ID+"/"+strconv.Itoa(number))),
+			slot: scheduler.NewSlot(xxh3.HashString(status.ID + "/" + strconv.Itoa(number))),
 		})
 	}
 	p.Refresh(w, status)
@@ -98,7 +98,6 @@ func (p *Pool) Refresh(w *Worker, status worker.Status) {
 		}
 		rank.epoch, rank.reported = state.Epoch, state.Mode
 		rank.slot.SetAdapterSlots(status.AdapterSlots)
-		rank.slot.Report(state.Requests)
 	}
 	if resized {
 		p.listBlockSizes()

@@ -1,0 +1,122 @@
+package router
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+)
+
+// Agents answer a roll call at once, so a quiet spell this long means that all have.
+const rollCallQuiet = 250 * time.Millisecond
+
+type readiness struct {
+	deadline    time.Time
+	connectedAt time.Time
+	ready       chan struct{} // closed once
+	leaving     atomic.Bool
+}
+
+// Ready reports whether the router should get traffic, and why in a few words. It turns
+// true once the router is in sync or its deadline has passed, and false again only for Leave.
+func (r *Router) Ready() (bool, string) {
+	if r.readiness.leaving.Load() {
+		return false, "shutting down"
+	}
+	lacking := r.lacking()
+	switch ready := r.readiness.isReady(); {
+	case lacking == "" && ready:
+		return true, "ready"
+	case ready:
+		return true, "degraded: " + lacking
+	case lacking == "":
+		return false, "starting: waiting for agents to answer"
+	}
+	return false, "starting: " + lacking
+}
+
+// Started is closed when the router first turns ready.
+func (r *Router) Started() <-chan struct{} { return r.readiness.ready }
+
+// Leave makes the router unready for good. It goes on serving what still comes.
+func (r *Router) Leave() { r.readiness.leaving.Store(true) }
+
+func (s *readiness) isReady() bool {
+	select {
+	case <-s.ready:
+		return true
+	default:
+		return false
+	}
+}
+
+// lacking names what keeps the router from being in sync, or returns "".
+func (r *Router) lacking() string {
+	if !r.config.Fleet.Connected() {
+		return "NATS is not connected"
+	}
+	r.membership.Lock()
+	missing := r.config.OwnWorkers - len(r.ownAgents)
+	r.membership.Unlock()
+	if missing > 0 {
+		return fmt.Sprintf("%d of the workers given with --worker have not answered", missing)
+	}
+	behind := 0
+	for _, m := range r.names.Load().models {
+		if m.encoderPending.Load() {
+			return "the tokenizer of " + m.name + " is loading"
+		}
+		m.mu.RLock()
+		for _, w := range m.members {
+			for _, rank := range w.Ranks {
+				behind += flag(rank.Follower.Behind())
+			}
+		}
+		m.mu.RUnlock()
+	}
+	if behind > 0 {
+		return fmt.Sprintf("the caches of %d workers are not mirrored yet", behind)
+	}
+	if !r.config.Catalog.Synced() {
+		return "the adapter registry has not been read"
+	}
+	return ""
+}
+
+// checkReadiness belongs to Run's goroutine.
+func (r *Router) checkReadiness(now time.Time) {
+	s := &r.readiness
+	if s.isReady() {
+		return
+	}
+	if s.connectedAt.IsZero() || !r.config.Fleet.Connected() {
+		s.connectedAt = now
+	}
+	r.membership.Lock()
+	quiet := min(now.Sub(s.connectedAt), now.Sub(r.lastJoin)) >= rollCallQuiet
+	r.membership.Unlock()
+	switch lacking := r.lacking(); {
+	case lacking == "" && quiet:
+		r.log.Info("ready")
+	case now.After(s.deadline):
+		r.log.Warn("ready, but degraded: the wait for sync ran out", zap.String("lacking", lacking))
+	default:
+		return
+	}
+	close(s.ready)
+}
+
+// awaitStart gives a router that has only just started a moment to meet its workers,
+// so that a client's first request is not refused for being quick.
+func (r *Router) awaitStart(ctx context.Context) {
+	if r.readiness.isReady() {
+		return
+	}
+	select {
+	case <-r.readiness.ready:
+	case <-ctx.Done():
+	case <-time.After(2 * time.Second):
+	}
+}

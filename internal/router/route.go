@@ -1,0 +1,184 @@
+package router
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router/pool"
+)
+
+// A Reservation is a request booked on a worker. Its holder must call Finish.
+type Reservation struct {
+	Decision
+	Queued time.Duration // how long it waited to be booked
+
+	router  *Router
+	plan    *plan
+	booking *pool.Booking
+	// The model's lock guards these.
+	member        *member
+	evictedBefore int
+	prefilled     bool
+	finished      bool
+}
+
+// Route chooses a worker and books the request there, in one step. It waits while
+// the request is queued or its adapter loads.
+func (r *Router) Route(ctx context.Context, request Request) (*Reservation, error) {
+	p, err := r.resolveAndPlan(ctx, &request)
+	if err != nil {
+		return nil, err
+	}
+	r.retries.earn()
+	return r.place(ctx, p)
+}
+
+func (r *Router) resolveAndPlan(ctx context.Context, request *Request) (*plan, error) {
+	s, err := r.lookUp(ctx, request.Model)
+	if errors.Is(err, lora.ErrUnknown) {
+		var version lora.Version
+		if version, err = r.config.Catalog.Resolve(ctx, request.Model); err == nil {
+			s, err = r.names.Load().subjectOf(version)
+		}
+	}
+	if s, err = r.orForwarded(request.Model, s, err); err != nil {
+		return nil, err
+	}
+	return r.plan(ctx, request, s)
+}
+
+// place books a plan on a worker that has its adapter. A worker that cannot load it gives way to one other.
+func (r *Router) place(ctx context.Context, p *plan) (*Reservation, error) {
+	v, err := r.book(ctx, p, p.request)
+	if err != nil {
+		return nil, err
+	}
+	if err = v.prepareWorker(ctx, false); err == nil {
+		return v, nil
+	}
+	v.Finish(Abandoned, openai.Usage{})
+	if ctx.Err() != nil || !worthAnotherWorker(err) {
+		return nil, err
+	}
+	if next, _ := v.Retry(ctx, true); next != nil {
+		return next, nil
+	}
+	return nil, err
+}
+
+// ErrNoRetry says that a request gets no second attempt.
+var ErrNoRetry = errors.New("no retry")
+
+// Retry books a finished reservation's request again, on another worker if there is one.
+// With elsewhere, it fails rather than use the same worker.
+func (v *Reservation) Retry(ctx context.Context, elsewhere bool) (*Reservation, error) {
+	if !v.router.retries.spend() {
+		return nil, ErrNoRetry
+	}
+	request := v.plan.request
+	request.Avoid, request.SkipQueue = v.Worker, true // it has had its turn in the queue
+	next, err := v.router.book(ctx, v.plan, request)
+	if err != nil {
+		return nil, err
+	}
+	next.Queued += v.Queued
+	same := next.Worker == v.Worker
+	if err = ErrNoRetry; !same || !elsewhere {
+		// The same worker may have failed because it restarted and lost the adapter.
+		err = next.prepareWorker(ctx, same)
+	}
+	if err != nil {
+		next.Finish(Abandoned, openai.Usage{})
+		return nil, err
+	}
+	return next, nil
+}
+
+func (r *Router) book(ctx context.Context, p *plan, request pool.Request) (*Reservation, error) {
+	if limit := r.config.MaxReservations; r.open.Add(1) > int64(limit) {
+		r.open.Add(-1)
+		return nil, openai.Overloaded("too_many_requests", "the router already has its limit of %d requests open", limit)
+	}
+	m, v := p.model, &Reservation{router: r, plan: p}
+	settled := make(chan struct{})
+	start := r.now()
+	m.locked(func() {
+		v.booking = m.pool.Submit(start, &request, func(b *pool.Booking) {
+			if b.Err == nil {
+				v.member, v.evictedBefore = m.members[b.Worker], b.Chosen().Follower.Evicted()
+				v.member.noteAdapterUse(p.subject)
+			}
+			close(settled)
+		})
+	})
+	var err error
+	select {
+	case <-settled:
+		err = v.booking.Err
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if err != nil {
+		v.Finish(Abandoned, openai.Usage{})
+		return nil, err
+	}
+	decision := v.booking.Decision
+	v.Decision, v.Queued = p.decision(&decision), r.now().Sub(start)
+	return v, nil
+}
+
+// locked runs a step under the model's lock, and lets go even if the step panics.
+func (m *model) locked(step func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	step()
+}
+
+// prepareWorker makes the worker and its agent ready for the request.
+func (v *Reservation) prepareWorker(ctx context.Context, reload bool) error {
+	if err := v.loadAdapter(ctx, reload); err != nil {
+		return err
+	}
+	info := &v.Target.Worker
+	if (info.HidesSalt && v.plan.salt != "") || (info.HidesAdapter && v.plan.adapter != "") {
+		v.router.config.Fleet.Hint(v.Worker, v.Addressing.Hint(v.Target, uint64(v.plan.scope.Seed())))
+	}
+	return nil
+}
+
+// FirstToken notes that the worker has finished the prompt.
+func (v *Reservation) FirstToken() {
+	m := v.plan.model
+	m.locked(func() {
+		v.prefilled = true
+		m.pool.EndPrefill(v.router.now(), v.booking)
+	})
+}
+
+// Finish releases the reservation and learns from how it ended. Later calls do nothing.
+func (v *Reservation) Finish(verdict Verdict, usage openai.Usage) {
+	r, m := v.router, v.plan.model
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if v.finished {
+		return
+	}
+	v.finished = true
+	r.open.Add(-1)
+	now := r.now()
+	// Health comes first, so that the release does not hand a dead worker the next in the queue.
+	if v.member != nil && v.member.background.Err() == nil && !v.plan.external {
+		r.setHealth(v.member, v.member.health.afterRequest(verdict))
+		r.compare(now, v, usage)
+	}
+	computed := verdict == Served || (verdict == Abandoned && v.prefilled)
+	for _, keys := range m.pool.Release(now, v.booking, computed, usage.Output) {
+		if r.replicas.hasPeers() {
+			r.config.Fleet.SharePrediction(index.Source{Worker: v.booking.Worker, Rank: v.booking.Rank}, keys)
+		}
+	}
+}

@@ -1,0 +1,206 @@
+// Package router decides which worker gets a request, for every model in a fleet.
+//
+// It wraps one pure pool for each model with what touches the world: membership,
+// health, tokenizers, adapters, other replicas and the clock. A Router is safe for
+// concurrent use. Locks are taken in the order Router.membership, Router.mu,
+// model.mu, and none is held over I/O.
+package router
+
+import (
+	"context"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/prompt"
+	"github.com/kvrouter/kvrouter/internal/router/pool"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// Fleet is what a router says to agents and to other replicas. The calls without a
+// context never block, and may be lost.
+type Fleet interface {
+	Connected() bool
+
+	Snapshot(ctx context.Context, agent string, rank int) (index.Snapshot, error)
+	LoadAdapter(ctx context.Context, agent string, version lora.Version) (worker.Adapter, error)
+	Distrust(agent string, rank int)
+	// These two reach every agent of a worker.
+	Pin(workerID string, engineNames []string)
+	Hint(workerID string, hint worker.ScopeHint)
+
+	ShareState(ReplicaState)
+	SharePrediction(source index.Source, keys []block.Key)
+	ShareStoredResponse(key uint64, workerID string)
+}
+
+// ModelConfig says how to name and tokenize one model.
+type ModelConfig struct {
+	Name    string // empty for every model that has no entry of its own
+	Aliases []string
+	Source  prompt.Source // with no Tokenizer, the workers are asked
+}
+
+// Config configures a Router. Replica, Fleet, Catalog, HTTP and Log are required.
+type Config struct {
+	Replica string // random for each run; letters and digits
+	Fleet   Fleet
+	Catalog *lora.Catalog
+	HTTP    *http.Client // reaches engines, for probes and rendering
+	Log     *zap.Logger
+
+	Pool   pool.Config
+	Models []ModelConfig
+	// ForwardUnknown sends a name that nobody knows to the engines, which resolve adapters themselves.
+	ForwardUnknown bool
+	// OwnWorkers is how many agents run inside this router. Readiness waits for them.
+	OwnWorkers int
+
+	MaxReservations int           // open at once, queued ones too; 0 means 65,536
+	ReadyTimeout    time.Duration // 0 means 10 s
+	AdapterTimeout  time.Duration // how long a request waits for a load; 0 means 2 minutes
+	ProbeInterval   time.Duration // 0 means 1 s
+
+	Now func() time.Time // nil means the real clock
+}
+
+// Router routes requests. Make one with New, and Run it.
+type Router struct {
+	config Config
+	log    *zap.Logger
+	now    func() time.Time
+
+	// background ends when Run does, which then waits for tasks.
+	background context.Context
+	stop       context.CancelFunc
+	tasks      sync.WaitGroup
+
+	membership sync.Mutex      // orders joins, statuses and departures
+	ownAgents  map[string]bool // by instance
+	lastJoin   time.Time
+	stopped    bool
+
+	mu      sync.RWMutex
+	members map[string]*member
+	models  map[string]*model // by canonical name
+	names   atomic.Pointer[nameTable]
+
+	readiness readiness
+	replicas  replicas
+	leases    leases
+	responses storedResponses
+	retries   retryBudget
+
+	open       atomic.Int64 // reservations
+	ids        atomic.Uint64
+	pulls      chan struct{} // holds a token for each snapshot being fetched
+	tokenizing chan struct{} // and for each large prompt being tokenized
+}
+
+// New returns a router with no workers.
+func New(config Config) *Router {
+	setDefault(&config.MaxReservations, 1<<16)
+	setDefault(&config.ReadyTimeout, 10*time.Second)
+	setDefault(&config.AdapterTimeout, 2*time.Minute)
+	setDefault(&config.ProbeInterval, time.Second)
+	r := &Router{
+		config: config, log: config.Log, now: config.Now,
+		ownAgents: map[string]bool{}, members: map[string]*member{}, models: map[string]*model{},
+		pulls: make(chan struct{}, concurrentSnapshots), tokenizing: make(chan struct{}, tokenizerSlots()),
+	}
+	if r.now == nil {
+		r.now = time.Now
+	}
+	r.background, r.stop = context.WithCancel(context.Background())
+	r.readiness = readiness{deadline: r.now().Add(config.ReadyTimeout), ready: make(chan struct{})}
+	r.names.Store(&nameTable{})
+	for _, configured := range config.Models {
+		if configured.Name != "" {
+			r.ensureModel(configured.Name, nil)
+		}
+	}
+	r.publishNames()
+	return r
+}
+
+func setDefault[T comparable](field *T, value T) {
+	if *field == *new(T) {
+		*field = value
+	}
+}
+
+// Replica is the id of this run of the router.
+func (r *Router) Replica() string { return r.config.Replica }
+
+// Run keeps time for the router until ctx ends.
+func (r *Router) Run(ctx context.Context) {
+	defer r.shutDown()
+	const ticksPerSweep = int(time.Second / pool.TickInterval)
+	ticker := time.NewTicker(pool.TickInterval)
+	defer ticker.Stop()
+	for ticks := 1; ; ticks++ {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		now := r.now()
+		r.tick(now)
+		if ticks%ticksPerSweep == 0 {
+			r.sweep(now)
+		}
+	}
+}
+
+func (r *Router) shutDown() {
+	r.membership.Lock()
+	r.stopped = true
+	r.membership.Unlock()
+	r.stop()
+	r.tasks.Wait()
+}
+
+// tick does what requests wait for.
+func (r *Router) tick(now time.Time) {
+	for _, m := range r.names.Load().models {
+		m.mu.Lock()
+		m.pool.Tick(now)
+		for _, w := range m.members {
+			r.pullIfBehind(now, w)
+		}
+		m.mu.Unlock()
+	}
+	r.shareState(now)
+	r.checkReadiness(now)
+}
+
+// sweep does what can wait a second.
+func (r *Router) sweep(now time.Time) {
+	r.expireLeases(now)
+	r.expireReplicas(now)
+	r.membership.Lock()
+	defer r.membership.Unlock()
+	for _, m := range r.names.Load().models {
+		var gone []*member
+		m.mu.Lock()
+		for _, w := range m.members {
+			r.review(now, w)
+			r.pinAdapters(w)
+			w.reportEngineLoad(now)
+			if r.isGone(now, w) {
+				gone = append(gone, w)
+			}
+		}
+		m.mu.Unlock()
+		for _, w := range gone {
+			r.remove(w, "its agent is silent and its probes fail")
+		}
+		r.retireIfUnused(now, m)
+	}
+}

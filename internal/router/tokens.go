@@ -1,0 +1,195 @@
+package router
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/engine"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/prompt"
+	"github.com/kvrouter/kvrouter/internal/router/pool"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// TokenSource says where a request's tokens came from.
+type TokenSource string
+
+// The sources, best first.
+const (
+	FromCaller    TokenSource = "caller"
+	FromTokenizer TokenSource = "tokenizer"
+	FromEngine    TokenSource = "engine"
+	FromBytes     TokenSource = "bytes" // pseudo-tokens, which match predictions and never events
+)
+
+const (
+	// Bodies this large take turns at the tokenizer, which bounds its memory and leaves cores for streams.
+	largeBodyBytes = 256 << 10
+	tokenizerWait  = 2 * time.Second
+	renderTimeout  = 2 * time.Second
+	renderBackoff  = 10 * time.Second
+	loadTimeout    = 5 * time.Minute
+)
+
+func tokenizerSlots() int { return runtime.GOMAXPROCS(0) }
+
+// tokenized is a request's prompts, as well as they could be had.
+type tokenized struct {
+	prompts []prompt.Prompt
+	source  TokenSource
+	guessed bool // they are probably not the engine's tokens
+	// ownCount is what our tokenizer says the engine's prompt_tokens will be; 0 if it cannot say.
+	ownCount int
+}
+
+// tokenize never fails: it falls back on the engine, and then on the request's bytes.
+func (r *Router) tokenize(ctx context.Context, m *model, body *openai.Request, scope block.Scope) tokenized {
+	if !body.Endpoint.RunsModel() {
+		return tokenized{prompts: []prompt.Prompt{{Length: 1}}, source: FromBytes}
+	}
+	own := tokenized{prompts: r.encode(ctx, m, body, scope), source: FromTokenizer}
+	if len(own.prompts) > 0 && !slices.ContainsFunc(own.prompts, func(p prompt.Prompt) bool { return !p.Exact }) {
+		for _, p := range own.prompts {
+			own.ownCount += p.Length
+		}
+	}
+	if len(own.prompts) > 0 && !m.tokensDiffer.Load() {
+		return own
+	}
+	if ids, ok := openai.TokenPrompts(body); ok {
+		return tokenized{prompts: exactPrompts(ids), source: FromCaller}
+	}
+	if ids := r.render(ctx, m, body); len(ids) > 0 {
+		return tokenized{prompts: exactPrompts(ids), source: FromEngine, ownCount: own.ownCount}
+	}
+	if own.guessed = true; len(own.prompts) > 0 {
+		return own
+	}
+	estimate := prompt.Estimate(body)
+	if len(estimate) == 0 {
+		estimate = []prompt.Prompt{{Length: len(body.Body) / 4}}
+	}
+	return tokenized{prompts: estimate, source: FromBytes, guessed: true}
+}
+
+func exactPrompts(ids [][]uint32) []prompt.Prompt {
+	prompts := make([]prompt.Prompt, len(ids))
+	for i, tokens := range ids {
+		prompts[i] = prompt.Prompt{Tokens: tokens, Length: len(tokens), Exact: true}
+	}
+	return prompts
+}
+
+func (r *Router) encode(ctx context.Context, m *model, body *openai.Request, scope block.Scope) []prompt.Prompt {
+	encoder := m.encoder.Load()
+	if encoder == nil {
+		return nil
+	}
+	if len(body.Body) >= largeBodyBytes {
+		select {
+		case r.tokenizing <- struct{}{}:
+			defer func() { <-r.tokenizing }()
+		case <-time.After(tokenizerWait):
+			return nil
+		case <-ctx.Done():
+			return nil
+		}
+	}
+	prompts, err := encoder.Encode(body, scope)
+	if err != nil {
+		return nil // a template's message may quote the prompt, so only the metric tells of it
+	}
+	return prompts
+}
+
+// render asks a worker for the tokens, and returns nil if none can tell in time.
+func (r *Router) render(ctx context.Context, m *model, body *openai.Request) [][]uint32 {
+	if !body.Endpoint.IsCompletion() || !m.mayRender(r.now()) {
+		return nil
+	}
+	m.mu.RLock()
+	renderer, err := m.pool.Query(r.now(), &pool.Request{Prompts: []pool.Prompt{{Length: 1}}, Hash: uint64(len(body.Body))})
+	m.mu.RUnlock()
+	if err != nil {
+		return nil
+	}
+	deadline, cancel := context.WithTimeout(ctx, renderTimeout)
+	defer cancel()
+	ids, err := renderer.Addressing.Render(deadline, r.client(renderer.URL), body, renderer.Target)
+	if err == nil {
+		return ids
+	}
+	// A request that the engine refuses says nothing about the next one.
+	refusal, refused := errors.AsType[*engine.StatusError](err)
+	if ctx.Err() == nil && (!refused || refusal.Status >= 500 || errors.Is(err, engine.ErrUnsupported)) {
+		m.renderAfter.Store(r.now().Add(renderBackoff).UnixNano())
+	}
+	return nil
+}
+
+func (m *model) mayRender(now time.Time) bool { return now.UnixNano() >= m.renderAfter.Load() }
+
+func (r *Router) client(url string) *engine.Client {
+	return &engine.Client{URL: url, HTTP: r.config.HTTP}
+}
+
+// tokenizerHints lists where a worker's tokenizer may be found.
+func tokenizerHints(info *worker.Info) []string {
+	var hints []string
+	if info.Tokenizer != "" {
+		hints = append(hints, info.Tokenizer)
+	}
+	// The engine may have loaded a folder that only it can see, and be named after the hub's model.
+	if strings.Count(info.Model, "/") == 1 && info.Model != info.Tokenizer {
+		hints = append(hints, info.Model)
+	}
+	return hints
+}
+
+// loadEncoder tries the places in the background until one works, backing off between rounds.
+func (r *Router) loadEncoder(m *model, places []string) {
+	m.encoderPending.Store(true)
+	r.tasks.Go(func() {
+		for pause := 5 * time.Second; ; pause = min(2*pause, 10*time.Minute) {
+			err := m.loadFrom(places)
+			first := m.encoderPending.Swap(false)
+			switch {
+			case err == nil:
+				r.log.Info("tokenizer loaded", zap.String("model", m.name))
+				return
+			case first && m.background.Err() == nil:
+				r.log.Warn("no tokenizer yet, so the engine or the request's bytes stand in; name one with --tokenizer",
+					zap.String("model", m.name), zap.Error(err))
+			}
+			select {
+			case <-m.background.Done():
+				return
+			case <-time.After(pause):
+			}
+		}
+	})
+}
+
+func (m *model) loadFrom(places []string) error {
+	ctx, cancel := context.WithTimeout(m.background, loadTimeout)
+	defer cancel()
+	var failures []error
+	for _, place := range places {
+		source := m.config.Source
+		source.Tokenizer = place
+		encoder, err := prompt.Load(ctx, source)
+		if err == nil {
+			m.encoder.Store(encoder)
+			return nil
+		}
+		failures = append(failures, err)
+	}
+	return errors.Join(failures...)
+}

@@ -27,6 +27,10 @@ func (r *renderer) ownAttribute(object Value, name string) (Value, bool) {
 		return object.attribute(r, name)
 	case *undefined:
 		r.mismatch("look into", object)
+	case *method:
+		if object == globals["dict"] && name == "fromkeys" {
+			methods = dictMethods
+		}
 	case string, markup:
 		methods = stringMethods
 	case *Dict:

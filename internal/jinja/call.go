@@ -11,6 +11,8 @@ type arguments struct {
 	keywords   *Dict // may be nil
 }
 
+func (a *arguments) none() bool { return len(a.positional) == 0 && a.keywords.Len() == 0 }
+
 // builtin implements a filter, a method or a global function. Self is the filtered value or the receiver.
 type builtin func(r *renderer, self Value, args arguments) Value
 
@@ -62,7 +64,7 @@ func (r *renderer) only(args arguments) Value { return r.bind(args, param{"", re
 // plain adapts a function that takes no arguments.
 func plain(f func(*renderer, Value) Value) builtin {
 	return func(r *renderer, self Value, args arguments) Value {
-		if len(args.positional) > 0 || args.keywords.Len() > 0 {
+		if !args.none() {
 			r.raise("too many arguments")
 		}
 		return f(r, self)

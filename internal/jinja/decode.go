@@ -27,13 +27,49 @@ var (
 // and until Reset. The zero value is ready to use. It is not safe for concurrent use.
 type Decoder struct {
 	unescaped []byte
+	dicts     slab[Dict]
+	entries   slab[entry]
+	items     slab[Value]
 	stack     []entry // the members and items of the objects and lists that are open
 	data      []byte
 	pos       int
 }
 
-// Reset reuses the memory of every value decoded so far.
-func (d *Decoder) Reset() { d.unescaped = d.unescaped[:0] }
+// slab hands out pieces of one allocation, since a long chat is thousands of small objects.
+type slab[T any] []T
+
+// take returns an empty slice with room for n items.
+func (s *slab[T]) take(n int) []T {
+	if cap(*s)-len(*s) < n {
+		*s = make([]T, 0, max(n, 2*cap(*s), 16)) // earlier pieces keep the old allocation
+	}
+	start := len(*s)
+	*s = (*s)[:start+n]
+	return (*s)[start : start : start+n]
+}
+
+func (s *slab[T]) reset() {
+	clear(*s)
+	*s = (*s)[:0]
+}
+
+// Reset reuses the memory of every value that the decoder has returned.
+func (d *Decoder) Reset() {
+	d.unescaped = d.unescaped[:0]
+	d.dicts.reset()
+	d.entries.reset()
+	d.items.reset()
+}
+
+// NewDict returns an empty dict with room for n keys. It lasts until Reset.
+func (d *Decoder) NewDict(n int) *Dict {
+	dict := &d.dicts.take(1)[:1][0]
+	dict.entries = d.entries.take(n)
+	return dict
+}
+
+// NewList returns an empty list with room for n items. It lasts until Reset.
+func (d *Decoder) NewList(n int) List { return d.items.take(n) }
 
 // DecodeString is Decode for a string.
 func (d *Decoder) DecodeString(text string) (Value, error) {
@@ -44,7 +80,7 @@ func (d *Decoder) DecodeString(text string) (Value, error) {
 func (d *Decoder) Decode(data []byte) (v Value, err error) {
 	defer catch(&err)
 	defer func() {
-		clear(d.stack[:cap(d.stack)])
+		clear(d.stack)
 		d.data, d.stack = nil, d.stack[:0]
 	}()
 	d.data, d.pos = data, 0
@@ -90,20 +126,22 @@ func (d *Decoder) value(depth int) Value {
 	}
 	switch d.peek() {
 	case '"':
-		return d.string()
+		return boxed(d.string())
 	case '{':
 		members := d.members('}', depth)
-		object := NewDict(len(members))
+		object := d.NewDict(len(members))
 		for _, e := range members {
 			object.store(e)
 		}
+		clear(members)
 		return object
 	case '[':
 		members := d.members(']', depth)
-		items := make(List, len(members))
-		for i, e := range members {
-			items[i] = e.value
+		items := d.NewList(len(members))
+		for _, e := range members {
+			items = append(items, e.value)
 		}
+		clear(members)
 		return items
 	}
 	rest := borrow(d.data[d.pos:])
@@ -114,6 +152,19 @@ func (d *Decoder) value(depth int) Value {
 		}
 	}
 	return d.number(rest)
+}
+
+// boxed makes a value of a string. Those that fill every conversation take no allocation.
+func boxed(s string) Value {
+	switch s {
+	case "user":
+		return "user"
+	case "assistant":
+		return "assistant"
+	case "text":
+		return "text"
+	}
+	return s
 }
 
 // members reads an object or a list. The result lasts until the next one is read.
@@ -211,6 +262,21 @@ func plainRun(data []byte, i int) (end int, union uint64) {
 	return i, union
 }
 
+// copyPlainRun is plainRun, and copies the run as it goes. dst must have room for the rest of data.
+func copyPlainRun(dst, data []byte, i int) (end int, union uint64) {
+	for src := data[i:]; len(src) >= 8 && len(dst) >= 8; src, dst, i = src[8:], dst[8:], i+8 {
+		w := binary.LittleEndian.Uint64(src)
+		binary.LittleEndian.PutUint64(dst, w)
+		union |= w
+		if marks := special(w); marks != 0 {
+			return i + bits.TrailingZeros64(marks)/8, union
+		}
+	}
+	end, tail := plainRun(data, i)
+	copy(dst, data[i:end])
+	return end, union | tail
+}
+
 func (d *Decoder) string() string {
 	d.expect('"')
 	data, start := d.data, d.pos
@@ -226,8 +292,8 @@ func (d *Decoder) string() string {
 		for end < len(data) && data[end] == '\\' {
 			var more uint64
 			out, start = unescape(out, data, end+1)
-			end, more = plainRun(data, start)
-			out, union = append(out, data[start:end]...), union|more
+			end, more = copyPlainRun(out[len(out):cap(out)], data, start)
+			out, union = out[:len(out)+end-start], union|more
 		}
 		d.unescaped, text = out, out[first:]
 	}

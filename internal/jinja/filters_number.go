@@ -95,8 +95,8 @@ func intFilter(r *renderer, v Value, args arguments) Value {
 	if f, ok := v.(float64); ok && math.IsInf(f, 0) {
 		r.raise("cannot make an integer of infinity")
 	}
-	if isString(v) {
-		if n, ok := r.parseInt(r.numeral(v), r.smallInt(a[1])); ok {
+	if base, ok := asInt(a[1]); ok && isString(v) {
+		if n, ok := r.parseInt(r.numeral(v), base); ok {
 			return n
 		}
 	}

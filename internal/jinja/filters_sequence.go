@@ -307,9 +307,9 @@ func (r *renderer) filled(items []Value, n int, fill Value) List {
 func batch(r *renderer, v Value, args arguments) Value {
 	a := r.bind(args, param{"linecount", required{}}, param{"fill_with", nil})
 	return r.lazily(func() Value {
-		n := r.smallInt(a[0])
-		if n < 1 {
-			r.unsupported("empty batches")
+		n, _ := asInt(a[0])
+		if n < 1 || n > maxRange {
+			r.unsupported("this size of batch")
 		}
 		var rows List
 		for row := range slices.Chunk(r.items(v), n) {

@@ -93,7 +93,13 @@ func (c compiler) forStatement(s *statement) action {
 	iterable := c.expression(s.value)
 	if !s.recursive {
 		f := c.forLoop(s)
-		return func(r *renderer) flow { return f.run(r, iterable(r), &loop{}) }
+		return func(r *renderer) flow {
+			items := iterable(r)
+			if l, ok := items.(List); ok && len(l) == 0 || isUndefined(items) {
+				return f.otherwise(r)
+			}
+			return f.run(r, items, &loop{})
+		}
 	}
 	inner := c.nestedFunction()
 	f, size := inner.forLoop(s), inner.scope.function

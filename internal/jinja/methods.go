@@ -101,10 +101,13 @@ func sequenceIndex(r *renderer, self Value, args arguments) Value {
 func strip(left, right bool) builtin {
 	return func(r *renderer, self Value, args arguments) Value {
 		whole, cut := r.stringArgument(self), IsSpace
-		cost := 1
-		if characters := r.bind(args, param{})[0]; characters != nil {
+		if args.none() {
+			if n := len(whole); n > 0 && isVisible(whole[0]) && isVisible(whole[n-1]) {
+				return self
+			}
+		} else if characters := r.bind(args, param{})[0]; characters != nil {
 			set := r.stringArgument(characters)
-			cut, cost = func(c rune) bool { r.scan(set); return strings.ContainsRune(set, c) }, 2
+			cut = func(c rune) bool { r.scan(set); return strings.ContainsRune(set, c) }
 		}
 		s := whole
 		if left {
@@ -116,10 +119,12 @@ func strip(left, right bool) builtin {
 		if len(s) == len(whole) {
 			return self
 		}
-		r.spend(cost * (len(whole) - len(s)) / 8)
+		r.spend((len(whole) - len(s)) / 4)
 		return like(self, s)
 	}
 }
+
+func isVisible(b byte) bool { return ' ' < b && b < utf8.RuneSelf }
 
 // stringList returns the parts as a list of strings of self's kind.
 func (r *renderer) stringList(self Value, parts []string) List {
@@ -192,16 +197,19 @@ func cutOnce(s, separator string, fromEnd bool) (part, rest string, found bool) 
 
 func partition(fromEnd bool) builtin {
 	return func(r *renderer, self Value, args arguments) Value {
-		s, separator := r.stringArgument(self), r.separator(r.only(args))
+		s, separator := r.stringArgument(self), r.only(args)
 		r.scan(s)
-		part, rest, found := cutOnce(s, separator, fromEnd)
+		part, rest, found := cutOnce(s, r.separator(separator), fromEnd)
 		if !found {
 			separator = ""
 		}
 		if fromEnd {
 			part, rest = rest, part
 		}
-		return tuple(r.stringList(self, []string{part, separator, rest}))
+		if isMarkup(self) {
+			separator = markup(r.text(separator))
+		}
+		return tuple{like(self, part), separator, like(self, rest)}
 	}
 }
 

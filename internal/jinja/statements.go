@@ -50,6 +50,14 @@ func (c compiler) sequence(body []*statement) action {
 		s.value.walk(func(*expr) { nodes++ })
 		steps[i] = step{s.line, 1 + nodes/8, c.statement(s)}
 	}
+	if len(steps) == 1 {
+		line, cost, run := steps[0].line, steps[0].cost, steps[0].run
+		return func(r *renderer) flow {
+			r.line = line
+			r.spend(cost)
+			return run(r)
+		}
+	}
 	return func(r *renderer) flow {
 		for i := range steps {
 			s := &steps[i]

@@ -84,6 +84,7 @@ func (t *Template) render(dst []byte, variables *Dict, now time.Time, steps int)
 type renderer struct {
 	source string
 	out    []byte
+	last   string // the end of out, as it was written
 	now    time.Time
 	free   []Value // parallel to Template.free
 	frame  *frame
@@ -161,13 +162,16 @@ func (r *renderer) write(s string) {
 		r.exceed("output too long")
 	}
 	r.spend(1 + len(s)/scannedPerStep)
-	r.out = append(r.out, s...)
+	r.out, r.last = append(r.out, s...), s
 }
 
 // take removes and returns what was written from start on. Strings are built at the output's end.
 func (r *renderer) take(start int) string {
-	r.reserve(len(r.out) - start)
-	s := string(r.out[start:])
-	r.out = r.out[:start]
+	s := r.last // often all there is: a macro that hands back a message's text
+	if len(s) != len(r.out)-start {
+		r.reserve(len(r.out) - start)
+		s = string(r.out[start:])
+	}
+	r.out, r.last = r.out[:start], ""
 	return s
 }

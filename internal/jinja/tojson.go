@@ -19,7 +19,7 @@ type jsonWriter struct {
 func toJSON(r *renderer, v Value, args arguments) Value {
 	a := r.bind(args, param{"ensure_ascii", false}, param{"indent", nil}, param{"separators", nil}, param{"sort_keys", false})
 	w := jsonWriter{renderer: r, ascii: Truth(a[0]), sortKeys: Truth(a[3]), comma: ", ", colon: ": "}
-	if a[1] != nil {
+	if a[1] != nil && !isString(v) {
 		w.indented, w.comma, w.indent = true, ",", r.indentation(a[1])
 	}
 	if a[2] != nil {

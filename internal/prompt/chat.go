@@ -154,7 +154,7 @@ func (e *Encoder) renderChat(j *job, c chat) (input, error) {
 	case c.continueFinal && c.promptToReply:
 		return input{}, errors.New("continue_final_message needs add_generation_prompt to be false")
 	}
-	w := rewriter{template: t, decoder: &j.decoder}
+	w := rewriter{endpoint: j.req.Endpoint, template: t, decoder: &j.decoder}
 	if j.text, err = w.render(j.text[:0], c, variables); err != nil {
 		return input{}, err
 	}

@@ -60,7 +60,7 @@ type Encoder struct {
 
 func newEncoder(t *tokenizer.Tokenizer) *Encoder {
 	bare, wrapped := t.Encode(nil, "a", false), t.Encode(nil, "a", true)
-	e := &Encoder{tokenizer: t, cache: tokenizer.NewPrefixCache(t, prefixCacheBytes), variables: &jinja.Dict{}}
+	e := &Encoder{tokenizer: t, cache: tokenizer.NewPrefixCache(t, prefixCacheBytes)}
 	if len(bare) > 0 {
 		e.leading = max(0, slices.Index(wrapped, bare[0]))
 	}

@@ -54,6 +54,8 @@ func (j *job) estimateFields(names ...string) Prompt {
 		switch s.schema = name == "tools"; {
 		case j.err != nil:
 			s.text = append(s.text, j.req.Field(name)...)
+		case name == "input" && asString(v) != "":
+			s.add(object("role", "user", "content", v))
 		case name == "system" && asString(v) == "":
 			s.add(systemText(v))
 		default:

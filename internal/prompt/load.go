@@ -63,7 +63,9 @@ func (e *Encoder) ChatError() error { return e.chatErr }
 
 // model reads the files of a folder or a repository, and keeps the first failure.
 type model struct {
-	tokenizer *tokenizer.Tokenizer
+	tokenizer                              *tokenizer.Tokenizer
+	config, tokenizerConfig, specialTokens *jinja.Dict
+
 	// locate returns a file's path. A missing file matches fs.ErrNotExist, here or when it is read.
 	locate func(name string) (string, error)
 	// names lists the top-level files, as far as they are known.
@@ -77,7 +79,9 @@ func openModel(ctx context.Context, name string) (*model, error) {
 	m, file := &model{}, "tokenizer.json"
 	switch info, err := os.Stat(name); {
 	case name == BuiltinName:
-		return &model{tokenizer: tokenizer.Builtin(), embedded: builtinFiles(), names: func() []string { return nil }}, nil
+		m = &model{tokenizer: tokenizer.Builtin(), embedded: builtinFiles(), names: func() []string { return nil }}
+		m.readConfigs()
+		return m, nil
 	case err == nil && info.IsDir():
 		m.useFolder(name)
 	case err == nil:
@@ -88,15 +92,30 @@ func openModel(ctx context.Context, name string) (*model, error) {
 	default:
 		return nil, errors.New("no such folder or file, and not a Hugging Face id such as Qwen/Qwen3-8B")
 	}
+	return m, m.readTokenizer(file)
+}
+
+func (m *model) readTokenizer(file string) error {
 	data := m.read(file)
-	if m.err != nil {
-		return nil, m.err
+	if data == nil && m.err == nil {
+		return fmt.Errorf("%s is not there: name a folder or a Hugging Face model that has one", file)
 	}
-	if data == nil {
-		return nil, fmt.Errorf("%s is not there: name a folder or a Hugging Face model that has one", file)
+	if m.readConfigs(); m.err == nil && (m.tokenizerConfig != nil || m.config != nil) {
+		data, m.err = asTransformersLoads(data, m.tokenizerConfig, m.config, m.specialTokens)
 	}
-	m.tokenizer, m.err = tokenizer.Parse(data)
-	return m, m.err
+	if m.err == nil {
+		m.tokenizer, m.err = tokenizer.Parse(data)
+	}
+	return m.err
+}
+
+func (m *model) readConfigs() {
+	m.config, m.tokenizerConfig = m.readObject("config.json"), m.readObject("tokenizer_config.json")
+	m.specialTokens = &jinja.Dict{}
+	m.addSpecialTokens(m.tokenizerConfig)
+	if m.tokenizerConfig.At("added_tokens_decoder") == nil { // only older models need the other file
+		m.addSpecialTokens(m.readObject("special_tokens_map.json"))
+	}
 }
 
 func (m *model) useFolder(dir string) {
@@ -165,16 +184,12 @@ func decodeObject(data []byte) (*jinja.Dict, error) {
 }
 
 func (e *Encoder) configure(m *model) {
-	config := m.readObject("tokenizer_config.json")
-	e.addSpecialTokens(config)
-	if _, current := config.Get("added_tokens_decoder"); !current { // only older models need the other file
-		e.addSpecialTokens(m.readObject("special_tokens_map.json"))
-	}
+	e.variables = m.specialTokens
 	if m.renderedByCode() {
 		e.chatErr = ErrRenderedByCode
 		return
 	}
-	plain, withTools := m.templates(config)
+	plain, withTools := m.templates()
 	if plain == "" && withTools == "" {
 		e.chatErr = ErrNoTemplate
 	}
@@ -191,26 +206,26 @@ func (e *Encoder) configure(m *model) {
 	e.template, e.toolTemplate = parse(plain), parse(withTools)
 }
 
-// addSpecialTokens makes variables of bos_token and its like.
-func (e *Encoder) addSpecialTokens(config *jinja.Dict) {
+// addSpecialTokens collects bos_token and its like, which are template variables too.
+func (m *model) addSpecialTokens(config *jinja.Dict) {
 	for name, v := range config.All() {
 		if name == "extra_special_tokens" || name == "model_specific_special_tokens" {
-			e.addSpecialTokens(asDict(v))
+			m.addSpecialTokens(asDict(v))
 		}
 		if token := asDict(v); token != nil {
 			v = token.At("content")
 		}
 		if _, ok := v.(string); ok && strings.HasSuffix(name, "_token") {
-			e.variables.Set(name, v)
+			m.specialTokens.Set(name, v)
 		}
 	}
 }
 
 // templates returns the sources for requests without tools and, if it differs, for those with them.
-func (m *model) templates(config *jinja.Dict) (plain, withTools string) {
+func (m *model) templates() (plain, withTools string) {
 	plain, withTools = string(m.read("chat_template.jinja")), string(m.read("additional_chat_templates/tool_use.jinja"))
 	if plain == "" && withTools == "" {
-		switch given := config.At("chat_template").(type) {
+		switch given := m.tokenizerConfig.At("chat_template").(type) {
 		case string:
 			plain = given
 		case *jinja.Dict:
@@ -237,11 +252,10 @@ func (m *model) templates(config *jinja.Dict) (plain, withTools string) {
 var codeRendered = regexp.MustCompile(`^(GptOss|DeepseekV32|DeepseekV41?|KimiK31?|MoonshotKimia|HYV4VL|Inkling\w*)For|^Alpamayo2Super$`)
 
 func (m *model) renderedByCode() bool {
-	config := m.readObject("config.json")
-	if architectures := asList(config.At("architectures")); len(architectures) > 0 && codeRendered.MatchString(asString(architectures[0])) {
+	if architectures := asList(m.config.At("architectures")); len(architectures) > 0 && codeRendered.MatchString(asString(architectures[0])) {
 		return true
 	}
-	if config.At("model_type") == "gpt_oss" {
+	if m.config.At("model_type") == "gpt_oss" {
 		return true
 	}
 	// vLLM serves a model in Mistral's own format through Mistral's library.

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/kvrouter/kvrouter/internal/jinja"
+	"github.com/kvrouter/kvrouter/internal/openai"
 )
 
 const (
@@ -20,6 +21,7 @@ const (
 // rewriter makes of a request's messages what vLLM and transformers hand to the template.
 // It leaves the request's own values as they are.
 type rewriter struct {
+	endpoint  openai.Endpoint
 	template  *chatTemplate
 	decoder   *jinja.Decoder
 	markMedia bool
@@ -51,16 +53,18 @@ func (w *rewriter) message(given *jinja.Dict) (*jinja.Dict, error) {
 		return nil, err
 	}
 	var reasoning jinja.Value
-	m := jinja.NewDict(given.Len())
+	m := w.decoder.NewDict(given.Len())
 	if role == "assistant" {
-		if reasoning = given.At("reasoning"); reasoning == nil {
+		if reasoning = given.At("reasoning"); reasoning == nil && w.endpoint == openai.Chat {
 			reasoning = given.At("reasoning_content")
 		}
 		if reasoning != nil {
 			m.Set("thinking", reasoning)
 		}
 	}
-	m.Set("role", given.At("role")).Set("content", content)
+	if m.Set("role", given.At("role")).Set("content", content); given.Len() == 2 && given.At("content") != nil {
+		return m, nil
+	}
 	if calls := given.At("tool_calls"); role == "assistant" && jinja.Truth(calls) {
 		if calls, err = w.toolCalls(calls); err != nil {
 			return nil, err
@@ -80,8 +84,11 @@ func (w *rewriter) message(given *jinja.Dict) (*jinja.Dict, error) {
 	return m, nil
 }
 
-func textPart(text jinja.Value) *jinja.Dict {
-	return jinja.NewDict(2).Set("type", "text").Set("text", text)
+func textPart(text jinja.Value) *jinja.Dict { return object("type", "text", "text", text) }
+
+// textPart is the function of that name without its allocations.
+func (w *rewriter) textPart(text jinja.Value) *jinja.Dict {
+	return w.decoder.NewDict(2).Set("type", "text").Set("text", text)
 }
 
 // content returns a string, or a list of parts for a template that loops over them.
@@ -100,14 +107,14 @@ func (w *rewriter) content(role string, message *jinja.Dict) (jinja.Value, error
 		case role == "system" && strings.HasPrefix(v, billingHeader):
 			given = jinja.List{content}
 		case w.template.wantsParts && role != "tool":
-			return jinja.List{textPart(content)}, nil
+			return append(w.decoder.NewList(1), w.textPart(content)), nil
 		default:
 			return content, nil
 		}
 	default:
 		return nil, errors.New("content must be a string or a list of parts")
 	}
-	before, parts := w.media, make(jinja.List, 0, len(given))
+	before, parts := w.media, w.decoder.NewList(len(given))
 	for _, item := range given {
 		part, err := w.part(role, item)
 		if err != nil {
@@ -121,22 +128,23 @@ func (w *rewriter) content(role string, message *jinja.Dict) (jinja.Value, error
 	if w.template.wantsParts && (role != "tool" || hasMedia || slices.ContainsFunc(parts, isToolReference)) {
 		return parts, nil
 	}
+	text := joinParts(parts, w.template.wantsParts)
 	if hasMedia && w.markMedia { // in a string, vLLM puts all placeholders first
-		return mediaMark + joinParts(parts), nil
+		return mediaMark + text, nil
 	}
-	return joinParts(parts), nil
+	return text, nil
 }
 
 func isToolReference(part jinja.Value) bool { return asDict(part).At("type") == "tool_reference" }
 
-func joinParts(parts jinja.List) string {
+func joinParts(parts jinja.List, keepEmpty bool) string {
 	texts := make([]string, 0, len(parts))
 	for _, part := range parts {
 		key := "text"
 		if isToolReference(part) {
 			key = "name"
 		}
-		if text := asString(asDict(part).At(key)); text != "" {
+		if text, ok := asDict(part).At(key).(string); ok && (keepEmpty || text != "") {
 			texts = append(texts, text)
 		}
 	}
@@ -158,6 +166,7 @@ var (
 	knownPartKeys = []string{
 		"type", "text", "refusal", "thinking", "closed", "name", "uuid", "data", "file", "image_url", "image_pil",
 		"image_embeds", "audio_url", "input_audio", "audio_embeds", "video_url", "video_embeds",
+		"prompt_cache_breakpoint",
 	}
 )
 
@@ -195,7 +204,7 @@ func (w *rewriter) part(role string, item jinja.Value) (*jinja.Dict, error) {
 		if !ok {
 			return nil, nil
 		}
-		part = textPart(value)
+		part = w.textPart(value)
 	case kind == "tool_reference":
 		return object("type", kind, "name", given.At("name")), nil
 	case modalities[kind] == "":
@@ -234,14 +243,27 @@ func (w *rewriter) toolCalls(given jinja.Value) (jinja.List, error) {
 		if asDict(arguments) == nil {
 			arguments = &jinja.Dict{}
 		}
-		rebuilt := setPresent(jinja.NewDict(3), call, "id")
-		rebuilt.Set("function", setPresent(jinja.NewDict(2).Set("arguments", arguments), function, "name"))
-		calls[i] = setPresent(rebuilt, call, "type")
+		if w.endpoint == openai.Responses { // these calls are made after validation, which orders the others
+			function = inOrder(function, "name", "arguments")
+		} else {
+			function = inOrder(function, "arguments", "name")
+		}
+		function.Set("arguments", arguments)
+		calls[i] = inOrder(call, "id", "function", "type").Set("function", function)
 	}
 	if len(calls) == 0 {
 		return nil, errors.New("tool_calls must be a list")
 	}
 	return calls, nil
+}
+
+// inOrder returns a copy of d with the given keys first.
+func inOrder(d *jinja.Dict, keys ...string) *jinja.Dict {
+	ordered := setPresent(jinja.NewDict(d.Len()), d, keys...)
+	for key, v := range d.All() {
+		ordered.Set(key, v)
+	}
+	return ordered
 }
 
 // developerAsSystem renames the role. Unless that leaves one system message, in front,
@@ -259,13 +281,7 @@ func developerAsSystem(messages jinja.List) jinja.List {
 		merge = merge || i > 0
 		text := asString(m.At("content"))
 		if parts, ok := m.At("content").(jinja.List); ok {
-			var lines []string
-			for _, part := range parts {
-				if line, ok := asDict(part).At("text").(string); ok {
-					lines = append(lines, line)
-				}
-			}
-			text = strings.Join(lines, "\n")
+			text = joinParts(parts, true)
 		}
 		if text != "" {
 			texts = append(texts, text)

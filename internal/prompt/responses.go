@@ -34,10 +34,17 @@ func readResponses(_ *Encoder, j *job) (chat, error) {
 
 	var tools jinja.List
 	for _, item := range asList(j.field("tools")) {
-		if tool := asDict(item); kindOf(tool) == "function" {
-			tools = append(tools, functionTool(tool, tool.At("parameters")))
-		} else {
-			c.approximate = true // vLLM turns some other kinds of tool into functions of its own wording
+		tool := asDict(item)
+		group, namespace := jinja.List{tool}, ""
+		if kindOf(tool) == "namespace" {
+			group, namespace = asList(tool.At("tools")), asString(tool.At("name"))
+		}
+		for _, member := range group {
+			if f := asDict(member); kindOf(f) == "function" {
+				tools = append(tools, functionTool(f.Set("name", qualifiedName(namespace, f)), f.At("parameters")))
+			} else {
+				c.approximate = true // vLLM turns some other kinds of tool into functions of its own wording
+			}
 		}
 	}
 	if tools != nil {
@@ -53,9 +60,8 @@ func (c *chat) addResponseItem(item *jinja.Dict) error {
 		if kind == "custom_tool_call" {
 			arguments = object("input", asString(item.At("input")))
 		}
-		c.approximate = c.approximate || kind == "custom_tool_call" || item.At("namespace") != nil
-		m := c.openAssistant("")
-		m.Set("tool_calls", append(asList(m.At("tool_calls")), functionCall(item.At("call_id"), asString(item.At("name")), arguments)))
+		m, name := c.openAssistant(""), qualifiedName(asString(item.At("namespace")), item)
+		m.Set("tool_calls", append(asList(m.At("tool_calls")), functionCall(item.At("call_id"), name, arguments)))
 	case kind == "function_call_output", kind == "custom_tool_call_output":
 		c.messages = append(c.messages, object("role", "tool", "content", item.At("output"), "tool_call_id", item.At("call_id")))
 	case kind == "reasoning":
@@ -72,6 +78,13 @@ func (c *chat) addResponseItem(item *jinja.Dict) error {
 		return errors.New("input has an item of a type that we do not convert")
 	}
 	return nil
+}
+
+func qualifiedName(namespace string, function *jinja.Dict) string {
+	if namespace != "" {
+		namespace += "__"
+	}
+	return namespace + asString(function.At("name"))
 }
 
 // openAssistant returns the last message if it is the assistant's and lacks the key, and else adds one.

@@ -1,0 +1,155 @@
+"""The blocking client."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self, Unpack
+
+import httpx
+
+from kvrouter import _wire
+from kvrouter._types import Choice, Question, RouterError, Worker
+
+
+class Client:
+    """A connection to a router. Threads may share it.
+
+    admin_url and token are for query, reserve and workers. http_url and api_key are the client
+    port's, for send and stream. Times are in seconds; generation_timeout bounds each wait for a
+    model's output.
+    """
+
+    def __init__(
+        self,
+        admin_url: str = _wire.ADMIN_URL,
+        *,
+        token: str | None = None,
+        http_url: str | None = None,
+        api_key: str | None = None,
+        ca_file: _wire.CAFile = None,
+        timeout: float = 60,
+        generation_timeout: float = 600,
+    ) -> None:
+        trust = _wire.trust(ca_file)
+        self._admin = httpx.Client(
+            base_url=admin_url,
+            headers=_wire.bearer(token),
+            verify=trust,
+            limits=_wire.LIMITS,
+            timeout=timeout,
+        )
+        self._http = httpx.Client(
+            verify=trust,
+            limits=_wire.LIMITS,
+            timeout=httpx.Timeout(timeout, read=generation_timeout),
+        )
+        self._http_url = http_url
+        self._api_key = api_key
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections."""
+        self._admin.close()
+        self._http.close()
+
+    def workers(self) -> list[Worker]:
+        """Return every worker, in order of id."""
+        return _wire.workers(_wire.reply(self._admin.get(_wire.WORKERS)))
+
+    def query(self, **question: Unpack[Question]) -> Choice:
+        """Return the best worker for a prompt. This changes nothing in the router."""
+        response = self._admin.post(_wire.QUERY, json=_wire.question_body(question))
+        return _wire.choice(_wire.reply(response))
+
+    @contextmanager
+    def reserve(
+        self, *, ttl_seconds: int = 60, **question: Unpack[Question]
+    ) -> Iterator["Reservation"]:
+        """Book a prompt on the best worker for as long as the with block lasts.
+
+        A thread renews the booking. If this process dies, it ends within ttl_seconds.
+        """
+        body = _wire.question_body(question) | {"ttl_seconds": ttl_seconds}
+        data = _wire.reply(self._admin.post(_wire.RESERVATIONS, json=body))
+        reservation = Reservation(self._admin, data)
+        try:
+            yield reservation
+        finally:
+            reservation.release()
+
+    def send(self, request: Mapping[str, Any], *, worker: _wire.Target) -> dict[str, Any]:
+        """Send an OpenAI request through the router to one worker, and return the response.
+
+        The router books the request itself, so it needs no reservation.
+        """
+        call = _wire.pinned_request(self._http_url, self._api_key, request, worker, stream=False)
+        return _wire.reply(self._http.request(**call))
+
+    @contextmanager
+    def stream(
+        self, request: Mapping[str, Any], *, worker: _wire.Target
+    ) -> Iterator[Iterator[dict[str, Any]]]:
+        """Like send, but give the response's chunks. Leaving the with block ends the request."""
+        call = _wire.pinned_request(self._http_url, self._api_key, request, worker, stream=True)
+        with self._http.stream(**call) as response:
+            if not response.is_success:
+                response.read()
+                _wire.reply(response)
+            yield _chunks(response)
+
+
+def _chunks(response: httpx.Response) -> Iterator[dict[str, Any]]:
+    decoder = _wire.EventDecoder()
+    for data in response.iter_bytes():
+        yield from decoder.feed(data)
+    decoder.finish()
+
+
+class Reservation:
+    """A prompt's load, booked on choice.worker. Client.reserve makes one.
+
+    Its methods log a failure and do not raise it: bookkeeping must not break a running request.
+    """
+
+    def __init__(self, admin: httpx.Client, data: Mapping[str, Any]) -> None:
+        self.id: str = data["reservation_id"]
+        self.choice = _wire.choice(data)
+        self.lost = False
+        """Whether the router has dropped the booking, as it does when it restarts."""
+        self._admin = admin
+        self._interval: float = data["ttl_seconds"] / _wire.RENEWALS_PER_TTL
+        self._prefilled = False
+        self._released = threading.Event()
+        threading.Thread(target=self._renew, name="kvrouter-renew", daemon=True).start()
+
+    def prefill_done(self) -> None:
+        """Lift the prefill charge. Call it at the first token; later calls cost nothing."""
+        if not self._prefilled:
+            self._prefilled = True
+            self._tell("POST", "/prefill-done")
+
+    def release(self, *, unused: bool = False) -> None:
+        """End the booking now. Pass unused if the worker never ran the prompt."""
+        if not self._released.is_set():
+            self._released.set()
+            self._tell("DELETE", "?unused=true" if unused else "")
+
+    def _renew(self) -> None:
+        while not self._released.wait(self._interval) and not self.lost:
+            self._tell("POST", "/renew")
+
+    def _tell(self, method: str, action: str) -> None:
+        path = _wire.reservation_path(self.id) + action
+        try:
+            _wire.reply(self._admin.request(method, path, timeout=_wire.patience(self._interval)))
+        except (RouterError, httpx.TransportError) as error:
+            if _wire.is_gone(error):
+                if self._released.is_set():
+                    return  # a renewal crossed the release
+                self.lost = True
+            _wire.log.warning("%s %s failed: %s", method, path, error)

@@ -30,7 +30,7 @@ func (c *cutRules) noteReplacement(pattern, replacement string) {
 
 func (t *Tokenizer) finishCutRules() {
 	c, m := &t.cuts, t.model
-	if t.scanner == nil && (m.ignoreMerges || m.lossy) || len(c.forms) > 0 && (t.scanner == nil || c.space != "") {
+	if t.scanner == nil && (len(m.unmergeable) > 0 || m.lossy) || len(c.forms) > 0 && (t.scanner == nil || c.space != "") {
 		c.onlyAtTokens = true
 	}
 	c.insideToken = newBitset(1 << 16)
@@ -99,5 +99,5 @@ func (t *Tokenizer) endsWord(text string, i int) bool {
 	if after == ' ' && c.space != "" {
 		after, firstByte = '▁', c.space[0]
 	}
-	return !t.model.junctions.joins(before, after, text[i-1], firstByte)
+	return t.model.junctions.joins(before, after, text[i-1], firstByte) == 0
 }

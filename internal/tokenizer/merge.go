@@ -5,16 +5,13 @@ import (
 	"slices"
 )
 
-const (
-	// maxScannedSymbols is the longest word for which scanning for the best pair beats a heap.
-	maxScannedSymbols = 64
-	// mergeWindow is how many symbols of a very long word are merged at a time.
-	mergeWindow = 1024
-)
+// mergeWindow is how many symbols of a very long word are merged at a time.
+const mergeWindow = 1024
 
 // merger applies a model's merges: always the pair of lowest rank, and of those the leftmost.
 // It holds only scratch space.
 type merger struct {
+	lanes      lanes
 	symbols    []uint32
 	nodes      []mergeNode
 	heap       []uint64 // rank, then offset
@@ -28,68 +25,26 @@ type mergeNode struct {
 	previous, next int32
 }
 
-// merge appends the tokens of word.
+// merge appends the tokens of word. No other word may be waiting in a lane.
 func (g *merger) merge(m *model, dst []uint32, word []byte) []uint32 {
-	var ranks [maxScannedSymbols]uint32
-	var ids [maxScannedSymbols]uint32
-	if m.byteLevel && len(word) <= maxScannedSymbols && m.hasBytes(word) {
-		for i, b := range word {
-			ids[i] = m.byteIDs[b]
-			if i > 0 {
-				ranks[i-1] = m.byteRanks[bytePair(word[i-1], b)]
-			}
-		}
-		return m.mergeByScanning(dst, &ids, &ranks, len(word))
-	}
-	g.symbols = m.appendSymbols(g.symbols[:0], word)
-	if len(g.symbols) > maxScannedSymbols {
+	if !g.addLane(m, word) {
 		return g.mergeInWindows(m, dst)
 	}
-	for i, id := range g.symbols {
-		ids[i] = id
-		if i > 0 {
-			ranks[i-1] = m.rank(ids[i-1], id)
-		}
-	}
-	return m.mergeByScanning(dst, &ids, &ranks, len(g.symbols))
+	g.lanes.run(m)
+	g.lanes.count = 0
+	return g.lanes.lanes[0].appendTokens(dst)
 }
 
-// mergeByScanning merges n symbols in place. Bit i of alive says that a token starts at i.
-func (m *model) mergeByScanning(dst []uint32, ids, ranks *[maxScannedSymbols]uint32, n int) []uint32 {
-	if n == 0 {
-		return dst
+// addLane puts word in a lane. If it is too long for one, it is left in g.symbols.
+func (g *merger) addLane(m *model, word []byte) bool {
+	if g.lanes.addASCII(m, word) {
+		return true
 	}
-	const offsetBits, offsetMask, none = 6, maxScannedSymbols - 1, noRank << 6
-	candidates := ranks[:n-1]
-	for i, rank := range candidates {
-		candidates[i] = rank<<offsetBits | uint32(i)
+	if g.symbols = m.appendSymbols(g.symbols[:0], word); len(g.symbols) > maxLaneSymbols {
+		return false
 	}
-	alive := ^uint64(0) >> (64 - n)
-	for {
-		best := uint32(none)
-		for _, candidate := range candidates {
-			best = min(best, candidate)
-		}
-		if best == none {
-			break
-		}
-		i, id := best&offsetMask, m.merged[best>>offsetBits]
-		after := alive >> i >> 1 << i << 1
-		absorbed := bits.TrailingZeros64(after) & offsetMask
-		alive &^= 1 << absorbed
-		ids[i], ranks[i], ranks[absorbed] = id, none, none
-		if after &= after - 1; after != 0 {
-			ranks[i] = m.rank(id, ids[bits.TrailingZeros64(after)&offsetMask])<<offsetBits | i
-		}
-		if before := alive & (1<<i - 1); before != 0 {
-			previous := uint32(bits.Len64(before)-1) & offsetMask
-			ranks[previous] = m.rank(ids[previous], id)<<offsetBits | previous
-		}
-	}
-	for ; alive != 0; alive &= alive - 1 {
-		dst = append(dst, ids[bits.TrailingZeros64(alive)&offsetMask])
-	}
-	return dst
+	g.lanes.add(g.symbols)
+	return true
 }
 
 // mergeInWindows merges g.symbols in time proportional to their number, unless the vocabulary lets
@@ -167,7 +122,7 @@ func (g *merger) offer(m *model, i int32) {
 	node := &g.nodes[i]
 	node.rank = noRank
 	if int(node.next) < len(g.nodes) {
-		node.rank = m.rank(node.id, g.nodes[node.next].id)
+		node.rank = m.pairs.rank(node.id, g.nodes[node.next].id)
 	}
 	if node.rank == noRank {
 		return

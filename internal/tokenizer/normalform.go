@@ -13,9 +13,10 @@ import (
 // normalForm is a Unicode normalization form as Hugging Face computes it. Only the character data
 // comes from x/text, whose algorithm breaks up long runs of marks and knows newer characters.
 type normalForm struct {
-	decompose norm.Form
-	compose   map[[2]rune]rune // nil for NFD and NFKD
-	unstable  bitset           // characters that may change, or change the one before them
+	decompose      norm.Form
+	compose        map[[2]rune]rune // nil for NFD and NFKD
+	unstable       bitset           // characters that may change, or change the one before them
+	startsUnstable [256]bool
 }
 
 var normalForms = map[string]func() *normalForm{
@@ -45,18 +46,18 @@ func newNormalForm(decompose norm.Form, compose bool) *normalForm {
 				composites[parts] = r
 			}
 			if combiningClass(r) != 0 || decompose.String(own) != parts || parts != own && !composite {
-				f.unstable.add(uint32(r))
+				f.markUnstable(r)
 			}
 		}
 	}
 	if compose {
 		f.compose = make(map[[2]rune]rune, len(composites))
-		for r := uint32(firstVowel); r < noTail+tails; r++ {
-			f.unstable.add(r)
+		for r := rune(firstVowel); r < noTail+tails; r++ {
+			f.markUnstable(r)
 		}
 	} else {
-		for r := uint32(firstSyllable); r <= lastSyllable; r++ {
-			f.unstable.add(r)
+		for r := rune(firstSyllable); r <= lastSyllable; r++ {
+			f.markUnstable(r)
 		}
 	}
 	for parts, r := range composites {
@@ -66,9 +67,14 @@ func newNormalForm(decompose norm.Form, compose bool) *normalForm {
 			first, _ = utf8.DecodeRuneInString(parts)
 		}
 		f.compose[[2]rune{first, second}] = r
-		f.unstable.add(uint32(second))
+		f.markUnstable(second)
 	}
 	return f
+}
+
+func (f *normalForm) markUnstable(r rune) {
+	f.unstable.add(uint32(r))
+	f.startsUnstable[string(r)[0]] = true
 }
 
 func combiningClass(r rune) uint8 {
@@ -83,7 +89,7 @@ func combiningClass(r rune) uint8 {
 func (f *normalForm) normalize(buffer *[]byte, text []byte, _ position) []byte {
 	out, done := (*buffer)[:0], 0
 	var run []classedRune
-	for i := skipASCII(text, 0); i < len(text); i = skipASCII(text, i) {
+	for i := f.skipStable(text, 0); i < len(text); i = f.skipStable(text, i) {
 		r, size := decodeRune(text, i)
 		if !f.unstable.has(uint32(r)) {
 			i += size
@@ -110,14 +116,25 @@ func (f *normalForm) normalize(buffer *[]byte, text []byte, _ position) []byte {
 	return *buffer
 }
 
+// skipStable skips characters whose first byte already shows that they are stable.
+func (f *normalForm) skipStable(text []byte, i int) int {
+	i = skipASCII(text, i)
+	for plain := 0; i < len(text) && !f.startsUnstable[text[i]]; plain++ {
+		if i++; plain%64 == 63 {
+			i = skipASCII(text, i)
+		}
+	}
+	return i
+}
+
 // skipASCII returns the offset of the first byte from i on that is not ASCII, or the text's length.
 func skipASCII(text []byte, i int) int {
 	if i < len(text) && text[i] >= utf8.RuneSelf {
 		return i
 	}
 	for ; i+32 <= len(text); i += 32 {
-		b, load := text[i:i+32], binary.LittleEndian.Uint64
-		if (load(b)|load(b[8:])|load(b[16:])|load(b[24:]))&0x8080808080808080 != 0 {
+		b, order := (*[32]byte)(text[i:]), binary.LittleEndian
+		if (order.Uint64(b[:])|order.Uint64(b[8:])|order.Uint64(b[16:])|order.Uint64(b[24:]))&0x8080808080808080 != 0 {
 			break
 		}
 	}

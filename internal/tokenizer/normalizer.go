@@ -2,8 +2,10 @@ package tokenizer
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 	"unicode"
 )
 
@@ -63,6 +65,9 @@ func replace(pattern, replacement string) normalizer {
 }
 
 func appendReplaced(dst, text, old []byte, replacement string) []byte {
+	if string(old) == " " && replacement == "▁" {
+		return appendMarkingSpaces(dst, text)
+	}
 	for {
 		i := bytes.Index(text, old)
 		if i < 0 {
@@ -70,6 +75,20 @@ func appendReplaced(dst, text, old []byte, replacement string) []byte {
 		}
 		dst, text = append(append(dst, text[:i]...), replacement...), text[i+len(old):]
 	}
+}
+
+// appendMarkingSpaces replaces each space with ▁, without a branch that words would mispredict.
+func appendMarkingSpaces(dst, text []byte) []byte {
+	const marker = 0x8196E2 // the bytes of ▁, lowest first
+	n := len(dst)
+	dst = slices.Grow(dst, len(text)+2*bytes.Count(text, []byte(" "))+4)
+	dst = dst[:cap(dst)]
+	for _, b := range text {
+		blank := (uint32(b^' ') - 1) >> 31
+		binary.LittleEndian.PutUint32(dst[n:n+4], uint32(b)+blank*(marker-' '))
+		n += 1 + 2*int(blank)
+	}
+	return dst[:n]
 }
 
 func strip(left, right bool) normalizer {

@@ -3,6 +3,7 @@ package tokenizer
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 
 	"github.com/go-json-experiment/json"
@@ -43,7 +44,7 @@ func build(spec *fileSpec) (*Tokenizer, error) {
 		return nil, err
 	}
 	t.finishCutRules()
-	t.words.Store(newWordCache(min(tableSize(8*len(spec.Model.Vocab)), maxWordSlots)))
+	t.words.Store(newWordCache(t.model.seeds, rand.Uint64()))
 	return t, nil
 }
 

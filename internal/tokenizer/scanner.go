@@ -54,12 +54,9 @@ var scanners = map[string]*scanner{
 	deepSeekPattern: {grammar: deepSeekGrammar, letters: letter | mark},
 }
 
-// wordBatch is about how many words are split before they are looked up.
-const wordBatch = 256
-
-// split returns the end offsets of the first words of text, which must not be empty.
-func (s *scanner) split(ends *[wordBatch + windowBytes]uint32, text []byte) []uint32 {
-	n := 0
+// split returns the bounds of the first words of text, which must not be empty: zero, then the end of each.
+func (s *scanner) split(bounds *[maxBatch + 1]uint32, text []byte) []uint32 {
+	ends, n := bounds[1:], 0
 	for i := 0; i < len(text) && n < wordBatch; {
 		if haveMasks && i+4 < len(text) && text[i]|text[i+1] < utf8.RuneSelf {
 			if starts := s.wordStarts(text[i:]); starts != 0 {
@@ -72,7 +69,7 @@ func (s *scanner) split(ends *[wordBatch + windowBytes]uint32, text []byte) []ui
 		ends[n] = uint32(i)
 		n++
 	}
-	return ends[:n]
+	return bounds[:n+1]
 }
 
 // wordEnd returns the end of the word that starts at i.

@@ -28,11 +28,18 @@ func jumble(rng *rand.Rand, fragments []string, count int) string {
 }
 
 func scannerEnds(s *scanner, text []byte) (ends []int) {
-	var buffer [wordBatch + windowBytes]uint32
+	var buffer [maxBatch + 1]uint32
 	for start := 0; start < len(text); start = ends[len(ends)-1] {
-		for _, end := range s.split(&buffer, text[start:]) {
+		for _, end := range s.split(&buffer, text[start:])[1:] {
 			ends = append(ends, start+int(end))
 		}
+	}
+	return ends
+}
+
+func plainEnds(s *scanner, text []byte) (ends []int) {
+	for i := 0; i < len(text); ends = append(ends, i) {
+		i = s.wordEnd(text, i)
 	}
 	return ends
 }
@@ -65,11 +72,7 @@ func TestWindowsSplitLikeOneWordAtATime(t *testing.T) {
 			// What lies behind the end of the text must not matter.
 			text := padded([]byte(jumble(rng, mostlyASCII, 4+rng.IntN(150))))
 			text = text[:len(text)-rng.IntN(4)]
-			var want []int
-			for i := 0; i < len(text); want = append(want, i) {
-				i = s.wordEnd(text, i)
-			}
-			if got := scannerEnds(s, text); !slices.Equal(got, want) {
+			if got, want := scannerEnds(s, text), plainEnds(s, text); !slices.Equal(got, want) {
 				t.Fatalf("%s\nsplits %q\n  at %v\nwant %v", pattern, text, got, want)
 			}
 		}

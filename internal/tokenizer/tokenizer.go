@@ -84,8 +84,15 @@ type encoder struct {
 	cache   *wordCache
 	input   []byte
 	buffers [][]byte // one for each normalizer, then one for each stage
-	ends    [wordBatch + windowBytes]uint32
-	merger  merger
+
+	bounds    [maxBatch + 1]uint32
+	fragments []uint32 // bounds, with those inside long words added
+	batch     probeBatch
+
+	merger      merger
+	holes       []hole
+	laneKeys    [maxLanes]wordKey
+	recentLanes [256]uint8 // by a hash of the key; finds a word that is already waiting
 }
 
 // encodeChunk appends the ids of a whole text, or of a part of one that lies between two cuts.
@@ -100,16 +107,13 @@ func (t *Tokenizer) encodeChunk(dst []uint32, text string, first bool) []uint32 
 		at = textStart
 	}
 	e.input = append(slices.Grow(e.input[:0], len(text)+padding), text...)
-	e.encodeRaw(e.input, at)
+	e.splitAtAddedTokens(e.rawTokens, e.input, at, (*encoder).encodeSegment)
+	e.fillHoles()
 	dst, e.out, e.cache = e.out, nil, nil
 	if len(text) <= maxPooledBytes {
 		t.encoders.Put(e)
 	}
 	return dst
-}
-
-func (e *encoder) encodeRaw(text []byte, at position) {
-	e.splitAtAddedTokens(e.rawTokens, text, at, (*encoder).encodeSegment)
 }
 
 // encodeSegment encodes the text between two raw added tokens.
@@ -130,11 +134,11 @@ func (e *encoder) runStage(i int, text []byte, at position) {
 		e.stages[i](e, i+1, text, at)
 	case e.scanner != nil:
 		for start := 0; start < len(text); {
-			ends := e.scanner.split(&e.ends, text[start:])
-			e.encodeWords(text[start:], ends, wholeWord)
-			start += int(ends[len(ends)-1])
+			bounds := e.scanner.split(&e.bounds, text[start:])
+			e.encodeWords(text[start:], bounds)
+			start += int(bounds[len(bounds)-1])
 		}
 	default:
-		e.encodeWord(text, wholeWord)
+		e.encodeWords(text, append(e.bounds[:1], uint32(len(text))))
 	}
 }

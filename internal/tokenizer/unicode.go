@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"encoding/binary"
 	"unicode"
 	"unicode/utf8"
 )
@@ -58,13 +59,21 @@ func inRanges(ranges []rune, r rune) bool {
 	return false
 }
 
-// decodeRune is utf8.DecodeRune at an offset, with a short cut for the three bytes of CJK text.
-func decodeRune(text []byte, i int) (r rune, size int) {
-	if i+2 < len(text) {
-		a, b, c := text[i], text[i+1], text[i+2]
-		if a-0xE1 <= 0xEC-0xE1 && b&0xC0 == 0x80 && c&0xC0 == 0x80 {
-			return rune(a&0x0F)<<12 | rune(b&0x3F)<<6 | rune(c&0x3F), 3
+// decodeThreeBytes returns the character at i if it takes three bytes, as those of CJK text do, and
+// otherwise -1. Unlike a full decoder it is small enough to be inlined.
+func decodeThreeBytes(text []byte, i int) rune {
+	if i+3 < len(text) {
+		b := binary.LittleEndian.Uint32(text[i:])
+		if r := b&0x0F<<12 | b&0x3F00>>2 | b>>16&0x3F; b&0xC0C0F0 == 0x8080E0 && r>>11 != 0 && r>>11 != 0xD800>>11 {
+			return rune(r)
 		}
+	}
+	return -1
+}
+
+func decodeRune(text []byte, i int) (r rune, size int) {
+	if r = decodeThreeBytes(text, i); r >= 0 {
+		return r, 3
 	}
 	return utf8.DecodeRune(text[i:])
 }
@@ -86,7 +95,9 @@ func skip(text []byte, i int, set class) int {
 	for i < len(text) {
 		r, size := rune(text[i]), 1
 		if r >= utf8.RuneSelf {
-			r, size = decodeRune(text, i)
+			if r, size = decodeThreeBytes(text, i), 3; r < 0 {
+				r, size = utf8.DecodeRune(text[i:])
+			}
 		}
 		if classes[r]&set == 0 {
 			break

@@ -3,35 +3,30 @@ package tokenizer
 import (
 	"encoding/binary"
 	"math/bits"
-	"math/rand/v2"
-	"slices"
 	"sync/atomic"
 
 	"github.com/zeebo/xxh3"
 )
 
 const (
-	maxInlineBytes = 15  // longer words are known by their hash
-	maxCachedBytes = 256 // longer words are not cached
+	maxInlineBytes = 15 // longer words are known by their hash
 	inlineIDs      = 3
-	maxProbes      = 16
-	maxWordSlots   = 1 << 18
+	maxProbes      = 32
+	maxWordSlots   = 1 << 19
+	maxSeedWords   = maxWordSlots * 3 / 8
+
+	// The top byte of a key is the length of an inline word, or one of these.
+	hashedTag   = 0x20 << 56
+	claimedSlot = 0x40 << 56
+	unknownKey  = 0x80 << 56 // in no slot
+
+	// hashMultiplier is 2^64 divided by the golden ratio, which spreads consecutive keys.
+	hashMultiplier = 0x9E3779B97F4A7C15
 )
 
-// wordKind is part of a word's key, since a model may treat whole words specially.
-type wordKind uint64
-
-// The top byte of a key holds the length of an inline word, and these.
-const (
-	wholeWord    wordKind = 0
-	fragmentWord wordKind = 0x10 << 56
-	hashedKey             = 0x20 << 56
-	claimedSlot           = 0x40 << 56
-)
-
-// wordCache maps words to their ids, for all goroutines at once and without locks. Entries are only
-// ever added: a writer claims an empty slot, fills it, and publishes it by storing high. When the
-// cache is full the tokenizer starts an empty one.
+// wordCache maps words to the ids that merging gives, for all goroutines at once and without locks.
+// Entries are only ever added: a writer claims an empty slot, fills it, and publishes it by storing
+// high. When the cache is full the tokenizer starts a new one.
 type wordCache struct {
 	slots []wordSlot
 	spill []uint32 // the ids of words that have more than inlineIDs
@@ -39,6 +34,7 @@ type wordCache struct {
 
 	_             [64]byte // keeps writers off the line that readers need
 	used, spilled atomic.Int64
+	retired       atomic.Bool
 }
 
 // wordSlot fills half a cache line.
@@ -50,33 +46,54 @@ type wordSlot struct {
 
 type wordKey struct{ low, high uint64 }
 
-func newWordCache(slots int) *wordCache {
-	return &wordCache{slots: make([]wordSlot, slots), spill: make([]uint32, slots), seed: rand.Uint64()}
+type seedWord struct {
+	key wordKey
+	id  uint32
 }
 
-// keyMasks keeps the first n bytes of a key.
-var keyMasks = func() (masks [maxInlineBytes + 1]wordKey) {
-	for n := range masks {
-		masks[n] = wordKey{low: 1<<(8*n) - 1, high: 1<<(8*max(n-8, 0)) - 1}
+func newWordCache(seeds []seedWord, seed uint64) *wordCache {
+	size := min(tableSize(max(4*len(seeds), 1<<14)), maxWordSlots)
+	c := &wordCache{slots: make([]wordSlot, size), spill: make([]uint32, size), seed: seed}
+	// Low ids are the common words, and going first gets them the slot that is looked at first.
+	for _, word := range seeds {
+		i := c.probe(word.key).slot
+		for c.slot(i).high.Load() != 0 {
+			i++
+		}
+		slot := c.slot(i)
+		slot.low, slot.ids = word.key.low, [...]uint32{word.id, inlineIDs: 1}
+		slot.high.Store(word.key.high)
 	}
-	return masks
+	c.used.Store(int64(len(seeds)))
+	return c
+}
+
+func (c *wordCache) slot(i int) *wordSlot { return &c.slots[i&(len(c.slots)-1)] }
+
+// keyShape turns the 16 bytes at the start of a word into its key.
+type keyShape struct{ lowMask, highMask, tag, _ uint64 }
+
+// keyShapes has a shape for each inline length, and a last one for all longer words.
+var keyShapes = func() (shapes [maxInlineBytes + 2]keyShape) {
+	for n := range maxInlineBytes + 1 {
+		shapes[n] = keyShape{lowMask: 1<<(8*n) - 1, highMask: 1<<(8*max(n-8, 0)) - 1, tag: uint64(n) << 56}
+	}
+	shapes[maxInlineBytes+1].tag = unknownKey
+	return shapes
 }()
 
-// inlineKey returns the key of the word in the first n of 16 bytes.
-func inlineKey(b *[16]byte, n uint32, kind wordKind) wordKey {
-	mask := &keyMasks[n&maxInlineBytes]
+// inlineKey returns the key of a short word, and for a longer one a key that is never found.
+func inlineKey(word []byte) wordKey {
+	b, shape := (*[16]byte)(word[:16]), &keyShapes[min(len(word), maxInlineBytes+1)]
 	return wordKey{
-		low:  binary.LittleEndian.Uint64(b[:8]) & mask.low,
-		high: binary.LittleEndian.Uint64(b[8:])&mask.high | uint64(n)<<56 | uint64(kind),
+		low:  binary.LittleEndian.Uint64(b[:8]) & shape.lowMask,
+		high: binary.LittleEndian.Uint64(b[8:])&shape.highMask | shape.tag,
 	}
 }
 
-func (c *wordCache) key(word []byte, kind wordKind) wordKey {
-	if len(word) <= maxInlineBytes {
-		return inlineKey((*[16]byte)(word[:16]), uint32(len(word)), kind)
-	}
+func (c *wordCache) hashedKey(word []byte) wordKey {
 	hash := xxh3.Hash128Seed(word, c.seed)
-	return wordKey{low: hash.Lo, high: hash.Hi>>8 | hashedKey | uint64(kind)}
+	return wordKey{low: hash.Lo, high: hash.Hi>>8 | hashedTag}
 }
 
 func (k wordKey) hash(seed uint64) int {
@@ -85,18 +102,18 @@ func (k wordKey) hash(seed uint64) int {
 }
 
 // find returns the ids of a word, or nil.
-func (c *wordCache) find(key wordKey) []uint32 {
-	home := key.hash(c.seed)
-	for probe := range maxProbes {
-		slot := &c.slots[(home+probe)&(len(c.slots)-1)]
-		switch high := slot.high.Load(); {
-		case high == 0:
+func (c *wordCache) find(p probe) []uint32 {
+	key, home := p.key, p.slot
+	for i := range maxProbes {
+		switch slot := c.slot(home + i); slot.high.Load() {
+		case 0:
 			return nil
-		case high != key.high || slot.low != key.low:
-		case slot.ids[inlineIDs] <= inlineIDs:
-			return slot.ids[:slot.ids[inlineIDs]]
-		default:
-			return c.spill[slot.ids[0]:][:slot.ids[inlineIDs]]
+		case key.high:
+			if count := slot.ids[inlineIDs]; slot.low == key.low && count <= inlineIDs {
+				return slot.ids[:count]
+			} else if slot.low == key.low {
+				return c.spill[slot.ids[0]:][:count]
+			}
 		}
 	}
 	return nil
@@ -104,10 +121,10 @@ func (c *wordCache) find(key wordKey) []uint32 {
 
 // add stores the ids of a word. It returns false if the cache is full.
 func (c *wordCache) add(key wordKey, ids []uint32) bool {
-	if c.used.Add(1) > int64(len(c.slots)/2) {
+	if c.used.Add(1) > int64(len(c.slots)*5/8) {
 		return false
 	}
-	value := [inlineIDs + 1]uint32{inlineIDs: uint32(len(ids))}
+	value := [...]uint32{inlineIDs: uint32(len(ids))}
 	if len(ids) <= inlineIDs {
 		copy(value[:], ids)
 	} else {
@@ -118,10 +135,9 @@ func (c *wordCache) add(key wordKey, ids []uint32) bool {
 		value[0] = uint32(int(end) - len(ids))
 		copy(c.spill[value[0]:], ids)
 	}
-	home := key.hash(c.seed)
-	for probe := range maxProbes {
-		slot := &c.slots[(home+probe)&(len(c.slots)-1)]
-		if slot.high.Load() == 0 && slot.high.CompareAndSwap(0, claimedSlot) {
+	home := c.probe(key).slot
+	for i := range maxProbes {
+		if slot := c.slot(home + i); slot.high.Load() == 0 && slot.high.CompareAndSwap(0, claimedSlot) {
 			slot.low, slot.ids = key.low, value
 			slot.high.Store(key.high)
 			break
@@ -130,85 +146,53 @@ func (c *wordCache) add(key wordKey, ids []uint32) bool {
 	return true
 }
 
-// encodeWords emits the words of text that end at ends.
-func (e *encoder) encodeWords(text []byte, ends []uint32, kind wordKind) {
-	for i, start := 0, uint32(0); ; i++ {
-		e.out = slices.Grow(e.out, (len(ends)-i)*inlineIDs+1)
-		words, ids := e.cache.copyHits(e.out[len(e.out):cap(e.out)], text[:cap(text)], start, ends[i:], kind)
-		e.out = e.out[:len(e.out)+ids]
-		if i += words; i == len(ends) {
-			return
-		}
-		if i > 0 {
-			start = ends[i-1]
-		}
-		e.encodeWord(text[start:ends[i]], kind)
-		start = ends[i]
-	}
+// probe is a word on its way through the cache. Most text spends its time in two loops over a batch
+// of them, which the assembly has too: the first makes the processor fetch every slot, so that the
+// second finds them at hand.
+type probe struct {
+	key  wordKey
+	slot int // the first that the key could be in; it is even, so the next is in the same cache line
 }
 
-// copyHits is the loop that most text spends its time in. It copies the ids of words for as long as
-// they are short and in the first slot that they hash to, and returns how many words and ids those were.
-func (c *wordCache) copyHits(out []uint32, text []byte, start uint32, ends []uint32, kind wordKind) (words, ids int) {
-	slots, seed := c.slots, c.seed
-	for i, end := range ends {
-		if end-start > maxInlineBytes {
-			return i, ids
+func (c *wordCache) probe(key wordKey) probe {
+	return probe{key, key.hash(c.seed) & (len(c.slots) - 2)}
+}
+
+type probeBatch struct {
+	probes [maxBatch]probe
+	long   [maxBatch]uint16
+}
+
+// aimPortably fills in a probe for the word between each two bounds, and returns the indexes of the
+// words that are too long for an inline key.
+func (c *wordCache) aimPortably(b *probeBatch, text []byte, bounds []uint32) []uint16 {
+	long := b.long[:0]
+	for i, end := range bounds[1:] {
+		word := text[bounds[i]:end]
+		if b.probes[i] = c.probe(inlineKey(word)); len(word) > maxInlineBytes {
+			long = append(long, uint16(i))
 		}
-		key := inlineKey((*[16]byte)(text[start:]), end-start, kind)
-		slot := &slots[key.hash(seed)&(len(slots)-1)]
-		if slot.high.Load() != key.high || slot.low != key.low || slot.ids[inlineIDs] > inlineIDs {
+	}
+	return long
+}
+
+// copyHitsPortably copies the ids of words for as long as they are inline in one of their first two
+// slots, and returns how many words and ids those were. It may write one id more than inlineIDs a word.
+func (c *wordCache) copyHitsPortably(out []uint32, probes []probe) (words, ids int) {
+	for i := range probes {
+		key, slot := probes[i].key, &c.slots[probes[i].slot]
+		if !slot.holds(key) {
+			if slot = &c.slots[probes[i].slot+1]; !slot.holds(key) {
+				return i, ids
+			}
+		}
+		if slot.ids[inlineIDs] > inlineIDs {
 			return i, ids
 		}
 		*(*[inlineIDs + 1]uint32)(out[ids:]) = slot.ids
 		ids += int(slot.ids[inlineIDs])
-		start = end
 	}
-	return len(ends), ids
+	return len(probes), ids
 }
 
-// encodeWord emits one word of any length.
-func (e *encoder) encodeWord(word []byte, kind wordKind) {
-	if len(word) > maxCachedBytes || kind == wholeWord && len(word) > maxInlineBytes && !e.isPlainWord(word) {
-		e.encodeUncached(word, kind)
-		return
-	}
-	key := e.cache.key(word, kind)
-	if ids := e.cache.find(key); ids != nil {
-		e.out = append(e.out, ids...)
-		return
-	}
-	start, cache := len(e.out), e.cache
-	e.encodeUncached(word, kind)
-	if !cache.add(key, e.out[start:]) {
-		if e.words.Load() == cache {
-			e.words.CompareAndSwap(cache, newWordCache(len(cache.slots)))
-		}
-		e.cache = e.words.Load()
-	}
-}
-
-// isPlainWord guesses whether a long word will come again, as indentation and identifiers do. A
-// clause of CJK text, or a whole line where nothing splits lines, would only crowd the cache.
-func (e *encoder) isPlainWord(word []byte) bool {
-	return e.scanner != nil && word[len(word)/2] < 0x80 || len(word) <= 2*maxInlineBytes && word[len(word)/2] < 0x80
-}
-
-func (e *encoder) encodeUncached(word []byte, kind wordKind) {
-	m := e.model
-	if id := m.lookup(word); id != noID && (m.regular.has(id) || m.ignoreMerges && kind == wholeWord) {
-		e.out = append(e.out, id)
-		return
-	}
-	// Where a character is dropped for want of a token, others meet that junctions knows nothing of.
-	if kind == fragmentWord || len(word) <= maxInlineBytes || !m.hasBytes(word) {
-		e.out = e.merger.merge(m, e.out, word)
-		return
-	}
-	var buffer [64]uint32
-	for len(word) > 0 {
-		ends := m.junctions.split(buffer[:], word)
-		e.encodeWords(word, ends, fragmentWord)
-		word = word[ends[len(ends)-1]:]
-	}
-}
+func (s *wordSlot) holds(key wordKey) bool { return s.high.Load() == key.high && s.low == key.low }

@@ -1,0 +1,34 @@
+package tokenizer
+
+import "strings"
+
+// byteAlphabet gives each byte the printable character that stands for it in a byte-level
+// vocabulary, and alphabetBytes is its inverse, with -1 for other characters.
+var byteAlphabet, alphabetBytes = func() (alphabet [256]rune, inverse [0x144]int16) {
+	for i := range inverse {
+		inverse[i] = -1
+	}
+	spare := rune(0x100)
+	for b := range rune(256) {
+		alphabet[b] = b
+		if b <= ' ' || 0x7F <= b && b <= 0xA0 || b == 0xAD {
+			alphabet[b] = spare
+			spare++
+		}
+		inverse[alphabet[b]] = int16(b)
+	}
+	return alphabet, inverse
+}()
+
+// fromByteAlphabet returns the bytes that token stands for, or token itself and false.
+func fromByteAlphabet(token string) (string, bool) {
+	var text strings.Builder
+	text.Grow(len(token))
+	for _, r := range token {
+		if int(r) >= len(alphabetBytes) || alphabetBytes[r] < 0 {
+			return token, false
+		}
+		text.WriteByte(byte(alphabetBytes[r]))
+	}
+	return text.String(), true
+}

@@ -1,0 +1,122 @@
+package tokenizer
+
+import (
+	"cmp"
+	"math"
+	"math/rand/v2"
+	"slices"
+)
+
+const (
+	idBits   = 21
+	rankBits = 64 - 2*idBits
+	noID     = math.MaxUint32
+	noRank   = 1<<rankBits - 1
+
+	emptyPair      = math.MaxUint64
+	pairsPerBucket = 3
+)
+
+// pairTable gives the rank of merging two tokens. Lookups are bound by memory, so it is a perfect
+// hash table, nearly full, behind a small filter: most pairs that do not merge never reach the
+// slots, and no lookup has a branch to mispredict.
+type pairTable struct {
+	buckets    []pairBucket
+	slots      []uint64 // left id, right id and rank
+	multiplier uint64
+}
+
+type pairBucket struct {
+	filter uint16 // two bits for each of its pairs
+	pilot  uint16 // chosen so that its pairs get slots of their own
+}
+
+func pairKey(left, right uint32) uint64 { return uint64(left)<<idBits | uint64(right) }
+
+// newPairTable ranks the keys in their order. Of equal keys the last counts.
+func newPairTable(keys []uint64) pairTable {
+	for {
+		p := pairTable{
+			buckets:    make([]pairBucket, len(keys)/pairsPerBucket+1),
+			slots:      slices.Repeat([]uint64{emptyPair}, len(keys)*5/4+8),
+			multiplier: rand.Uint64() | 1,
+		}
+		if p.fill(keys) {
+			return p
+		}
+	}
+}
+
+func (p *pairTable) hash(key uint64) uint64 {
+	key *= p.multiplier
+	return (key ^ key>>32) * hashMultiplier
+}
+
+func (p *pairTable) bucket(hash uint64) uint64 { return hash >> 32 * uint64(len(p.buckets)) >> 32 }
+
+func (p *pairTable) slot(hash uint64, pilot uint16) uint64 {
+	return (hash ^ uint64(pilot)) * hashMultiplier * (2*uint64(pilot) + 1) >> 32 * uint64(len(p.slots)) >> 32
+}
+
+func filterBits(hash uint64) uint16 { return 1<<(hash>>24&15) | 1<<(hash>>28&15) }
+
+// fill places the fullest buckets first, while there is most room. It fails if one finds none.
+func (p *pairTable) fill(keys []uint64) bool {
+	members := make([][]uint64, len(p.buckets))
+	for rank, key := range keys {
+		bucket := &members[p.bucket(p.hash(key))]
+		*bucket = slices.DeleteFunc(*bucket, func(entry uint64) bool { return entry>>rankBits == key })
+		*bucket = append(slices.Grow(*bucket, pairsPerBucket), key<<rankBits|uint64(rank))
+	}
+	slices.SortFunc(members, func(a, b []uint64) int { return cmp.Compare(len(b), len(a)) })
+	for _, entries := range members {
+		if len(entries) == 0 {
+			break
+		}
+		bucket := &p.buckets[p.bucket(p.hash(entries[0]>>rankBits))]
+		for !p.place(bucket, entries) {
+			if bucket.pilot++; bucket.pilot == 0 {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// place stores all of a bucket's entries under its pilot, or none.
+func (p *pairTable) place(bucket *pairBucket, entries []uint64) bool {
+	for i, entry := range entries {
+		hash := p.hash(entry >> rankBits)
+		slot := &p.slots[p.slot(hash, bucket.pilot)]
+		if *slot != emptyPair {
+			for _, placed := range entries[:i] {
+				p.slots[p.slot(p.hash(placed>>rankBits), bucket.pilot)] = emptyPair
+			}
+			return false
+		}
+		*slot = entry
+		bucket.filter |= filterBits(hash)
+	}
+	return true
+}
+
+// locate returns the only slot that could hold a key, and 1 if it may or 0 if it does not.
+func (p *pairTable) locate(key uint64) (slot, possible uint32) {
+	hash := p.hash(key)
+	bucket := p.buckets[p.bucket(hash)]
+	return uint32(p.slot(hash, bucket.pilot)), (uint32(filterBits(hash)&^bucket.filter) - 1) >> 31
+}
+
+// rankAt returns the rank in a slot if it is that of key, or else noRank.
+func (p *pairTable) rankAt(slot uint32, key uint64) uint32 {
+	return uint32(min(p.slots[slot]^key<<rankBits, noRank))
+}
+
+// rank returns the priority of merging two tokens, lowest first, or noRank.
+func (p *pairTable) rank(left, right uint32) uint32 {
+	key := pairKey(left, right)
+	if slot, possible := p.locate(key); possible != 0 {
+		return p.rankAt(slot, key)
+	}
+	return noRank
+}

@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"slices"
 	"strconv"
@@ -55,6 +56,24 @@ func (t *Trace) Rate() float64 {
 		return 0
 	}
 	return float64(len(t.Requests)-1) / span.Seconds()
+}
+
+// pace returns the rate of a run that asks for rate, and the factor on the trace's times that gives it.
+func (t *Trace) pace(rate float64) (actual, stretch float64) {
+	own := t.Rate()
+	if rate == 0 || own == 0 {
+		return own, 1
+	}
+	return rate, own / rate
+}
+
+func (t *Trace) adapters() []string {
+	names := map[string]bool{}
+	for i := range t.Requests {
+		names[t.Requests[i].Adapter] = true
+	}
+	delete(names, "")
+	return slices.Sorted(maps.Keys(names))
 }
 
 // SpreadTicks undoes a coarse clock: requests that share a timestamp are spread evenly

@@ -26,9 +26,13 @@ type Candidate struct {
 	Slot         *Slot
 	CachedTokens int
 	Prefill      float64 // PrefillWork, summed over a batch
-	// ActiveTokens is the distinct prompt tokens in flight on the slot once the request joins them.
+	// SlowTierTokens is what CachedTokens loses in worth by lying in host memory or on disk.
+	SlowTierTokens float64
+	// ActiveTokens is the request's own tokens and the distinct keyed blocks in flight on the slot, shared ones counted once.
 	ActiveTokens int
-	NeedsFetch   bool // the worker has yet to load the request's adapter
+	// UnkeyedTokens is the part of the request that has no keys, and so is shared with no other.
+	UnkeyedTokens int
+	NeedsFetch    bool // the worker has yet to load the request's adapter
 
 	Cost Cost // set by Score
 	tie  uint64
@@ -130,8 +134,8 @@ func (s *Scheduler) overlapCost(demand *Demand, c *Candidate) Cost {
 	slot := c.Slot
 	return Cost{
 		Queue:   s.config.OverlapWeight * float64(slot.own.PrefillTokens+slot.peers.PrefillTokens),
-		Prefill: s.config.OverlapWeight * float64(demand.PromptTokens-c.CachedTokens),
-		Decode:  float64(c.ActiveTokens + slot.peers.Context),
+		Prefill: s.config.OverlapWeight * (float64(demand.PromptTokens-c.CachedTokens) + c.SlowTierTokens),
+		Decode:  float64(c.ActiveTokens + slot.unkeyedTokens + slot.peers.Context),
 	}
 }
 

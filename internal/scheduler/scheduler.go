@@ -104,6 +104,7 @@ type Reservation struct {
 	prefillEnd  PrefillEnd
 	estimatedAt time.Time
 	adapter     string
+	unkeyed     int // tokens
 }
 
 // Book puts a request's load on the candidate's slot.
@@ -111,6 +112,7 @@ func (s *Scheduler) Book(now time.Time, demand *Demand, chosen *Candidate) *Rese
 	slot := chosen.Slot
 	r := &Reservation{
 		slot: slot, position: len(slot.reservations), prefillEnd: demand.PrefillEnd, adapter: demand.Adapter,
+		unkeyed: chosen.UnkeyedTokens,
 		load: Load{
 			Requests:      1,
 			Sequences:     demand.Prompts * demand.Choices,

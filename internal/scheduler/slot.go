@@ -25,11 +25,12 @@ func (l *Load) Add(other Load) {
 
 // A Slot is one data-parallel rank of one worker.
 type Slot struct {
-	hash         uint64
-	reservations []*Reservation
-	own          Load      // always recomputed from reservations, so it cannot drift
-	since        time.Time // the latest first token, or when the prefill work last left zero
-	lastBooking  uint64
+	hash          uint64
+	reservations  []*Reservation
+	own           Load      // always recomputed from reservations, so it cannot drift
+	since         time.Time // the latest first token, or when the prefill work last left zero
+	lastBooking   uint64
+	unkeyedTokens int // of the reservations
 
 	peers Load
 	// foreign counts requests that the engine reports and no replica booked.
@@ -86,9 +87,10 @@ func (s *Slot) AdaptersInUse(dst []string) []string {
 }
 
 func (s *Slot) derive() {
-	s.own = Load{}
+	s.own, s.unkeyedTokens = Load{}, 0
 	for _, r := range s.reservations {
 		s.own.Add(r.load)
+		s.unkeyedTokens += r.unkeyed
 	}
 	s.notePeak()
 }

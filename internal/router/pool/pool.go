@@ -22,6 +22,12 @@ const TickInterval = 50 * time.Millisecond
 // PredictionLife is how long a finished prompt is taken to stay cached where no event will tell.
 const PredictionLife = 10 * time.Minute
 
+// The queue's bounds, unless the operator sets others.
+const (
+	DefaultQueueLength = 4096
+	DefaultQueueWait   = time.Minute
+)
+
 // Config tunes a Pool.
 type Config struct {
 	Scheduler   scheduler.Config

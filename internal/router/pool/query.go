@@ -83,6 +83,7 @@ func (v view) choose(now time.Time, request *Request, s *scratch) error {
 	for i, rank := range s.ranks {
 		c := &s.candidates[i]
 		c.Prefill += unscoredWork
+		c.UnkeyedTokens += unscoredTokens
 		c.ActiveTokens += unscoredTokens + v.predictions.BlocksInFlight(rank.column)*rank.Worker.Status.BlockSize
 	}
 	s.best = v.scorer.Score(now, &s.demand, s.candidates)
@@ -123,7 +124,9 @@ func (v view) price(request *Request, prompt *Prompt, s *scratch) {
 		}
 		c.CachedTokens += cached
 		c.Prefill += scheduler.PrefillWork(prompt.Length, credit)
+		c.SlowTierTokens += float64(cached) - credit
 		c.ActiveTokens += prompt.Length - int(flying)*size
+		c.UnkeyedTokens += prompt.Length - len(request.keys(prompt, size))*size
 		if int(held)*size > deepestBlocks*deepestSize {
 			deepestBlocks, deepestSize = int(held), size
 		}

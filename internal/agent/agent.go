@@ -20,16 +20,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/engine"
-	"github.com/kvrouter/kvrouter/internal/engine/dialects"
 	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/internal/worker"
-)
-
-const (
-	// askTimeout bounds one look at the engine.
-	askTimeout = 10 * time.Second
-	// remindEvery is how often a wait for the engine is logged again.
-	remindEvery = time.Minute
 )
 
 // Uplink carries an agent's messages to routers. Its calls never block, may lose
@@ -81,7 +73,7 @@ type Agent struct {
 // New returns an agent that does nothing until Run.
 func New(config Config) *Agent {
 	config.Advertise = cmp.Or(config.Advertise, config.Spec.URL)
-	config.Heartbeat = cmp.Or(config.Heartbeat, time.Second)
+	config.Heartbeat = cmp.Or(max(0, config.Heartbeat), time.Second)
 	id := config.Spec.ID(config.Advertise)
 	return &Agent{
 		config: config, id: id, instance: rand.Text(),
@@ -108,41 +100,6 @@ func (a *Agent) Run(ctx context.Context) error {
 		found, ok = newSession(a, found, restarted).run(ctx)
 	}
 	return nil
-}
-
-// description is an engine as it was found.
-type description struct {
-	dialect engine.Dialect
-	facts   engine.Facts
-}
-
-func (a *Agent) awaitEngine(ctx context.Context) (description, bool) {
-	var logged time.Time
-	for {
-		found, err := a.describe(ctx)
-		if err == nil {
-			return found, true
-		}
-		if ctx.Err() == nil && time.Since(logged) >= remindEvery {
-			a.log.Warn("waiting for the engine", zap.String("url", a.client.URL), zap.Error(err))
-			logged = time.Now()
-		}
-		if !sleep(ctx, a.config.Heartbeat/4) {
-			return description{}, false
-		}
-	}
-}
-
-func (a *Agent) describe(ctx context.Context) (found description, err error) {
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
-	defer cancel()
-	if name := a.config.Spec.Engine; name != "" {
-		found.dialect = dialects.Named(name)
-	} else if found.dialect, err = dialects.Detect(ctx, a.client); err != nil {
-		return found, err
-	}
-	found.facts, err = found.dialect.Describe(ctx, a.client)
-	return found, err
 }
 
 // Status returns the worker's state, or false until the first has been published.
@@ -203,8 +160,9 @@ func (a *Agent) Notify() { signal(a.notified) }
 // publish sends a status, and logs what is new in it. The mutex is held.
 func (a *Agent) publish(status worker.Status) {
 	for _, problem := range status.Problems {
-		if !hasProblem(a.published.Problems, problem.Kind) {
-			a.log.Info("the agent found a problem", zap.String("problem", string(problem.Kind)), zap.String("cause", problem.Cause))
+		if !a.config.InRouter && !hasProblem(a.published.Problems, problem.Kind) { // a router logs them itself
+			a.log.Warn("the worker has a problem",
+				zap.String("problem", string(problem.Kind)), zap.String("cause", problem.Cause), zap.String("fix", problem.Fix))
 		}
 	}
 	a.published = status

@@ -15,6 +15,9 @@ import (
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
+// checkpointBeats is the pause between checkpoints, in heartbeats.
+const checkpointBeats = 5
+
 // version changes whenever a rank's checkpoint would.
 type version struct {
 	epoch  uint64
@@ -31,6 +34,7 @@ func (s *session) restoreCheckpoints() {
 	if s.config.StateDir == "" {
 		return
 	}
+	removeAbandoned(filepath.Dir(s.ranks[0].checkpointPath()))
 	for _, r := range s.ranks {
 		data, err := os.ReadFile(r.checkpointPath())
 		if errors.Is(err, fs.ErrNotExist) {
@@ -81,6 +85,16 @@ func (r *rank) saveCheckpoint() error {
 	}
 	r.saved = current
 	return nil
+}
+
+// removeAbandoned deletes what agents left when they were killed in the middle of a write.
+func removeAbandoned(folder string) {
+	entries, _ := os.ReadDir(folder)
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && filepath.Ext(entry.Name()) == ".tmp" && time.Since(info.ModTime()) > time.Minute {
+			_ = os.Remove(filepath.Join(folder, entry.Name()))
+		}
+	}
 }
 
 // replaceFile leaves either the old contents or the new. Twin agents may share a folder.

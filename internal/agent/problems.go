@@ -9,8 +9,12 @@ import (
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
-// graceBeats is how long a fault that often passes by itself must last to be a problem.
-const graceBeats = 2
+const (
+	// graceBeats is how long, in heartbeats, a fault that often passes by itself must last to be a problem.
+	graceBeats = 2
+	// lingerBeats is how long a fault that is over at once stays in sight.
+	lingerBeats = 10
+)
 
 // problems derives each kind of problem from the present state, so each clears when its cause does.
 func (s *session) problems(now time.Time, info worker.Info) []worker.Problem {

@@ -37,7 +37,10 @@ type rank struct {
 }
 
 // moment identifies a rank's subscription and engine process.
-type moment struct{ connection, restarts int }
+type moment struct {
+	connection, restarts int
+	heard                bool // a batch has come
+}
 
 func newRank(s *session, number int, stream engine.Stream) *rank {
 	r := &rank{
@@ -84,7 +87,8 @@ func (r *rank) source() string {
 func (r *rank) interrupted() bool { return r.attempted && r.hangUp == nil }
 
 func (r *rank) moment() moment {
-	m := moment{restarts: r.feed.State().Restarts}
+	state := r.feed.State()
+	m := moment{restarts: state.Restarts, heard: state.Next > 0}
 	if r.hangUp != nil {
 		m.connection = r.connection
 	}
@@ -133,8 +137,8 @@ func (r *rank) observed(now time.Time, before moment, vitals engine.RankVitals, 
 	s := r.session
 	if replaced || r.source() == "" && r.silence.countersFell(vitals) {
 		s.restarted, s.servedSalt, s.servedAdapter, r.silence = true, time.Time{}, time.Time{}, silence{}
-		if r.moment().restarts == r.lastLook.restarts {
-			// The feed has not noticed, so its socket may lead to a machine that is gone.
+		// A feed that has begun anew has found out for itself. Otherwise its socket may lead to a machine that is gone.
+		if r.hangUp == nil || r.moment() == r.lastLook {
 			r.feed.Restarted(now)
 			if r.hangUp != nil {
 				r.hangUp()

@@ -1,9 +1,7 @@
 package agent
 
 import (
-	"cmp"
 	"context"
-	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -15,15 +13,14 @@ import (
 )
 
 const (
-	defaultBlockSize = 16
-	tickEvery        = 50 * time.Millisecond
+	tickEvery = 50 * time.Millisecond
 	// settleWait is how long the first status waits for the feeds to find their mode.
 	settleWait = time.Second
-	// Checkpoints, and how long a passing fault stays in sight, in heartbeats.
-	checkpointBeats, lingerBeats = 5, 10
+	// describeBeats is how often, in heartbeats, an engine is described again without a reason.
+	describeBeats = 30
 )
 
-// session follows an engine for as long as it describes itself the same way.
+// session follows an engine for as long as its model, ranks and event sockets stay the same.
 // The agent's mutex guards the fields that change.
 type session struct {
 	*Agent
@@ -45,13 +42,11 @@ type session struct {
 
 func newSession(a *Agent, found description, restarted bool) *session {
 	s := &session{Agent: a, description: found, began: time.Now(), recheck: make(chan struct{}, 1), restarted: restarted}
-	s.info = s.describeWorker()
-	for number, stream := range s.streams() {
+	s.info = a.describeWorker(found)
+	for number, stream := range a.streams(found.facts) {
 		s.ranks = append(s.ranks, newRank(s, number, stream))
 	}
-	if !restarted {
-		s.restoreCheckpoints()
-	}
+	s.restoreCheckpoints()
 	a.log.Info("following the engine", zap.String("engine", s.info.Engine), zap.String("model", s.info.Model),
 		zap.Int("ranks", len(s.ranks)), zap.String("events", s.ranks[0].source()))
 	a.mu.Lock()
@@ -61,47 +56,6 @@ func newSession(a *Agent, found description, restarted bool) *session {
 	}
 	a.session = s
 	return s
-}
-
-func (s *session) describeWorker() worker.Info {
-	facts := &s.facts
-	_, hosts := s.dialect.(engine.AdapterHost)
-	info := worker.Info{
-		ID: s.id, URL: s.config.Advertise, Engine: s.dialect.Name(), Model: cmp.Or(s.config.Model, facts.Models[0]),
-		Tokenizer: facts.Tokenizer, MaxContext: facts.MaxContext,
-		BlockSize: cmp.Or(facts.BlockSize, s.config.Spec.BlockSize, defaultBlockSize), CacheBlocks: facts.CacheBlocks,
-		AdapterSlots: facts.AdapterSlots, LoadsAdapters: hosts && s.config.Adapters != nil && !facts.FixedAdapters,
-		HidesSalt: facts.HidesSalt, HidesAdapter: facts.HidesAdapter,
-	}
-	names := facts.Models
-	if facts.Unrelated {
-		if names = names[:1]; slices.Contains(facts.Models, info.Model) {
-			names = nil
-		}
-	}
-	for _, name := range names {
-		if name != info.Model {
-			info.Aliases = append(info.Aliases, name)
-		}
-	}
-	return info
-}
-
-// streams has an entry for each rank. What the user wrote wins over what the engine says.
-func (s *session) streams() []engine.Stream {
-	streams := make([]engine.Stream, min(max(1, s.facts.Ranks), engine.MaxRanks))
-	if s.facts.NoReuse {
-		return streams
-	}
-	copy(streams, s.facts.Streams)
-	given := engine.Stream{Events: s.config.Spec.Events, Replay: s.config.Spec.Replay}.From(s.client.URL)
-	for number := range streams {
-		stream := given.ForRank(number)
-		streams[number] = engine.Stream{
-			Events: cmp.Or(stream.Events, streams[number].Events), Replay: cmp.Or(stream.Replay, streams[number].Replay),
-		}
-	}
-	return streams
 }
 
 func (s *session) polled() bool {
@@ -177,14 +131,15 @@ func (a *Agent) locked(do func(now time.Time)) {
 func (s *session) watch(ctx context.Context) (description, bool) {
 	beats := time.NewTicker(s.config.Heartbeat)
 	defer beats.Stop()
-	for doubted, failing := false, false; ; {
+	due := time.Now().Add(describeBeats * s.config.Heartbeat)
+	for failing := false; ; {
 		suspect, err := s.look(ctx)
-		if doubted = doubted || suspect || err != nil; doubted && err == nil {
+		if err == nil && (suspect || failing || time.Now().After(due)) {
 			var found description
-			if found, err = s.describe(ctx); err == nil && !reflect.DeepEqual(found, s.description) {
+			if found, err = s.describe(ctx); err == nil && !s.adopt(found) {
 				return found, true
 			}
-			doubted = err != nil
+			due = time.Now().Add(describeBeats * s.config.Heartbeat)
 		}
 		if err != nil && !failing && ctx.Err() == nil {
 			s.log.Warn("the engine does not answer", zap.Error(err))
@@ -197,6 +152,20 @@ func (s *session) watch(ctx context.Context) (description, bool) {
 		case <-s.recheck:
 		}
 	}
+}
+
+// adopt takes in a new description, unless the mirrors or their sockets would not fit it.
+func (s *session) adopt(found description) bool {
+	info, old := s.describeWorker(found), &s.facts
+	if info.Engine != s.info.Engine || info.Model != s.info.Model || found.facts.BlockSize != old.BlockSize ||
+		found.facts.NoReuse != old.NoReuse || !slices.Equal(s.streams(found.facts), s.streams(*old)) {
+		return false
+	}
+	s.locked(func(now time.Time) {
+		s.facts, s.info = found.facts, info
+		s.publishIfChanged(now)
+	})
+	return true
 }
 
 func (s *session) observe(ctx context.Context) (engine.Vitals, error) {
@@ -220,7 +189,7 @@ func (s *session) look(ctx context.Context) (suspect bool, err error) {
 				r.requests = 0
 			}
 		})
-		return true, err
+		return false, err
 	}
 	var info worker.Info
 	var restarted bool
@@ -233,7 +202,7 @@ func (s *session) look(ctx context.Context) (suspect bool, err error) {
 				own = vitals.Ranks[i]
 			}
 			r.observed(now, before[i], own, replaced)
-			suspect = suspect || r.interrupted()
+			suspect = suspect || r.interrupted() || r.source() == "" && s.facts.NoEvents != ""
 		}
 		suspect = suspect || s.restarted || len(vitals.Ranks) > len(s.ranks) || !slices.Equal(vitals.Models, s.facts.Models)
 		restarted, s.restarted = s.restarted, false

@@ -17,12 +17,33 @@ func (s Stream) ForRank(rank int) Stream {
 
 // From returns the stream as it is dialled by someone who reaches the engine at
 // engineURL: a wildcard host, which the engine binds, becomes the URL's host.
-func (s Stream) From(engineURL string) Stream {
+func (s Stream) From(engineURL string) Stream { return s.atEngine(engineURL, isWildcard) }
+
+// AdvertisedBy is From for a stream that the engine itself has named. A remote
+// engine's loopback is not ours, where another engine may be publishing.
+func (s Stream) AdvertisedBy(engineURL string) Stream {
+	return s.atEngine(engineURL, func(host, engineHost string) bool {
+		return isWildcard(host, engineHost) || isLoopback(host) && !isLoopback(engineHost)
+	})
+}
+
+func isWildcard(host, _ string) bool {
+	return host == "*" || host == "" || net.ParseIP(host).IsUnspecified()
+}
+
+func isLoopback(host string) bool { return host == "localhost" || net.ParseIP(host).IsLoopback() }
+
+func (s Stream) atEngine(engineURL string, replace func(host, engineHost string) bool) Stream {
 	parsed, err := url.Parse(engineURL)
 	if err != nil {
 		return s
 	}
-	return Stream{Events: fillHost(s.Events, parsed.Hostname()), Replay: fillHost(s.Replay, parsed.Hostname())}
+	for _, endpoint := range []*string{&s.Events, &s.Replay} {
+		if host, port, ok := splitTCP(*endpoint); ok && replace(host, parsed.Hostname()) {
+			*endpoint = joinTCP(parsed.Hostname(), port)
+		}
+	}
+	return s
 }
 
 func splitTCP(endpoint string) (host string, port int, ok bool) {
@@ -45,13 +66,6 @@ func addToPort(endpoint string, n int) string {
 	}
 	if n > 0 {
 		return "" // only TCP endpoints serve several ranks
-	}
-	return endpoint
-}
-
-func fillHost(endpoint, engineHost string) string {
-	if host, port, ok := splitTCP(endpoint); ok && (host == "*" || host == "" || net.ParseIP(host).IsUnspecified()) {
-		return joinTCP(engineHost, port)
 	}
 	return endpoint
 }

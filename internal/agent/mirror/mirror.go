@@ -108,6 +108,7 @@ func (m *Mirror) Apply(event *engine.Event) Outcome {
 	case event.Group != m.group:
 		return Skipped
 	}
+	m.handles.preload(event.Hashes)
 	for _, hash := range event.Hashes {
 		s := m.handles.find(hash)
 		if s == nil {
@@ -236,6 +237,7 @@ func (m *Mirror) storeKnown(event *engine.Event) Outcome {
 
 // storeChain keys the event's blocks, which follow parent.
 func (m *Mirror) storeChain(event *engine.Event, parent nodeID) Outcome {
+	m.handles.preload(event.Hashes)
 	m.keys = m.keys[:0]
 	if text := event.Tokens[:(len(event.Hashes)-event.Media)*m.blockSize]; parent == root {
 		m.keys = m.seedOf(event).AppendChildren(m.keys, text, m.blockSize)

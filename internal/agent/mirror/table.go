@@ -8,6 +8,8 @@ type table struct {
 	slots []slot
 	used  int
 	shift uint8
+
+	preloaded nodeID // keeps the compiler from dropping preload's reads
 }
 
 type slot struct {
@@ -31,6 +33,18 @@ func (t *table) probe(hash uint64) int {
 		i = (i + 1) & mask
 	}
 	return i
+}
+
+// preload reads the slots of hashes, so that their cache misses overlap and do not queue.
+func (t *table) preload(hashes []uint64) {
+	if t.used == 0 {
+		return
+	}
+	var sum nodeID
+	for _, hash := range hashes {
+		sum += t.slots[t.home(hash)].node
+	}
+	t.preloaded = sum
 }
 
 // find returns nil if hash is absent. The pointer lasts until the table next changes.

@@ -6,6 +6,8 @@
 package packed
 
 import (
+	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
 
@@ -51,16 +53,38 @@ func (d *Decoder) Decode(payload []byte, batch *engine.Batch) error {
 	for n := r.list(); n > 0 && r.err == nil; n-- {
 		d.event = engine.Event{}
 		parser := parser{reader: r, batch: batch, event: &d.event, firstMedia: -1}
-		keep := parser.parse()
+		start, keep := r.data, parser.parse()
 		switch r = parser.reader; {
 		case r.err != nil:
 		case !keep || d.Adjust != nil && !d.Adjust(&d.event, parser.details, batch):
 			batch.Skipped++
 		default:
+			if d.event.Kind == engine.Removed && len(d.event.Hashes) == 1 {
+				n -= d.joinRemovals(&r, start[:len(start)-len(r.data)], len(start)-parser.afterHashes, n-1, batch)
+			}
 			batch.Events = append(batch.Events, d.event)
 		}
 	}
 	return r.err
+}
+
+// joinRemovals adds to the current removal those that follow it and differ only in
+// their hash, and returns how many. An engine evicts block by block, and spells each out in full.
+func (d *Decoder) joinRemovals(r *reader, model []byte, hashEnd, limit int, batch *engine.Batch) (joined int) {
+	hashStart := hashEnd - 8
+	if hashStart < 2 || model[hashStart-2] != oneItemList || model[hashStart-1] != uint64Code && model[hashStart-1] != int64Code ||
+		binary.BigEndian.Uint64(model[hashStart:]) != d.event.Hashes[0] {
+		return 0
+	}
+	for ; joined < limit && len(r.data) >= len(model); joined++ {
+		next := r.data[:len(model)]
+		if !bytes.Equal(next[:hashStart], model[:hashStart]) || !bytes.Equal(next[hashEnd:], model[hashEnd:]) {
+			break
+		}
+		batch.Hashes, r.data = append(batch.Hashes, binary.BigEndian.Uint64(next[hashStart:])), r.data[len(model):]
+	}
+	d.event.Hashes = batch.Hashes[len(batch.Hashes)-joined-1:]
+	return joined
 }
 
 // parser reads one event.
@@ -70,10 +94,11 @@ type parser struct {
 	event   *engine.Event
 	details Details
 
-	hasHashes  bool
-	elsewhere  bool   // the blocks are not this worker's to use
-	firstMedia int    // a position among the tokens, or -1
-	extraKeys  []byte // read last, because their meaning depends on other fields
+	hasHashes   bool
+	afterHashes int    // how many bytes of the payload follow them
+	elsewhere   bool   // the blocks are not this worker's to use
+	firstMedia  int    // a position among the tokens, or -1
+	extraKeys   []byte // read last, because their meaning depends on other fields
 }
 
 // parse reports whether the event is one to keep.
@@ -144,6 +169,7 @@ func (p *parser) field(name string) {
 		start := len(batch.Hashes)
 		batch.Hashes = p.appendHashes(batch.Hashes)
 		event.Hashes, p.hasHashes = batch.Hashes[start:], true
+		p.afterHashes = len(p.data)
 	case "parent_block_hash":
 		if event.HasParent = !p.null(); event.HasParent {
 			event.Parent = p.hash()

@@ -10,6 +10,14 @@ import (
 	"github.com/tinylib/msgp/msgp"
 )
 
+// The first bytes of some msgpack values.
+const (
+	oneItemList           = 0x91
+	nilCode               = 0xc0
+	bin8Code, bin32Code   = 0xc4, 0xc6
+	uint64Code, int64Code = 0xcf, 0xd3
+)
+
 // reader consumes msgpack. After its first fault it yields zero values, so
 // callers check once, at the end.
 type reader struct {
@@ -45,7 +53,7 @@ func (r *reader) next() msgp.Type { return msgp.NextType(r.data) }
 
 // null consumes a nil if one is next.
 func (r *reader) null() bool {
-	if len(r.data) > 0 && r.data[0] == 0xc0 {
+	if len(r.data) > 0 && r.data[0] == nilCode {
 		r.data = r.data[1:]
 		return true
 	}
@@ -103,7 +111,7 @@ func (r *reader) text() []byte {
 
 // integer reads an integer of any width and sign, and keeps its 64 bits.
 func (r *reader) integer() uint64 {
-	if len(r.data) >= 9 && r.data[0] == 0xcf {
+	if len(r.data) >= 9 && r.data[0] == uint64Code {
 		n := binary.BigEndian.Uint64(r.data[1:])
 		r.data = r.data[9:]
 		return n
@@ -138,7 +146,7 @@ func (r *reader) seconds() float64 {
 
 // hash reads an integer, or a digest, whose last 8 bytes are what the integer would be.
 func (r *reader) hash() uint64 {
-	if len(r.data) == 0 || r.data[0] < 0xc4 || r.data[0] > 0xc6 {
+	if len(r.data) == 0 || r.data[0] < bin8Code || r.data[0] > bin32Code {
 		return r.integer()
 	}
 	digest, rest, err := msgp.ReadBytesZC(r.data)
@@ -183,13 +191,12 @@ func (r *reader) plainTokens(out []uint32) int {
 			r.data = data[at:]
 			return i
 		}
-		word := binary.BigEndian.Uint64(data[at:])
-		form := &tokenForms[word>>56]
+		form := &tokenForms[data[at]]
 		if form.size == 0 {
 			r.data = data[at:]
 			return i
 		}
-		out[i] = uint32(word>>(form.shift&63)) & form.mask
+		out[i] = uint32(binary.BigEndian.Uint64(data[at:at+8])>>(form.shift&63)) & form.mask
 		at += int(form.size)
 	}
 	r.data = data[at:]

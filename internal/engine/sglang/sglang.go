@@ -6,8 +6,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"net"
-	"strconv"
 
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/engine/packed"
@@ -68,7 +66,7 @@ func (Dialect) Describe(ctx context.Context, client *engine.Client) (engine.Fact
 	_, _ = fmt.Sscanf(info.Version, "%d.", &major)
 	facts.HidesSalt, facts.HidesAdapter = major < 1, major < 1
 
-	first := info.stream().From(client.URL)
+	first := info.stream().AdvertisedBy(client.URL)
 	if first.Events == "" {
 		facts.NoEvents = "SGLang was started without KV events"
 		return facts, nil
@@ -88,7 +86,7 @@ func (info *serverInfo) stream() (stream engine.Stream) {
 		stream = engine.Stream{Events: cmp.Or(flag.Endpoint, "tcp://*:5557"), Replay: flag.Replay}
 	}
 	// These are to be dialled at the worker's own host, whatever the engine bound.
-	onWorker := func(port int) string { return "tcp://" + net.JoinHostPort("*", strconv.Itoa(port)) }
+	onWorker := func(port int) string { return fmt.Sprint("tcp://*:", port) }
 	if info.Events.Port > 0 {
 		stream.Events = onWorker(info.Events.Port)
 	}

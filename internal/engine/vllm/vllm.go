@@ -68,7 +68,7 @@ func findStreams(ctx context.Context, client *engine.Client, facts *engine.Facts
 	}
 	for _, rank := range slices.Sorted(maps.Keys(sources)) {
 		if source := sources[rank]; source.Enabled && source.Publisher != "null" && source.Endpoint != "" {
-			facts.Streams = append(facts.Streams, engine.Stream{Events: source.Endpoint, Replay: source.Replay}.From(client.URL))
+			facts.Streams = append(facts.Streams, engine.Stream{Events: source.Endpoint, Replay: source.Replay}.AdvertisedBy(client.URL))
 		}
 	}
 	if facts.Ranks = max(facts.Ranks, len(facts.Streams)); facts.Streams == nil {

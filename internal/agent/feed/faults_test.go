@@ -1,0 +1,139 @@
+package feed
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/engine"
+)
+
+// storm drives a feed through a link that loses, repeats and reorders, with replays that are slow or break off.
+type storm struct {
+	*rig
+	random   *rand.Rand
+	cache    [6]int // how many blocks of each prompt the engine holds
+	buffer   int
+	inFlight []engine.Message
+
+	replaying bool
+	replies   []engine.Message
+}
+
+const longest = 80
+
+func (s *storm) work() {
+	prompt, length := s.random.IntN(len(s.cache)), s.random.IntN(longest)
+	event := removed(prompt, length, s.cache[prompt])
+	if length > s.cache[prompt] {
+		event = stored(prompt, s.cache[prompt], length)
+	}
+	if s.cache[prompt] = length; s.random.IntN(60) == 0 {
+		event, s.cache = []any{"AllBlocksCleared"}, [6]int{}
+	}
+	s.inFlight = append(s.inFlight, s.emit(event))
+	s.oldest = max(0, len(s.log)-s.buffer)
+}
+
+func (s *storm) carry() {
+	if len(s.inFlight) == 0 {
+		return
+	}
+	i := s.random.IntN(min(3, len(s.inFlight)))
+	roll := s.random.IntN(40)
+	if roll > 0 {
+		s.deliver(s.inFlight[i])
+	}
+	if roll < 36 {
+		s.inFlight = slices.Delete(s.inFlight, i, i+1)
+	}
+}
+
+func (s *storm) replayStep() {
+	switch {
+	case !s.replaying:
+		var from uint64
+		from, s.replaying = s.StartReplay(s.now)
+		s.replies = s.kept(from)
+	case len(s.replies) == 0:
+		s.endReplay(true)
+	case s.random.IntN(100) == 0 || !s.Replayed(s.now, s.replies[0]):
+		s.endReplay(false)
+	default:
+		s.replies = s.replies[1:]
+	}
+}
+
+func (s *storm) endReplay(complete bool) {
+	s.ReplayEnded(s.now, complete)
+	s.replaying = false
+}
+
+// interrupt breaks the subscription, and meanwhile may restart the engine or the agent.
+func (s *storm) interrupt() {
+	s.Disconnected()
+	same := s.random.IntN(2) == 0
+	switch checkpoint := s.Checkpoint(); s.random.IntN(3) {
+	case 0:
+		s.restartEngine()
+		s.cache, same = [6]int{}, false
+	case 1:
+		if s.Feed, s.replaying, same = New(s.config), false, false; checkpoint != nil {
+			s.reborn(checkpoint)
+		}
+	}
+	for range s.random.IntN(1 << s.random.IntN(7)) {
+		s.work()
+	}
+	s.inFlight = nil
+	s.Connected(s.now, same)
+}
+
+func TestAfterAnyFaultsTheIndexNeverClaimsTooMuchAndExactIsExact(t *testing.T) {
+	exact := 0
+	const seeds = 240
+	for seed := range uint64(seeds) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			s := &storm{rig: newRig(t, seed%3 > 0).connect(), random: rand.New(rand.NewPCG(seed, 1)), buffer: []int{0, 10, 1 << 20}[seed%3]}
+			for range 400 {
+				switch roll := s.random.IntN(100); {
+				case roll < 20:
+					s.work()
+				case roll < 50:
+					s.carry()
+				case roll < 90:
+					s.replayStep()
+				case roll < 99:
+					s.now = s.now.Add(time.Duration(s.random.IntN(60)) * time.Millisecond)
+					s.Tick(s.now)
+				default:
+					s.interrupt()
+				}
+			}
+			s.endReplay(false)
+			if !s.config.Replays { // only a later batch can show that one was lost
+				s.deliver(s.emit())
+			}
+			s.wait(5 * time.Second)
+			if s.held(0, 1); s.follower.Behind() {
+				if err := s.follower.Restore(s.Snapshot()); err != nil {
+					t.Fatal(err)
+				}
+			}
+			doubt := s.State().Doubt
+			for prompt, want := range s.cache {
+				if got := s.held(prompt, longest); got > want || doubt == None && got != want {
+					t.Fatalf("prompt %d: %d blocks with doubt %d, and the engine has %d", prompt, got, doubt, want)
+				}
+			}
+			if doubt == None {
+				exact++
+			} else if seed%3 == 2 {
+				t.Fatalf("doubt %d, though the engine keeps all its history", doubt)
+			}
+		})
+	}
+	t.Logf("%d of %d runs ended exact", exact, seeds)
+}

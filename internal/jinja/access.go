@@ -261,6 +261,14 @@ func (v view) items(r *renderer) []Value {
 	return items
 }
 
+func (v rangeValue) lazily() *generator {
+	i := -1
+	return &generator{next: func() (Value, bool) {
+		i++
+		return v.start + i*v.step, i < v.length
+	}}
+}
+
 func (g *generator) pull(r *renderer) (Value, bool) {
 	r.spend(1)
 	r.enter()

@@ -103,7 +103,7 @@ func (c compiler) arguments(list []*expr) func(*renderer) arguments {
 		values[i] = c.expression(e)
 	}
 	return func(r *renderer) arguments {
-		args := arguments{positional: make([]Value, 0, len(list))}
+		args := arguments{positional: r.values.take(len(list))}
 		for i, e := range list {
 			if v := values[i](r); e.kind == exprKeyword {
 				args.addNamed(r, e.name, v)
@@ -202,7 +202,8 @@ func (r *renderer) pushFrame(f *function, outer *frame) *frame {
 	r.enter()
 	r.spend(2 + f.slots)
 	previous := r.frame
-	r.frame = &frame{slots: make([]Value, f.slots), outer: outer}
+	r.frame = r.frames.one()
+	r.frame.slots, r.frame.outer = r.values.take(f.slots)[:f.slots], outer
 	return previous
 }
 

@@ -18,6 +18,15 @@ var (
 	ErrInvalidJSON = errors.New("invalid JSON")
 	// ErrNotText means that a string holds half a surrogate pair or bytes that are not UTF-8.
 	ErrNotText = errors.New("a JSON string is not valid Unicode")
+	// ErrHugeJSON means that the text is past a bound on depth, on the number of values or on digits.
+	ErrHugeJSON = errors.New("JSON is too deep, has too many values or too long an integer")
+)
+
+const (
+	// maxValues bounds a decoder's memory, since two bytes of text can make a hundred of values.
+	maxValues = 1 << 20
+	// maxDigits is Python's bound on the text of an integer.
+	maxDigits = 4300
 )
 
 // Decoder reads JSON into values as Python's json.loads does: objects keep their order, a repeated key
@@ -33,29 +42,12 @@ type Decoder struct {
 	stack     []entry // the members and items of the objects and lists that are open
 	data      []byte
 	pos       int
-}
-
-// slab hands out pieces of one allocation, since a long chat is thousands of small objects.
-type slab[T any] []T
-
-// take returns an empty slice with room for n items.
-func (s *slab[T]) take(n int) []T {
-	if cap(*s)-len(*s) < n {
-		*s = make([]T, 0, max(n, 2*cap(*s), 16)) // earlier pieces keep the old allocation
-	}
-	start := len(*s)
-	*s = (*s)[:start+n]
-	return (*s)[start : start : start+n]
-}
-
-func (s *slab[T]) reset() {
-	clear(*s)
-	*s = (*s)[:0]
+	values    int // read since Reset
 }
 
 // Reset reuses the memory of every value that the decoder has returned.
 func (d *Decoder) Reset() {
-	d.unescaped = d.unescaped[:0]
+	d.unescaped, d.values = d.unescaped[:0], 0
 	d.dicts.reset()
 	d.entries.reset()
 	d.items.reset()
@@ -63,7 +55,7 @@ func (d *Decoder) Reset() {
 
 // NewDict returns an empty dict with room for n keys. It lasts until Reset.
 func (d *Decoder) NewDict(n int) *Dict {
-	dict := &d.dicts.take(1)[:1][0]
+	dict := d.dicts.one()
 	dict.entries = d.entries.take(n)
 	return dict
 }
@@ -121,8 +113,8 @@ var jsonWords = []entry{
 }
 
 func (d *Decoder) value(depth int) Value {
-	if depth > maxDepth {
-		throw(ErrLimit, 1, "JSON nested too deeply")
+	if d.values++; depth > maxDepth || d.values > maxValues {
+		panic(failure{ErrHugeJSON})
 	}
 	switch d.peek() {
 	case '"':
@@ -226,13 +218,10 @@ func (d *Decoder) number(s string) Value {
 		return i
 	}
 	if n > maxDigits {
-		throw(ErrLimit, 1, "an integer has too many digits")
+		panic(failure{ErrHugeJSON})
 	}
 	return bigInt(s[:n])
 }
-
-// maxDigits is Python's bound on the text of an integer.
-const maxDigits = 4300
 
 func borrow(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
 

@@ -3,6 +3,7 @@ package jinja
 import (
 	"slices"
 	"strings"
+	"unsafe"
 )
 
 func constant(v Value) evaluator { return func(*renderer) Value { return v } }
@@ -277,6 +278,18 @@ func (r *renderer) joinPieces(base int) string {
 			return s
 		}
 	}
+	// Some templates collect their output in a variable. Growing the longest string in place keeps that linear.
+	if first := pieces[0]; len(first) == len(r.longest) && unsafe.StringData(first) == unsafe.SliceData(r.longest) && size <= maxText {
+		r.spend(1 + 4*(size-len(first))/bytesPerStep)
+		for _, s := range pieces[1:] {
+			r.longest = append(r.longest, s...)
+		}
+		return borrow(r.longest)
+	}
 	r.reserve(size)
-	return strings.Join(pieces, "")
+	joined := strings.Join(pieces, "")
+	if size > len(r.longest) {
+		r.longest = unsafe.Slice(unsafe.StringData(joined), size) // full, so an append moves it
+	}
+	return joined
 }

@@ -9,9 +9,10 @@ func (t *Template) LoopsOverContent() bool {
 	var messages []string
 	var loops, macros []*statement
 	walk(t.tree, func(s *statement) {
-		if s.kind == statementFor {
+		switch s.kind {
+		case statementFor:
 			loops = append(loops, s)
-		} else if s.kind == statementMacro {
+		case statementMacro:
 			macros = append(macros, s)
 		}
 	})

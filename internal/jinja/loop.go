@@ -85,6 +85,7 @@ func loopChanged(r *renderer, self Value, args arguments) Value {
 type forLoop struct {
 	assign          assigner
 	keep            func(r *renderer, item Value) bool // nil without a condition
+	idle            condition                          // see idleTest; may be nil
 	slot            int                                // of the loop variable
 	body, otherwise action
 }
@@ -98,7 +99,7 @@ func (c compiler) forStatement(s *statement) action {
 			if l, ok := items.(List); ok && len(l) == 0 || isUndefined(items) {
 				return f.otherwise(r)
 			}
-			return f.run(r, items, &loop{})
+			return f.run(r, items, r.loops.one())
 		}
 	}
 	inner := c.nestedFunction()
@@ -120,6 +121,9 @@ func (c compiler) forLoop(s *statement) *forLoop {
 	inner.scope.defineTarget(s.target)
 	f := &forLoop{assign: inner.assigner(s.target), slot: inner.scope.define("loop")}
 	f.body, f.otherwise = inner.scoped(s.body), c.nested().scoped(s.otherwise)
+	if s.condition == nil && s.target.kind == exprName {
+		f.idle = c.idleTest(s)
+	}
 	if s.condition != nil {
 		filter := c.nested()
 		filter.scope.defineTarget(s.target)
@@ -132,17 +136,43 @@ func (c compiler) forLoop(s *statement) *forLoop {
 	return f
 }
 
+// idleTest returns a condition under which all remaining iterations would do nothing, or nil.
+// Templates that avoid break wrap a search in "if not ns.found", and run one for every message,
+// which would otherwise be quadratic.
+func (c compiler) idleTest(s *statement) condition {
+	if len(s.body) != 1 || s.body[0].kind != statementIf {
+		return nil
+	}
+	guard, constant := s.body[0], true
+	guard.value.walk(func(e *expr) {
+		outer := e.kind == exprName && e.name != "loop" && e.name != s.target.name
+		constant = constant && (outer || e.kind == exprNot || e.kind == exprAttribute)
+	})
+	if !constant || len(guard.body) > 0 && len(guard.otherwise) > 0 {
+		return nil
+	}
+	test, idleWhen := c.condition(guard.value), len(guard.body) == 0
+	return func(r *renderer) bool { return test(r) == idleWhen }
+}
+
 func (f *forLoop) run(r *renderer, iterable Value, l *loop) flow {
-	if g, lazy := iterable.(*generator); f.keep != nil {
+	g, lazy := iterable.(*generator)
+	switch numbers, isRange := iterable.(rangeValue); {
+	case f.keep != nil:
 		l.pending = f.filtered(r, iterable)
-	} else if lazy {
+	case lazy:
 		l.pending = g
-	} else {
+	case isRange && f.idle != nil:
+		l.pending = numbers.lazily()
+	default:
 		l.items = r.items(iterable)
 	}
 	// Jinja runs the else block unless some iteration reached the end of the body.
 	completed := false
 	for i := 0; l.has(r, i); i++ {
+		if f.idle != nil && !lazy && f.idle(r) {
+			return flowNext
+		}
 		r.spend(1)
 		l.index = i
 		r.frame.slots[f.slot] = l

@@ -82,16 +82,20 @@ func (t *Template) render(dst []byte, variables *Dict, now time.Time, steps int)
 
 // renderer is the state of one render.
 type renderer struct {
-	source string
-	out    []byte
-	last   string // the end of out, as it was written
-	now    time.Time
-	free   []Value // parallel to Template.free
-	frame  *frame
-	pieces []string // a stack of the strings being concatenated
-	line   int
-	steps  int // left
-	depth  int
+	source  string
+	out     []byte
+	last    string // the end of out, as it was written
+	now     time.Time
+	free    []Value // parallel to Template.free
+	frame   *frame
+	pieces  []string // a stack of the strings being concatenated
+	longest []byte   // the longest string that was concatenated
+	values  slab[Value]
+	frames  slab[frame]
+	loops   slab[loop]
+	line    int
+	steps   int // left
+	depth   int
 }
 
 // frame holds the variables of the top level or of one macro call.
@@ -112,8 +116,8 @@ func catch(err *error) {
 	case nil:
 	case failure:
 		*err = p.err
-	default:
-		panic(p)
+	default: // a fault of ours must cost a cache hit, not the process
+		*err = fmt.Errorf("bug in the template engine: %v", p)
 	}
 }
 

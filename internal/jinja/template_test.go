@@ -58,6 +58,17 @@ func TestRunawayTemplatesStop(t *testing.T) {
 	}
 }
 
+func TestCommonQuadraticIdiomsStayWithinTheBound(t *testing.T) {
+	for _, body := range []string{
+		"{% set ns.out = ns.out ~ 'a long enough piece of a message, of which there are thousands' %}",
+		"{% set ns.found = false %}{% for j in range(i, -1, -1) %}{% if not ns.found %}{% set ns.found = true %}{% endif %}{% endfor %}",
+	} {
+		if err := renderBounded("{% set ns = namespace(out='') %}{% for i in range(5000) %}"+body+"{% endfor %}", nil); err != nil {
+			t.Errorf("%s: %v", body, err)
+		}
+	}
+}
+
 func TestWhatIsNotImplementedIsAnError(t *testing.T) {
 	for _, source := range []string{
 		"{% include 'a' %}", "{{ 2 ** 64 }}", "{{ 9223372036854775807 + 1 }}", "{{ [1] | random }}",
@@ -140,10 +151,13 @@ func TestDecodeFollowsPython(t *testing.T) {
 			t.Errorf("%s: got %s, %v", text, got, err)
 		}
 	}
+	if _, err := (&Decoder{values: maxValues - 2}).DecodeString("[1, 2]"); !errors.Is(err, ErrHugeJSON) {
+		t.Errorf("too many values: got %v", err)
+	}
 	for want, texts := range map[error][]string{
 		ErrInvalidJSON: {``, `01`, `1.`, `[1,]`, `{"a"}`, `{,}`, `"a`, `"\x"`, "\"\n\"", `"\u12"`, `1 2`, `tru`, "1\x00"},
 		ErrNotText:     {`"\ud800"`, `"\ud800\u0041"`, "\"\xff\"", "\"\\n12345678\xff\""},
-		ErrLimit:       {strings.Repeat("[", 5000), strings.Repeat("9", 5000)},
+		ErrHugeJSON:    {strings.Repeat("[", 5000), strings.Repeat("9", 5000)},
 	} {
 		for _, text := range texts {
 			if _, err := new(Decoder).DecodeString(text); !errors.Is(err, want) {
@@ -180,6 +194,9 @@ func FuzzDecode(f *testing.F) {
 		v, err := new(Decoder).DecodeString(text)
 		if errors.Is(err, ErrInvalidJSON) && standardErr == nil {
 			t.Fatalf("valid JSON was refused")
+		}
+		if err != nil && !errors.Is(err, ErrInvalidJSON) && !errors.Is(err, ErrNotText) && !errors.Is(err, ErrHugeJSON) {
+			t.Fatal(err)
 		}
 		if err == nil && !json.Valid([]byte(text)) && !strings.ContainsAny(text, "NI") {
 			t.Fatalf("invalid JSON was accepted")

@@ -251,6 +251,8 @@ func (m *model) templates() (plain, withTools string) {
 // codeRendered matches the architectures for which vLLM has a renderer in code.
 var codeRendered = regexp.MustCompile(`^(GptOss|DeepseekV32|DeepseekV41?|KimiK31?|MoonshotKimia|HYV4VL|Inkling\w*)For|^Alpamayo2Super$`)
 
+var mistralFamily = regexp.MustCompile(`^(mistral|ministral|mixtral|pixtral|voxtral)`)
+
 func (m *model) renderedByCode() bool {
 	if architectures := asList(m.config.At("architectures")); len(architectures) > 0 && codeRendered.MatchString(asString(architectures[0])) {
 		return true
@@ -259,6 +261,9 @@ func (m *model) renderedByCode() bool {
 		return true
 	}
 	// vLLM serves a model in Mistral's own format through Mistral's library.
+	if kind := asString(m.config.At("model_type")); kind != "" && !mistralFamily.MatchString(kind) {
+		return false // and spare the hub a listing
+	}
 	names := m.names()
 	has := func(pattern string) bool {
 		return slices.ContainsFunc(names, func(name string) bool {

@@ -21,8 +21,35 @@ HERE = Path(__file__).parent
 NOW = datetime.datetime(2026, 12, 25, 9, 5, 7)  # noqa: DTZ001 - transformers' clock has no zone
 VARIABLES = json.loads((HERE / "variables.json").read_text())
 
-ATOMS = [*VARIABLES, "missing", "0", "1", "2", "3", "(-1)", "0.5", "' '", "'l'", "'a'", "'role'", "none", "true"]
-ATOMS += ["'%s'", "'%5d'", "'%.1f'", "'{}'", "'{:>4}'", "'{0:.2f}'", "(1, 'a')", "range(3)", "(q|safe)", "a", "b"]
+ATOMS = [
+    *VARIABLES,
+    "missing",
+    "0",
+    "1",
+    "2",
+    "3",
+    "(-1)",
+    "0.5",
+    "' '",
+    "'l'",
+    "'a'",
+    "'role'",
+    "none",
+    "true",
+]
+ATOMS += [
+    "'%s'",
+    "'%5d'",
+    "'%.1f'",
+    "'{}'",
+    "'{:>4}'",
+    "'{0:.2f}'",
+    "(1, 'a')",
+    "range(3)",
+    "(q|safe)",
+    "a",
+    "b",
+]
 ARGUMENTS = [atom for atom in ATOMS if atom != "big"]  # as a count it would never finish
 OPERATORS = "+ + - * / // % ~ == != < <= > >= in and or".split() + ["not in"]
 FILTERS = """abs attr batch capitalize center count default escape first float format groupby indent int
@@ -40,7 +67,9 @@ def expression(rng: random.Random, depth: int) -> str:
         return rng.choice(ATOMS)
     x, y, z = (expression(rng, rng.randrange(d)) for d in (depth, depth, 1))
     args = ", ".join(rng.choices(ARGUMENTS, k=rng.choice([0, 0, 0, 1, 1, 2])))
-    flag = rng.choice(["", "true", "0"])  # versions of Python differ on what else may stand for a boolean
+    flag = rng.choice(
+        ["", "true", "0"]
+    )  # versions of Python differ on what else may stand for a boolean
     bounds = ":".join(rng.choices(["", "", "1", "-1", "2", "-2", "9", "i"], k=rng.choice([2, 3])))
     return rng.choice(
         [
@@ -52,7 +81,14 @@ def expression(rng: random.Random, depth: int) -> str:
             rng.choice([f"({x}|sort({flag}))", f"({x}|dictsort({flag}))", f"q.splitlines({flag})"]),
             f"({x} is {rng.choice(TESTS)}({args}))",
             f"{rng.choice([x, 's', 'u', 'q', '(q|safe)'])}.{rng.choice(METHODS)}({args})",
-            rng.choice([f"{x}[{y}]", f"[{x}, i][0][{bounds}]", f"{rng.choice('sluw')}[{bounds}]", f"{x}.role"]),
+            rng.choice(
+                [
+                    f"{x}[{y}]",
+                    f"[{x}, i][0][{bounds}]",
+                    f"{rng.choice('sluw')}[{bounds}]",
+                    f"{x}.role",
+                ]
+            ),
             rng.choice([f"({x} if {y} else {z})", f"({x} if {y})", f"(not {x})", f"(-{x})"]),
             rng.choice([f"[{x}, {y}]", f"{{{x}: {y}}}", f"({x},)"]),
         ]
@@ -63,7 +99,13 @@ def block(rng: random.Random, depth: int) -> str:
     """Return statements that exercise scopes and whitespace control."""
 
     def tag(code: str) -> str:
-        return "{%" + rng.choice(["", "", "-", "+"]) + f" {code} " + rng.choice(["", "", "-", "+"]) + "%}"
+        return (
+            "{%"
+            + rng.choice(["", "", "-", "+"])
+            + f" {code} "
+            + rng.choice(["", "", "-", "+"])
+            + "%}"
+        )
 
     def statement() -> str:
         name, other = rng.choices(["a", "b", "i", "s"], k=2)
@@ -79,10 +121,19 @@ def block(rng: random.Random, depth: int) -> str:
         stop = rng.choice(["", "", tag("break"), tag("continue")])
         return rng.choice(
             [
-                tag(f"if {rng.choice(['t', 'f', name])}") + body + tag("else") + otherwise + tag("endif"),
+                tag(f"if {rng.choice(['t', 'f', name])}")
+                + body
+                + tag("else")
+                + otherwise
+                + tag("endif"),
                 tag("if f") + otherwise + tag(f"elif {name}") + body + tag("endif"),
                 tag(f"for {name} in [1, 2]") + body + stop + tag("endfor"),
-                tag(f"for {name} in [0, 2] if {other}") + body + stop + tag("else") + otherwise + tag("endfor"),
+                tag(f"for {name} in [0, 2] if {other}")
+                + body
+                + stop
+                + tag("else")
+                + otherwise
+                + tag("endfor"),
                 tag(f"macro m({name}={other})") + body + tag("endmacro"),
                 tag(f"set {name}") + body + tag("endset"),
                 tag(f"with {name} = {other}") + body + tag("endwith"),
@@ -100,7 +151,11 @@ def templates() -> Iterator[str]:
         return
     rng = random.Random(1)
     for i in range(int(sys.argv[1])):
-        yield block(rng, 2) if i % 4 == 0 else "{{ [" + expression(rng, rng.choice([1, 1, 2, 3])) + "] }}"
+        yield (
+            block(rng, 2)
+            if i % 4 == 0
+            else "{{ [" + expression(rng, rng.choice([1, 1, 2, 3])) + "] }}"
+        )
 
 
 def render(source: str) -> str | None:

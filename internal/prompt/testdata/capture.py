@@ -18,7 +18,9 @@ HERE = Path(__file__).parent
 def call(path: str, body: dict[str, Any] | None = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(sys.argv[1] + path, data, {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        request, timeout=60
+    ) as reply:
         return json.load(reply)
 
 
@@ -32,7 +34,9 @@ def main() -> None:
         reply = call(row["endpoint"] + "/render", body)
         tokens = (reply[0] if isinstance(reply, list) else reply)["token_ids"]
         row["prompt"] = call("/detokenize", model | {"tokens": tokens})["prompt"]
-    (HERE / "vllm.jsonl").write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    (HERE / "vllm.jsonl").write_text(
+        "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    )
 
 
 if __name__ == "__main__":

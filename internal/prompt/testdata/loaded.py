@@ -30,7 +30,22 @@ MODELS: list[tuple[str, str, dict[str, Any]]] = [
     ("gptoss", "gpt_oss", {}),
     ("mistral_nemo", "mistral", {}),
 ]
-PIECES = [" ", "  ", "\n", "\t", "Hello", " it's", "12345", "e\u0301", "नमस्ते", "東京", "👩‍👧", "▁", "<pad>", "."]
+PIECES = [
+    " ",
+    "  ",
+    "\n",
+    "\t",
+    "Hello",
+    " it's",
+    "12345",
+    "e\u0301",
+    "नमस्ते",
+    "東京",
+    "👩‍👧",
+    "▁",
+    "<pad>",
+    ".",
+]
 
 
 def main() -> None:
@@ -47,7 +62,11 @@ def main() -> None:
         tokenizer = AutoTokenizer.from_pretrained(folder)
         pieces = PIECES + tokenizer.all_special_tokens[:4]
         texts = ["".join(rng.choices(pieces, k=rng.randrange(1, 9))) for _ in range(500)]
-        print(json.dumps({"model": folder.name, "ids": {text: tokenizer.encode(text) for text in texts}}))
+        print(
+            json.dumps(
+                {"model": folder.name, "ids": {text: tokenizer.encode(text) for text in texts}}
+            )
+        )
 
 
 if __name__ == "__main__":

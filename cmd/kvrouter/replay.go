@@ -1,0 +1,242 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/replay"
+	"github.com/kvrouter/kvrouter/internal/router/pool"
+	"github.com/kvrouter/kvrouter/internal/scheduler"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// replayCommand runs a trace against simulated workers or a live endpoint.
+type replayCommand struct {
+	Trace       string   `arg:"" help:"Trace in Mooncake's format, as serve --record writes it; - for standard input."`
+	Workers     int      `default:"8" help:"Workers in the fleet."`
+	CacheTokens int      `default:"430000" help:"Tokens in each worker's cache."`
+	Policy      []string `placeholder:"NAME" help:"cost (default), overlap, least-requests, round-robin or all. Several give one table."`
+	Rate        float64  `placeholder:"N" help:"Requests a second (default: the trace's own)."`
+	Capacity    bool     `help:"Also find the highest rate at which 90% of requests meet the SLO."`
+	Plot        string   `placeholder:"FILE" help:"Write an SVG of each policy against the rate; implies --capacity."`
+	JSON        bool     `name:"json" help:"Print one JSON object instead of a table."`
+
+	Limit       int  `group:"Trace" placeholder:"N" help:"Use only the first N requests."`
+	BlockTokens int  `group:"Trace" default:"512" help:"Tokens that one id stands for."`
+	KeepBursts  bool `group:"Trace" help:"Send requests that share a timestamp at once, instead of spreading them over the trace's tick."`
+
+	SLOFirstToken    time.Duration `group:"SLO" name:"slo-ttft" default:"1s" help:"Time to first token, on top of the prompt's allowance."`
+	SLOPrefillFactor float64       `group:"SLO" name:"slo-prefill-factor" default:"2" help:"A prompt's allowance, in times its uncached prefill on an idle simulated worker."`
+	SLOPerToken      time.Duration `group:"SLO" name:"slo-tpot" default:"50ms" help:"Time for each output token, on top of 0.5s."`
+	WarmUp           float64       `group:"SLO" default:"0.15" help:"Share of the trace, at its start, that latencies and the SLO leave out."`
+
+	AdapterSlots  int           `group:"Simulation" default:"4" help:"Adapters resident in a worker at once."`
+	EventDelay    time.Duration `group:"Simulation" default:"50ms" help:"How late cache events reach the router."`
+	NoQueue       bool          `group:"Simulation" help:"Turn off the cost policy's queue."`
+	OverlapWeight float64       `group:"Simulation" default:"1" help:"The overlap policy's weight of prefill."`
+	Temperature   float64       `group:"Simulation" help:"The overlap policy's softmax temperature."`
+
+	Target     string        `group:"Live" placeholder:"URL" help:"Send the trace to this OpenAI-compatible endpoint instead of simulating."`
+	Model      string        `group:"Live" placeholder:"NAME" help:"Model to ask for (default: the first that the endpoint lists)."`
+	APIKeyFile string        `group:"Live" placeholder:"FILE" help:"File with the bearer token to send."`
+	Text       bool          `group:"Live" help:"Send chats of words instead of completions of token ids."`
+	Seed       uint64        `group:"Live" placeholder:"N" help:"Makes the prompts (default: random, so that a run gets no hits from the one before)."`
+	Timeout    time.Duration `group:"Live" default:"10m" help:"Limit for each request."`
+}
+
+// Run prints the report. Progress goes to standard error.
+func (c *replayCommand) Run(ctx context.Context) error {
+	if err := c.check(); err != nil {
+		return err
+	}
+	policies, err := parsePolicies(c.Policy)
+	if err != nil {
+		return err
+	}
+	trace, err := c.readTrace()
+	if err != nil {
+		return err
+	}
+	progress := newStatusLine()
+	comparison := replay.Comparison{
+		Setup: c.setup(trace), Policies: policies, Rate: c.Rate, Capacity: c.Capacity, Curves: c.Plot != "", Progress: progress.show,
+	}
+	var report *replay.Report
+	if c.Target == "" {
+		report, err = comparison.Run(ctx)
+	} else {
+		report, err = c.sendLive(ctx, &comparison.Setup, progress.show)
+	}
+	if progress.clear(); err != nil {
+		return err
+	}
+	if c.JSON {
+		err = json.NewEncoder(os.Stdout).Encode(report)
+	} else {
+		_, err = fmt.Print(report.Table())
+	}
+	if err != nil || c.Plot == "" {
+		return err
+	}
+	return os.WriteFile(c.Plot, report.Plot(), 0o666)
+}
+
+func (c *replayCommand) check() error {
+	const maxWorkers, maxFleetBlocks = 10_000, 1 << 26
+	within := func(value, low, high float64) bool { return value >= low && value <= high } // false for NaN
+	switch {
+	case c.Workers < 1 || c.Workers > maxWorkers:
+		return fmt.Errorf("--workers must be from 1 to %d", maxWorkers)
+	case c.BlockTokens < 1 || c.BlockTokens > 1<<20:
+		return fmt.Errorf("--block-tokens must be from 1 to %d", 1<<20)
+	case c.CacheTokens < c.BlockTokens || c.CacheTokens/c.BlockTokens > maxFleetBlocks/c.Workers:
+		return fmt.Errorf("--cache-tokens must be from %d to %d with %d workers", c.BlockTokens, maxFleetBlocks/c.Workers*c.BlockTokens, c.Workers)
+	case c.Rate != 0 && !within(c.Rate, 0.001, 1e9):
+		return errors.New("--rate must be from 0.001 to a billion requests a second")
+	case !within(c.WarmUp, 0, 0.99):
+		return errors.New("--warm-up must be from 0 to 0.99")
+	case c.Limit < 0 || c.AdapterSlots < 0:
+		return errors.New("--limit and --adapter-slots must not be negative")
+	case !within(min(c.SLOPrefillFactor, c.OverlapWeight, c.Temperature), 0, math.MaxFloat64):
+		return errors.New("--slo-prefill-factor, --overlap-weight and --temperature must be 0 or more")
+	case min(c.SLOFirstToken, c.SLOPerToken, c.EventDelay) < 0 || c.Timeout <= 0:
+		return errors.New("--slo-ttft, --slo-tpot and --event-delay must not be negative, and --timeout must be above 0")
+	case c.Target != "" && (c.Capacity || c.Plot != ""):
+		return errors.New("--capacity and --plot need a simulation; with --target, try one --rate at a time")
+	case c.Plot != "" && sameFile(c.Plot, c.Trace):
+		return errors.New("--plot names the trace itself")
+	}
+	return nil
+}
+
+func sameFile(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
+}
+
+func parsePolicies(names []string) (policies []scheduler.Policy, err error) {
+	if slices.Contains(names, "all") {
+		return scheduler.Policies, nil
+	}
+	for _, name := range names {
+		policy, err := scheduler.ParsePolicy(strings.TrimSpace(name))
+		if err != nil {
+			return nil, err
+		}
+		if !slices.Contains(policies, policy) {
+			policies = append(policies, policy)
+		}
+	}
+	if policies == nil {
+		policies = append(policies, scheduler.PolicyCost)
+	}
+	return policies, nil
+}
+
+func (c *replayCommand) readTrace() (trace *replay.Trace, err error) {
+	file := os.Stdin
+	if c.Trace != "-" {
+		if file, err = os.Open(c.Trace); err != nil {
+			return nil, err
+		}
+		defer file.Close()
+	}
+	if trace, err = replay.Read(file, c.BlockTokens); err != nil {
+		return nil, fmt.Errorf("%s: %w", file.Name(), err)
+	}
+	if trace.Padded > 0 {
+		fmt.Fprintf(os.Stderr, "%d lines have too few hash_ids, so the rest of those prompts matches nothing; if an id does not stand for %d tokens, set --block-tokens\n",
+			trace.Padded, c.BlockTokens)
+	}
+	if !c.KeepBursts {
+		trace.SpreadTicks()
+	}
+	if c.Limit > 0 {
+		trace.Requests = trace.Requests[:min(c.Limit, len(trace.Requests))]
+	}
+	if c.Rate > 0 && trace.Rate() == 0 {
+		return nil, errors.New("all requests have the same timestamp, so --rate has nothing to scale")
+	}
+	return trace, nil
+}
+
+func (c *replayCommand) setup(trace *replay.Trace) replay.Setup {
+	setup := replay.Setup{
+		Trace: trace,
+		Fleet: replay.Fleet{Workers: c.Workers, CacheTokens: c.CacheTokens, AdapterSlots: c.AdapterSlots, EventDelay: c.EventDelay},
+		Goal:  replay.Goal{FirstToken: c.SLOFirstToken, PrefillFactor: c.SLOPrefillFactor, PerToken: c.SLOPerToken, WarmUp: c.WarmUp},
+		Router: pool.Config{
+			Scheduler:   scheduler.Config{OverlapWeight: c.OverlapWeight, Temperature: c.Temperature},
+			QueueLength: pool.DefaultQueueLength, QueueWait: pool.DefaultQueueWait,
+		},
+	}
+	if c.NoQueue {
+		setup.Router.QueueLength = 0
+	}
+	return setup
+}
+
+func (c *replayCommand) sendLive(ctx context.Context, setup *replay.Setup, progress func(string)) (*replay.Report, error) {
+	url, err := worker.ParseURL(c.Target)
+	if err != nil {
+		return nil, fmt.Errorf("--target: %w", err)
+	}
+	if len(c.Policy) > 0 {
+		fmt.Fprintln(os.Stderr, "--policy has no effect with --target, since the endpoint does its own routing")
+	}
+	live := replay.Live{URL: url, Model: c.Model, Text: c.Text, Seed: cmp.Or(c.Seed, rand.Uint64()), Timeout: c.Timeout, Progress: progress}
+	if c.APIKeyFile != "" {
+		key, err := os.ReadFile(c.APIKeyFile)
+		if err != nil {
+			return nil, fmt.Errorf("--api-key-file: %w", err)
+		}
+		live.APIKey = strings.TrimSpace(string(key))
+	}
+	result, err := live.Run(ctx, setup.Trace, setup.Goal, c.Rate)
+	if err != nil {
+		return nil, err
+	}
+	return replay.NewReport(setup.Trace, setup.Fleet, false, []replay.PolicyReport{{Policy: "target", Result: result}}), nil
+}
+
+// statusLine shows progress on standard error: in place on a terminal, and now and then in a log.
+type statusLine struct {
+	terminal bool
+	mu       sync.Mutex
+	shown    time.Time
+}
+
+func newStatusLine() *statusLine {
+	info, err := os.Stderr.Stat()
+	return &statusLine{terminal: err == nil && info.Mode()&os.ModeCharDevice != 0}
+}
+
+func (s *statusLine) show(status string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	pause, format := 2*time.Second, "%s\n"
+	if s.terminal {
+		pause, format = 100*time.Millisecond, "\r\x1b[K%s"
+	}
+	if time.Since(s.shown) >= pause {
+		s.shown = time.Now()
+		fmt.Fprintf(os.Stderr, format, status)
+	}
+}
+
+func (s *statusLine) clear() {
+	if s.terminal {
+		fmt.Fprint(os.Stderr, "\r\x1b[K")
+	}
+}

@@ -80,7 +80,7 @@ func isBusy(rank *pool.Rank) bool { return rank.Slot().Requests() > 0 }
 // AddAdapter makes the files at uri the current version of a name. It returns only
 // once a worker has loaded them, and until then the version before keeps serving.
 func (r *Router) AddAdapter(ctx context.Context, name, uri, baseModel string) (lora.Version, error) {
-	r.awaitStart(ctx)
+	r.AwaitStart(ctx)
 	table := r.names.Load()
 	if table.base[name] != nil {
 		return lora.Version{}, openai.Invalid("lora_name", "%q is the name of a base model; give the adapter another", name)

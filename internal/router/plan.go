@@ -128,7 +128,7 @@ func (m *model) pinnedID(pin string) string {
 
 // lookUp resolves a name from memory alone.
 func (r *Router) lookUp(ctx context.Context, name string) (subject, error) {
-	r.awaitStart(ctx)
+	r.AwaitStart(ctx)
 	table := r.names.Load()
 	if m := table.base[name]; m != nil {
 		return subject{model: m}, nil

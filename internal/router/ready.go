@@ -108,9 +108,9 @@ func (r *Router) checkReadiness(now time.Time) {
 	close(s.ready)
 }
 
-// awaitStart gives a router that has only just started a moment to meet its workers,
+// AwaitStart gives a router that has only just started a moment to meet its workers,
 // so that a client's first request is not refused for being quick.
-func (r *Router) awaitStart(ctx context.Context) {
+func (r *Router) AwaitStart(ctx context.Context) {
 	if r.readiness.isReady() {
 		return
 	}

@@ -2,6 +2,7 @@ package router
 
 import (
 	"cmp"
+	"net/http"
 	"slices"
 	"time"
 
@@ -113,4 +114,19 @@ type Record struct {
 func (v *Reservation) Describe(record *Record) {
 	record.Decision, record.Scope, record.Queued = v.Decision, v.plan.scope, v.Queued
 	record.Target.Salt = ""
+}
+
+// ReadyAdapters lists the engine-side names of the adapters that the worker can serve now.
+func (s *WorkerState) ReadyAdapters() (names []string) {
+	for _, adapter := range s.Adapters {
+		if adapter.State == worker.AdapterReady {
+			names = append(names, adapter.EngineName)
+		}
+	}
+	return names
+}
+
+// Computed reports whether a worker ran the request's prompt.
+func (r *Record) Computed() bool {
+	return r.Attempts > 0 && r.Status == http.StatusOK && r.Endpoint.RunsModel()
 }

@@ -1,0 +1,74 @@
+// Command kvrouter routes LLM requests to the worker whose KV cache already holds the prompt.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/kvrouter/kvrouter/internal/app"
+)
+
+type commands struct {
+	Demo     demoCommand     `cmd:"" help:"Try it: a router, simulated workers and some traffic, with nothing to download."`
+	Serve    serveCommand    `cmd:"" help:"Run a router."`
+	Agent    agentCommand    `cmd:"" help:"Run beside one engine, and report its cache to the routers."`
+	Workers  workersCommand  `cmd:"" help:"List, drain and undrain a router's workers."`
+	Query    queryCommand    `cmd:"" help:"Ask a router where a prompt would go, without sending it."`
+	Sim      simCommand      `cmd:"" help:"Run one simulated worker."`
+	Tokenize tokenizeCommand `cmd:"" help:"Print the token ids of the OpenAI requests on standard input, one for each line."`
+	Keygen   keygenCommand   `cmd:"" help:"Print a new key, and its hash for the tenants or tokens file."`
+	Version  versionCommand  `cmd:"" help:"Print the version."`
+}
+
+// errTerminated is the cause of the context's end after SIGTERM, as opposed to Ctrl-C.
+var errTerminated = errors.New("terminated")
+
+func main() {
+	args := os.Args[1:]
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	command, err := app.Parse(&commands{}, args, kong.Name("kvrouter"),
+		kong.Description("kvrouter sends each LLM request to the worker whose KV cache already holds its prompt."),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true}),
+		kong.ValueFormatter(describeFlag))
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "kvrouter: %v\nRun with --help to see the usage.\n", err)
+		os.Exit(2)
+	}
+	command.BindTo(untilSignal(), (*context.Context)(nil))
+	if err := command.Run(); err != nil {
+		fmt.Fprintln(os.Stderr, "kvrouter:", err)
+		os.Exit(1)
+	}
+}
+
+// describeFlag shows the default where a placeholder would hide it.
+func describeFlag(value *kong.Value) string {
+	if value.Default == "" || value.Flag == nil || value.Flag.PlaceHolder == "" || value.OrigHelp != value.Help && value.Enum == "" {
+		return value.Help
+	}
+	return value.Help + " Default: " + value.Default + "."
+}
+
+// untilSignal ends at the first signal. A second one then ends the process at once.
+func untilSignal() context.Context {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	go func() {
+		var cause error
+		if <-signals == syscall.SIGTERM {
+			cause = errTerminated
+		}
+		signal.Stop(signals)
+		cancel(cause)
+	}()
+	return ctx
+}

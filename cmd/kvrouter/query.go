@@ -1,0 +1,51 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+)
+
+const maxQueryBytes = 64 << 20
+
+type queryCommand struct {
+	Prompt    string     `arg:"" optional:"" help:"The prompt, as text."`
+	Request   *os.File   `placeholder:"FILE" help:"A chat or completions body instead; - for standard input."`
+	TokenIDs  []uint32   `name:"token-ids" placeholder:"ID" help:"Token ids instead, with commas."`
+	Model     string     `placeholder:"NAME" help:"A base model or an adapter. It may be left out if only one model is served."`
+	CacheSalt string     `placeholder:"TEXT" help:"The request's cache salt."`
+	Tenant    string     `placeholder:"NAME" help:"The tenant to ask for."`
+	Flags     adminFlags `embed:""`
+}
+
+// Run prints the candidates, best first.
+func (c *queryCommand) Run(ctx context.Context) error {
+	query := &pb.QueryRequest{Model: c.Model, CacheSalt: c.CacheSalt, Tenant: c.Tenant, Prompt: c.Prompt, TokenIds: c.TokenIDs}
+	if c.Request != nil {
+		body, err := io.ReadAll(io.LimitReader(c.Request, maxQueryBytes))
+		if err != nil {
+			return fmt.Errorf("--request: %w", err)
+		}
+		query.RequestJson = string(body)
+	}
+	if query.Prompt == "" && query.RequestJson == "" && len(query.TokenIds) == 0 {
+		return errors.New("give a prompt, or --request FILE, or --token-ids")
+	}
+	var reply pb.QueryResponse
+	if err := c.Flags.call(ctx, http.MethodPost, "/v1/router/query", query, &reply); err != nil {
+		return err
+	}
+	return c.Flags.print(&reply, func(t *table) {
+		t.line("It would go to %s, which has %d of its %d tokens cached.", reply.Worker.GetId(), reply.CachedTokens, reply.PromptTokens)
+		t.line("")
+		t.row("WORKER", "RANK", "CACHED TOKENS", "COST")
+		for _, candidate := range reply.Candidates {
+			t.row(candidate.Worker.GetId(), candidate.Worker.GetDpRank(), candidate.CachedTokens, fmt.Sprintf("%.0f", candidate.Cost))
+		}
+	})
+}

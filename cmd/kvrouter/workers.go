@@ -1,0 +1,111 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"time"
+
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+)
+
+type workersCommand struct {
+	Flags   adminFlags            `embed:""`
+	List    workersListCommand    `cmd:"" default:"1" help:"List the workers, with their problems."`
+	Drain   workersDrainCommand   `cmd:"" help:"Stop new requests to a worker, on every replica."`
+	Undrain workersUndrainCommand `cmd:"" help:"Send requests to a drained worker again."`
+}
+
+type workersListCommand struct{}
+
+// Run prints every worker.
+func (workersListCommand) Run(ctx context.Context, parent *workersCommand) error {
+	var reply pb.ListWorkersResponse
+	if err := parent.Flags.call(ctx, http.MethodGet, "/v1/router/workers", nil, &reply); err != nil {
+		return err
+	}
+	return parent.Flags.print(&reply, func(t *table) { listWorkers(t, reply.Workers...) })
+}
+
+func listWorkers(t *table, workers ...*pb.Worker) {
+	if len(workers) == 0 {
+		t.line("No worker has joined. Name one with serve --worker, or run kvrouter agent beside it.")
+		return
+	}
+	t.row("ID", "MODEL", "ENGINE", "STATE", "MODE", "REQUESTS", "CACHED BLOCKS", "ADAPTERS", "URL")
+	for _, w := range workers {
+		state := "healthy"
+		if !w.Healthy {
+			state = "unhealthy"
+		}
+		if w.Draining {
+			state += ", draining"
+		}
+		t.row(w.Id, w.Model, w.Engine, state, w.Mode, w.ActiveRequests, w.CachedBlocks, len(w.Adapters), w.Url)
+	}
+	for _, w := range workers {
+		for _, problem := range w.Problems {
+			t.line("")
+			t.line("%s: %s: %s", w.Id, problem.Kind, problem.Cause)
+			t.line("  Fix: %s", problem.Fix)
+		}
+	}
+}
+
+type workersDrainCommand struct {
+	// A preStop hook can pass the id only in a variable.
+	ID   string `arg:"" env:"KVROUTER_WORKER_ID" optional:"" help:"The worker's id. By default the variable KVROUTER_WORKER_ID."`
+	Wait bool   `help:"Return only once its open requests have finished."`
+}
+
+// Run drains the worker.
+func (c *workersDrainCommand) Run(ctx context.Context, parent *workersCommand) error {
+	if c.ID == "" {
+		return fmt.Errorf("name the worker to drain; kvrouter workers lists their ids")
+	}
+	admin := &parent.Flags
+	var reply pb.DrainWorkerResponse
+	if err := admin.call(ctx, http.MethodPost, "/v1/router/workers/"+url.PathEscape(c.ID)+"/drain", nil, &reply); err != nil {
+		return err
+	}
+	if c.Wait {
+		if err := c.awaitIdle(ctx, admin); err != nil {
+			return err
+		}
+		reply.Worker.ActiveRequests = 0
+	}
+	return admin.print(&reply, func(t *table) { listWorkers(t, reply.Worker) })
+}
+
+// awaitIdle pauses before its first look, so that other replicas have stopped too and said what they booked.
+func (c *workersDrainCommand) awaitIdle(ctx context.Context, admin *adminFlags) error {
+	ctx, cancel := context.WithTimeout(ctx, admin.Timeout)
+	defer cancel()
+	for {
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("worker %q is draining, and still has open requests: %w", c.ID, ctx.Err())
+		case <-time.After(250 * time.Millisecond):
+		}
+		var list pb.ListWorkersResponse
+		err := admin.call(ctx, http.MethodGet, "/v1/router/workers", nil, &list)
+		if err == nil && !slices.ContainsFunc(list.Workers, func(w *pb.Worker) bool { return w.Id == c.ID && w.ActiveRequests > 0 }) {
+			return nil
+		}
+	}
+}
+
+type workersUndrainCommand struct {
+	ID string `arg:"" help:"The worker's id."`
+}
+
+// Run undrains the worker.
+func (c *workersUndrainCommand) Run(ctx context.Context, parent *workersCommand) error {
+	var reply pb.UndrainWorkerResponse
+	if err := parent.Flags.call(ctx, http.MethodPost, "/v1/router/workers/"+url.PathEscape(c.ID)+"/undrain", nil, &reply); err != nil {
+		return err
+	}
+	return parent.Flags.print(&reply, func(t *table) { listWorkers(t, reply.Worker) })
+}

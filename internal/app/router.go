@@ -1,0 +1,289 @@
+package app
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+
+	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/fleet"
+	"github.com/kvrouter/kvrouter/internal/frontend"
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/prompt"
+	"github.com/kvrouter/kvrouter/internal/router"
+	"github.com/kvrouter/kvrouter/internal/router/pool"
+	"github.com/kvrouter/kvrouter/internal/rpc"
+	"github.com/kvrouter/kvrouter/internal/scheduler"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// Router is a running router.
+type Router struct {
+	process
+	// Ports are the addresses that it listens on, with any port 0 filled in.
+	Ports Ports
+	// NATSAddress is where agents reach its embedded NATS, if anywhere.
+	NATSAddress string
+	// Core is the router itself.
+	Core *router.Router
+
+	options ServeOptions
+	tenants *access.Tenants
+	tokens  *access.Tokens
+	tls     *tls.Config
+
+	listeners struct{ http, admin, grpc net.Listener }
+	link      *fleet.RouterLink
+	catalog   *lora.Catalog
+	metrics   *prometheus.Registry
+	observers []func(*router.Record)
+	frontend  *frontend.Server
+	service   *rpc.Service
+
+	clientServer, adminServer *http.Server
+	grpcServer                *rpc.GRPCServer
+}
+
+// StartRouter returns once every port is open. Core.Started tells when it is ready.
+func StartRouter(options ServeOptions, log *zap.Logger) (*Router, error) {
+	r := &Router{options: options}
+	if err := r.start(log); err != nil {
+		r.Close()
+		return nil, err
+	}
+	log.Info("serving", zap.String("http", r.Ports.HTTP), zap.String("admin", r.Ports.Admin), zap.String("grpc", r.Ports.GRPC),
+		zap.String("nats_listen", r.NATSAddress), zap.String("policy", options.Policy), zap.String("replica", r.Core.Replica()))
+	return r, nil
+}
+
+func (r *Router) start(log *zap.Logger) error {
+	specs, err := r.options.workerSpecs()
+	if err != nil {
+		return err
+	}
+	for _, step := range []func() error{
+		r.options.check,
+		func() error { return r.open(&r.options.CommonOptions, log) },
+		r.loadAccess, r.openPorts, r.joinNATS,
+		func() error { return r.startCore(len(specs)) },
+		r.startObservers, r.startService,
+		func() error { return r.startOwnAgents(specs) },
+		r.startServers,
+	} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *Router) loadAccess() (err error) {
+	o := &r.options
+	if r.tenants, err = access.LoadTenants(o.Tenants, o.TenantHeader, r.log); err != nil {
+		return flagError("tenants", err)
+	}
+	if r.tokens, err = access.LoadTokens(o.AdminTokens, r.log); err != nil {
+		return flagError("admin-tokens", err)
+	}
+	if r.tls, err = access.ServerTLS(o.TLSCert, o.TLSKey, r.log); err != nil {
+		return flagError("tls-cert", err)
+	}
+	for flag, address := range map[string]string{"admin": o.Admin, "grpc": o.GRPC} {
+		if isExposed(address) && r.tokens == nil && !o.InsecureAdmin {
+			return fmt.Errorf("--%s %s is not on loopback, and anyone who reaches it could load adapters and drain workers; "+
+				"set --admin-tokens, or allow it with --insecure-admin", flag, address)
+		}
+	}
+	if o.NATSListen != "" && isExposed(o.NATSListen) && r.natsToken == nil && !o.InsecureNATS {
+		return fmt.Errorf("--nats-listen %s is not on loopback, and anyone who reaches it could register a worker and be sent prompts; "+
+			"set --nats-token-file, or allow it with --insecure-nats", o.NATSListen)
+	}
+	return nil
+}
+
+// isExposed leaves a malformed address for the listener to refuse.
+func isExposed(address string) bool {
+	host, _, err := net.SplitHostPort(address)
+	return err == nil && host != "localhost" && !net.ParseIP(host).IsLoopback()
+}
+
+func (r *Router) openPorts() (err error) {
+	l := &r.listeners
+	if l.http, err = r.listen("http", r.options.HTTP); err != nil {
+		return err
+	}
+	if l.admin, err = r.listen("admin", r.options.Admin); err != nil {
+		return err
+	}
+	if l.grpc, err = r.listen("grpc", r.options.GRPC); err != nil {
+		return err
+	}
+	r.Ports = Ports{HTTP: l.http.Addr().String(), Admin: l.admin.Addr().String(), GRPC: l.grpc.Addr().String()}
+	return nil
+}
+
+func (r *Router) joinNATS() error {
+	const name = "kvrouter"
+	if r.options.NATS != "" {
+		return r.connect(name, nil)
+	}
+	config := fleet.EmbeddedConfig{Listen: r.options.NATSListen, StoreDir: filepath.Join(r.stateDir, "nats"), TLS: r.tls.Clone(), Log: r.log}
+	if r.natsToken != nil {
+		config.Token = r.natsToken.Value
+	}
+	embedded, err := fleet.StartEmbedded(config)
+	if err != nil {
+		return fmt.Errorf("the embedded NATS server (--nats-listen, --state-dir): %w", err)
+	}
+	r.onClose(embedded.Close)
+	r.NATSAddress = embedded.Address()
+	if r.options.StateDir == "" {
+		r.log.Info("no --state-dir, so registered adapters are forgotten when the router stops")
+	}
+	return r.connect(name, embedded)
+}
+
+func (r *Router) startCore(ownWorkers int) error {
+	o := &r.options
+	resolvers, err := lora.ParseResolvers(o.LoraResolver, r.sources)
+	if err != nil {
+		return flagError("lora-resolver", err)
+	}
+	models, err := o.modelConfigs()
+	if err != nil {
+		return err
+	}
+	r.catalog = lora.NewCatalog(lora.CatalogConfig{Store: r.conn.Registry(), Sources: r.sources, Resolvers: resolvers, Refresh: o.LoraRefresh, Log: r.log})
+	r.run(r.catalog.Run)
+	replica := router.NewReplica()
+	r.link = fleet.NewRouterLink(r.conn, replica)
+	r.Core = router.New(router.Config{
+		Replica: replica, Fleet: r.link, Catalog: r.catalog, HTTP: r.engines.client, Log: r.log,
+		Pool: pool.Config{
+			Scheduler:   scheduler.Config{Policy: scheduler.Policy(o.Policy), OverlapWeight: o.OverlapWeight, Temperature: o.Temperature},
+			QueueLength: o.QueueLength, QueueWait: o.QueueWait,
+		},
+		Models: models, ForwardUnknown: o.LoraForwardUnknown, OwnWorkers: ownWorkers,
+		MaxReservations: o.MaxReservations, ReadyTimeout: o.ReadyTimeout, AdapterTimeout: o.LoraLoadTimeout, ProbeInterval: o.ProbeInterval,
+	})
+	r.run(r.Core.Run)
+	return nil
+}
+
+// modelConfigs adds the flags' model to the file's. Flags win, and also stand for any model without an entry.
+func (o *ServeOptions) modelConfigs() ([]router.ModelConfig, error) {
+	models := slices.Clone(o.Models)
+	named := slices.IndexFunc(models, func(m router.ModelConfig) bool { return m.Name == o.Model })
+	if named < 0 {
+		named, models = len(models), append(models, router.ModelConfig{Name: o.Model})
+	}
+	source := &models[named].Source
+	source.Tokenizer, source.ChatTemplate = cmp.Or(o.Tokenizer, source.Tokenizer), cmp.Or(o.ChatTemplate, source.ChatTemplate)
+	for _, model := range models {
+		if err := checkLocalFiles(model.Source); err != nil {
+			return nil, err
+		}
+	}
+	return models, nil
+}
+
+// checkLocalFiles refuses at start what no retry could mend. Only a hub download is left to the background.
+func checkLocalFiles(source prompt.Source) error {
+	if source.ChatTemplate != "" {
+		if _, err := os.Stat(source.ChatTemplate); err != nil {
+			return flagError("chat-template", err)
+		}
+	}
+	_, missing := os.Stat(source.Tokenizer)
+	looksLikePath := filepath.IsAbs(source.Tokenizer) || strings.HasPrefix(source.Tokenizer, ".") || strings.Count(source.Tokenizer, "/") > 1
+	if missing != nil && (!looksLikePath || strings.Contains(source.Tokenizer, "@")) {
+		return nil
+	}
+	_, err := prompt.Load(context.Background(), source)
+	return flagError("tokenizer", err)
+}
+
+func (r *Router) startService() error {
+	r.service = rpc.New(rpc.Config{
+		Router: r.Core, Catalog: r.catalog, Replicas: r.link, Tenants: r.tenants, Tokens: r.tokens,
+		MaxBytes: int64(r.options.MaxBodyBytes), Log: r.log,
+	})
+	return r.link.Serve(r.Core, r.service.Answer)
+}
+
+func (r *Router) startOwnAgents(specs []worker.Spec) error {
+	for _, spec := range specs {
+		if _, err := r.startAgent(spec, spec.URL, r.Core.Announce); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *Router) startServers() error {
+	o := &r.options
+	r.frontend = frontend.New(frontend.Config{
+		Router: r.Core, Tenants: r.tenants, Workers: r.engines.pooled, Fresh: r.engines.fresh, Observe: r.observe, Log: r.log,
+		Limits: frontend.Limits{
+			BodyBytes: int64(o.MaxBodyBytes), BytesInFlight: int64(o.MaxBytesInFlight),
+			FirstEvent: o.FirstByteTimeout, Response: o.ResponseTimeout, StreamIdle: o.StreamIdleTimeout, SlowClient: o.SlowClientTimeout,
+		},
+	})
+	admin, err := r.adminHandler()
+	if err != nil {
+		return err
+	}
+	var options []grpc.ServerOption
+	if r.tls != nil {
+		options = append(options, grpc.Creds(credentials.NewTLS(r.tls)))
+	}
+	r.grpcServer = r.service.NewGRPCServer(options...)
+	r.serve(func() error { return r.grpcServer.Serve(r.listeners.grpc) }, r.grpcServer.Stop)
+	r.run(func(ctx context.Context) {
+		select {
+		case <-r.Core.Started():
+			r.grpcServer.SetServing()
+		case <-ctx.Done():
+		}
+	})
+	r.adminServer = r.serveHTTP(r.listeners.admin, admin, r.tls)
+	r.clientServer = r.serveHTTP(r.listeners.http, r.frontend, r.tls)
+	return nil
+}
+
+// Drain stops the router in the order that loses no request: it turns unready, keeps
+// accepting while load balancers notice, lets open requests finish, and closes.
+func (r *Router) Drain(pause time.Duration) {
+	defer r.Close()
+	wasReady, _ := r.Core.Ready()
+	r.Core.Leave()
+	r.grpcServer.SetLeaving()
+	r.log.Info("draining", zap.Int("open_requests", r.Core.OpenReservations()), zap.Duration("timeout", r.options.DrainTimeout))
+	if wasReady {
+		time.Sleep(pause)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), r.options.DrainTimeout)
+	defer cancel()
+	if r.clientServer.Shutdown(ctx) != nil {
+		r.log.Warn("--drain-timeout has passed, so the open requests are cut off", zap.Int("open_requests", r.Core.OpenReservations()))
+	}
+	// A gRPC client may keep a health watch open for ever.
+	ctx, cancel = context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	defer context.AfterFunc(ctx, r.grpcServer.Stop)()
+	r.grpcServer.GracefulStop()
+	_ = r.adminServer.Shutdown(ctx) // Close cuts off what is left
+}

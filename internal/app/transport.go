@@ -1,0 +1,55 @@
+package app
+
+import (
+	"net"
+	"net/http"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/access"
+)
+
+// engineTransports are the ways to reach engines. None uses a proxy or follows a redirect.
+type engineTransports struct {
+	pooled, fresh http.RoundTripper
+	client        *http.Client
+	close         func()
+}
+
+func newEngineTransports(options *CommonOptions, log *zap.Logger) (*engineTransports, error) {
+	key, err := access.LoadSecret(options.WorkerKeyFile, log)
+	if err != nil {
+		return nil, flagError("worker-key-file", err)
+	}
+	trust, err := access.ClientTLS(options.WorkerCA)
+	if err != nil {
+		return nil, flagError("worker-ca", err)
+	}
+	pooled := &http.Transport{
+		DialContext:     (&net.Dialer{Timeout: options.ConnectTimeout, KeepAlive: 15 * time.Second}).DialContext,
+		TLSClientConfig: trust, TLSHandshakeTimeout: options.ConnectTimeout,
+		DisableCompression: true, MaxIdleConnsPerHost: 1024, MaxResponseHeaderBytes: 256 << 10,
+		IdleConnTimeout: 4 * time.Second, // the engines' server closes an idle connection after 5
+	}
+	fresh := pooled.Clone()
+	fresh.DisableKeepAlives = true
+	t := &engineTransports{pooled: keyed{pooled, key}, fresh: keyed{fresh, key}, close: pooled.CloseIdleConnections}
+	t.client = &http.Client{Transport: t.pooled, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+	return t, nil
+}
+
+// keyed sends the workers' key in place of any other.
+type keyed struct {
+	next http.RoundTripper
+	key  *access.Secret
+}
+
+func (k keyed) RoundTrip(request *http.Request) (*http.Response, error) {
+	if key := k.key.Value(); key != "" {
+		request = request.Clone(request.Context())
+		request.Header.Set("Authorization", "Bearer "+key)
+		request.Header.Del("X-Api-Key")
+	}
+	return k.next.RoundTrip(request)
+}

@@ -1,0 +1,147 @@
+package fleet
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+
+	"github.com/nats-io/nats.go"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
+	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// Agent is what an AgentLink needs of a worker's agent.
+type Agent interface {
+	ID() string
+	Instance() string
+	Notify()
+	Snapshot(rank int) (index.Snapshot, error)
+	Hint(worker.ScopeHint)
+	Distrust(rank int)
+}
+
+// AdapterLoader is what an AgentLink needs of the agent's adapter loader.
+type AdapterLoader interface {
+	Load(ctx context.Context, version lora.Version) (worker.Adapter, error)
+	Pin(replica string, engineNames []string)
+}
+
+// AgentLink is one agent's end of the fleet. It implements agent.Uplink.
+type AgentLink struct {
+	conn *Conn
+
+	// Serve sets these before the agent runs.
+	agent     Agent
+	loader    AdapterLoader
+	reports   string // the subject
+	snapshots lane
+	loads     lane
+}
+
+// NewAgentLink returns a link that must Serve before its agent runs.
+func NewAgentLink(conn *Conn) *AgentLink {
+	return &AgentLink{conn: conn, snapshots: make(lane, 16), loads: make(lane, 4096)}
+}
+
+// Serve takes routers' orders for an agent until leave is called, which also says goodbye.
+func (l *AgentLink) Serve(agent Agent, loader AdapterLoader) (leave func(), err error) {
+	c := l.conn
+	l.agent, l.loader, l.reports = agent, loader, c.idSubject("report", agent.Instance())
+	ctx, cancel := context.WithCancel(context.Background())
+	obey := func(order *fleetpb.Order, replyTo string) { l.obey(ctx, order, replyTo) }
+	own, err1 := subscribe(c, c.idSubject("agent", agent.Instance()), obey)
+	shared, err2 := subscribe(c, c.idSubject("worker", agent.ID()), obey)
+	rollCall, err3 := subscribe(c, c.subject("rollcall"), func(*emptypb.Empty, string) { agent.Notify() })
+	stopGreeting := c.onConnect(agent.Notify)
+	leave = func() {
+		cancel()
+		stopGreeting()
+		for _, subscription := range []*nats.Subscription{own, shared, rollCall} {
+			_ = subscription.Unsubscribe() // it fails only if it is gone already
+		}
+		c.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Goodbye{Goodbye: &fleetpb.Goodbye{Worker: agent.ID(), Agent: agent.Instance()}}})
+	}
+	if err := errors.Join(err1, err2, err3); err != nil {
+		leave()
+		return nil, err
+	}
+	return leave, nil
+}
+
+// PublishStatus implements agent.Uplink.
+func (l *AgentLink) PublishStatus(status worker.Status) {
+	l.conn.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Status{Status: encodeStatus(&status)}})
+}
+
+// PublishUpdate implements agent.Uplink.
+func (l *AgentLink) PublishUpdate(u index.Update) {
+	l.conn.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Update{Update: &fleetpb.Update{
+		Worker: u.Worker, Agent: l.agent.Instance(), Rank: uint32(u.Rank), Epoch: u.Epoch, Sequence: u.Sequence,
+		Changes: encodeChanges(u.Changes),
+	}}})
+}
+
+// MaxUpdateKeys implements agent.Uplink.
+func (l *AgentLink) MaxUpdateKeys() int { return l.conn.maxKeys() }
+
+func (l *AgentLink) obey(ctx context.Context, order *fleetpb.Order, replyTo string) {
+	switch kind := order.Kind.(type) {
+	case *fleetpb.Order_Snapshot:
+		if replyTo != "" && !l.snapshots.start(l.conn, func() { l.sendSnapshot(int(kind.Snapshot.Rank), replyTo) }) {
+			l.conn.publish(replyTo, &fleetpb.SnapshotChunk{Error: errBusy.Message})
+		}
+	case *fleetpb.Order_Load:
+		if replyTo != "" && !l.loads.start(l.conn, func() { l.conn.publish(replyTo, l.load(ctx, kind.Load)) }) {
+			l.conn.publish(replyTo, &fleetpb.LoadReply{Refusal: encodeRefusal(errBusy)})
+		}
+	case *fleetpb.Order_Pins:
+		l.loader.Pin(kind.Pins.Replica, kind.Pins.EngineNames)
+	case *fleetpb.Order_Hint:
+		l.agent.Hint(worker.ScopeHint{Seed: kind.Hint.Seed, AdapterID: kind.Hint.AdapterId, SaltIDs: kind.Hint.SaltIds})
+	case *fleetpb.Order_Distrust:
+		l.agent.Distrust(int(kind.Distrust.Rank))
+	}
+}
+
+func (l *AgentLink) load(ctx context.Context, order *fleetpb.LoadOrder) *fleetpb.LoadReply {
+	var version lora.Version
+	if err := json.Unmarshal(order.Version, &version); err != nil {
+		return &fleetpb.LoadReply{Refusal: encodeRefusal(openai.Refuse(http.StatusBadGateway, "", "the agent cannot read the adapter's version: %v", err))}
+	}
+	adapter, err := l.loader.Load(ctx, version)
+	return &fleetpb.LoadReply{Adapter: encodeAdapter(adapter), Refusal: encodeRefusal(err)}
+}
+
+// sendSnapshot bypasses the outbox, and waits for the server after each chunk, so that
+// a large one neither crowds out updates nor floods NATS.
+func (l *AgentLink) sendSnapshot(rank int, replyTo string) {
+	snapshot, err := l.agent.Snapshot(rank)
+	if err != nil {
+		l.conn.publish(replyTo, &fleetpb.SnapshotChunk{Error: validText(err.Error())})
+		return
+	}
+	number := uint32(0)
+	for changes, last := range chunks(snapshot.Changes, l.conn.maxKeys()) {
+		data, err := proto.Marshal(&fleetpb.SnapshotChunk{
+			Epoch: snapshot.Epoch, Sequence: snapshot.Sequence, Number: number, Last: last, Changes: encodeChanges(changes),
+		})
+		if err == nil {
+			err = l.conn.nats.Publish(replyTo, data)
+		}
+		if err == nil && !last {
+			err = l.conn.nats.FlushTimeout(writeTimeout)
+		}
+		if err != nil {
+			l.conn.complain("a snapshot cannot be sent", err)
+			return
+		}
+		number++
+	}
+}

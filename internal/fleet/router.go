@@ -1,0 +1,217 @@
+package fleet
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
+	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/router"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+const (
+	chunkTimeout    = 10 * time.Second
+	maxSnapshotKeys = 1 << 27
+	callTimeout     = 5 * time.Second
+)
+
+// RouterLink is one router's end of the fleet. It implements router.Fleet.
+type RouterLink struct {
+	conn    *Conn
+	replica string
+}
+
+var _ router.Fleet = (*RouterLink)(nil)
+
+// NewRouterLink returns a link that hears nothing until Serve.
+func NewRouterLink(conn *Conn, replica string) *RouterLink { return &RouterLink{conn, replica} }
+
+// Answerer answers an RPC that another replica forwards.
+type Answerer func(ctx context.Context, method string, request []byte) ([]byte, error)
+
+// Serve feeds a router with what agents and other replicas say, until the connection closes.
+func (l *RouterLink) Serve(r *router.Router, answer Answerer) error {
+	c, calls := l.conn, make(lane, 1024)
+	_, err1 := subscribe(c, c.subject("report", "*"), func(report *fleetpb.Report, _ string) { l.deliverReport(r, report) })
+	_, err2 := subscribe(c, c.subject("gossip"), func(gossip *fleetpb.Gossip, _ string) { l.deliverGossip(r, gossip) })
+	_, err3 := subscribe(c, c.idSubject("replica", l.replica), func(call *fleetpb.Call, replyTo string) {
+		if replyTo != "" && !calls.start(c, func() {
+			ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
+			defer cancel()
+			response, err := answer(ctx, call.Method, call.Request)
+			c.publish(replyTo, &fleetpb.CallReply{Response: response, Refusal: encodeRefusal(err)})
+		}) {
+			c.publish(replyTo, &fleetpb.CallReply{Refusal: encodeRefusal(errBusy)})
+		}
+	})
+	rollCall := func() { c.publish(c.subject("rollcall"), &emptypb.Empty{}) }
+	c.onConnect(rollCall)
+	rollCall()
+	return errors.Join(err1, err2, err3)
+}
+
+func (l *RouterLink) deliverReport(r *router.Router, report *fleetpb.Report) {
+	switch kind := report.Kind.(type) {
+	case *fleetpb.Report_Status:
+		r.Heartbeat(decodeStatus(kind.Status))
+	case *fleetpb.Report_Goodbye:
+		r.Goodbye(kind.Goodbye.Worker, kind.Goodbye.Agent)
+	case *fleetpb.Report_Update:
+		u := kind.Update
+		changes, err := appendChanges(make([]index.Change, 0, len(u.Changes.GetShapes())/shapeLength), u.Changes)
+		if err != nil {
+			l.conn.complain("an agent's update cannot be read, so it counts as lost", err)
+			return
+		}
+		r.Update(u.Agent, index.Update{
+			Source: index.Source{Worker: u.Worker, Rank: int(u.Rank)}, Epoch: u.Epoch, Sequence: u.Sequence, Changes: changes,
+		})
+	}
+}
+
+func (l *RouterLink) deliverGossip(r *router.Router, gossip *fleetpb.Gossip) {
+	if gossip.Replica == l.replica {
+		return
+	}
+	switch kind := gossip.Kind.(type) {
+	case *fleetpb.Gossip_State:
+		r.PeerState(decodeState(gossip.Replica, kind.State))
+	case *fleetpb.Gossip_Prediction:
+		r.PeerPrediction(index.Source{Worker: kind.Prediction.Worker, Rank: int(kind.Prediction.Rank)}, asKeys(kind.Prediction.Keys))
+	case *fleetpb.Gossip_StoredResponse:
+		r.PeerResponse(kind.StoredResponse.Key, kind.StoredResponse.Worker)
+	}
+}
+
+// Connected implements router.Fleet.
+func (l *RouterLink) Connected() bool { return l.conn.Connected() }
+
+// Snapshot implements router.Fleet.
+func (l *RouterLink) Snapshot(ctx context.Context, agent string, rank int) (index.Snapshot, error) {
+	if !l.Connected() {
+		return index.Snapshot{}, errNotConnected
+	}
+	replies, err := l.conn.nats.SubscribeSync(l.conn.nats.NewInbox())
+	if err != nil {
+		return index.Snapshot{}, err
+	}
+	defer func() { _ = replies.Unsubscribe() }() // it fails only if it is gone already
+	order, err := proto.Marshal(&fleetpb.Order{Kind: &fleetpb.Order_Snapshot{Snapshot: &fleetpb.SnapshotOrder{Rank: uint32(rank)}}})
+	if err == nil {
+		err = l.conn.nats.PublishRequest(l.conn.idSubject("agent", agent), replies.Subject, order)
+	}
+	if err != nil {
+		return index.Snapshot{}, err
+	}
+	return collect(ctx, replies)
+}
+
+func collect(ctx context.Context, replies *nats.Subscription) (index.Snapshot, error) {
+	var snapshot index.Snapshot
+	for number, keys := uint32(0), 0; ; number++ {
+		chunk, err := nextChunk(ctx, replies)
+		switch keys += len(chunk.GetChanges().GetKeys()); {
+		case err != nil:
+			return index.Snapshot{}, fmt.Errorf("waiting for chunk %d: %w", number, err)
+		case chunk.Error != "":
+			return index.Snapshot{}, fmt.Errorf("the agent says: %s", chunk.Error)
+		case chunk.Number != number:
+			return index.Snapshot{}, fmt.Errorf("chunk %d was lost", number)
+		case keys > maxSnapshotKeys:
+			return index.Snapshot{}, fmt.Errorf("the snapshot has more than %d keys", maxSnapshotKeys)
+		}
+		snapshot.Epoch, snapshot.Sequence = chunk.Epoch, chunk.Sequence
+		if snapshot.Changes, err = appendChanges(snapshot.Changes, chunk.Changes); err != nil || chunk.Last {
+			return snapshot, err
+		}
+	}
+}
+
+func nextChunk(ctx context.Context, replies *nats.Subscription) (*fleetpb.SnapshotChunk, error) {
+	ctx, cancel := context.WithTimeout(ctx, chunkTimeout)
+	defer cancel()
+	message, err := replies.NextMsgWithContext(ctx)
+	if err != nil {
+		return nil, err
+	}
+	chunk := &fleetpb.SnapshotChunk{}
+	return chunk, proto.Unmarshal(message.Data, chunk)
+}
+
+// LoadAdapter implements router.Fleet.
+func (l *RouterLink) LoadAdapter(ctx context.Context, agent string, version lora.Version) (worker.Adapter, error) {
+	encoded, err := json.Marshal(version)
+	if err != nil {
+		return worker.Adapter{}, err
+	}
+	var reply fleetpb.LoadReply
+	order := &fleetpb.Order{Kind: &fleetpb.Order_Load{Load: &fleetpb.LoadOrder{Version: encoded}}}
+	if err := l.conn.request(ctx, l.conn.idSubject("agent", agent), order, &reply); err != nil {
+		return worker.Adapter{}, err
+	}
+	return decodeAdapter(reply.Adapter), decodeRefusal(reply.Refusal)
+}
+
+// Distrust implements router.Fleet.
+func (l *RouterLink) Distrust(agent string, rank int) {
+	l.conn.publish(l.conn.idSubject("agent", agent), &fleetpb.Order{Kind: &fleetpb.Order_Distrust{Distrust: &fleetpb.Distrust{Rank: uint32(rank)}}})
+}
+
+// Pin implements router.Fleet.
+func (l *RouterLink) Pin(workerID string, engineNames []string) {
+	pins := &fleetpb.Pins{Replica: l.replica, EngineNames: engineNames}
+	l.conn.publish(l.conn.idSubject("worker", workerID), &fleetpb.Order{Kind: &fleetpb.Order_Pins{Pins: pins}})
+}
+
+// Hint implements router.Fleet.
+func (l *RouterLink) Hint(workerID string, hint worker.ScopeHint) {
+	encoded := &fleetpb.ScopeHint{Seed: hint.Seed, AdapterId: hint.AdapterID, SaltIds: hint.SaltIDs}
+	l.conn.publish(l.conn.idSubject("worker", workerID), &fleetpb.Order{Kind: &fleetpb.Order_Hint{Hint: encoded}})
+}
+
+// ShareState implements router.Fleet.
+func (l *RouterLink) ShareState(state router.ReplicaState) {
+	l.gossip(&fleetpb.Gossip{Kind: &fleetpb.Gossip_State{State: encodeState(state)}})
+}
+
+// SharePrediction implements router.Fleet. Of a prompt too long for one message, it shares the start.
+func (l *RouterLink) SharePrediction(source index.Source, keys []block.Key) {
+	l.gossip(&fleetpb.Gossip{Kind: &fleetpb.Gossip_Prediction{Prediction: &fleetpb.Prediction{
+		Worker: source.Worker, Rank: uint32(source.Rank), Keys: asNumbers(keys[:min(len(keys), l.conn.maxKeys())]),
+	}}})
+}
+
+// ShareStoredResponse implements router.Fleet.
+func (l *RouterLink) ShareStoredResponse(key uint64, workerID string) {
+	l.gossip(&fleetpb.Gossip{Kind: &fleetpb.Gossip_StoredResponse{StoredResponse: &fleetpb.StoredResponse{Key: key, Worker: workerID}}})
+}
+
+func (l *RouterLink) gossip(gossip *fleetpb.Gossip) {
+	gossip.Replica = l.replica
+	l.conn.publish(l.conn.subject("gossip"), gossip)
+}
+
+// Call has another replica answer an RPC. found is false if no such replica runs.
+func (l *RouterLink) Call(ctx context.Context, replica, method string, request []byte) (response []byte, found bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	var reply fleetpb.CallReply
+	err = l.conn.request(ctx, l.conn.idSubject("replica", replica), &fleetpb.Call{Method: method, Request: request}, &reply)
+	if errors.Is(err, nats.ErrNoResponders) {
+		return nil, false, nil
+	}
+	if err != nil {
+		return nil, true, err
+	}
+	return reply.Response, true, decodeRefusal(reply.Refusal)
+}

@@ -1,0 +1,185 @@
+package fleet
+
+import (
+	"errors"
+	"iter"
+	"math"
+	"strings"
+	"time"
+	"unsafe"
+
+	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
+	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/router"
+	"github.com/kvrouter/kvrouter/internal/scheduler"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// validText mends an engine's words, since protobuf refuses a whole message for one bad string.
+func validText(text string) string { return strings.ToValidUTF8(text, "\uFFFD") }
+
+func asKeys(numbers []uint64) []block.Key {
+	return unsafe.Slice((*block.Key)(unsafe.SliceData(numbers)), len(numbers))
+}
+
+func asNumbers(keys []block.Key) []uint64 {
+	return unsafe.Slice((*uint64)(unsafe.SliceData(keys)), len(keys))
+}
+
+const shapeLength = 4
+
+func encodeChanges(changes []index.Change) *fleetpb.Changes {
+	encoded := &fleetpb.Changes{Shapes: make([]uint32, 0, shapeLength*len(changes))}
+	for _, c := range changes {
+		kind := 2 * uint32(c.Tier)
+		if c.Remove {
+			kind++
+		}
+		encoded.Shapes = append(encoded.Shapes, kind, uint32(c.Depth), uint32(c.Keep), uint32(len(c.Keys)))
+		encoded.Keys = append(encoded.Keys, asNumbers(c.Keys)...)
+	}
+	return encoded
+}
+
+var errMalformedChanges = errors.New("a list of changes does not match its keys")
+
+// appendChanges leaves out the tiers that only a later release knows.
+func appendChanges(changes []index.Change, encoded *fleetpb.Changes) ([]index.Change, error) {
+	shapes, keys := encoded.GetShapes(), asKeys(encoded.GetKeys())
+	for ; len(shapes) >= shapeLength && uint64(shapes[3]) <= uint64(len(keys)); shapes = shapes[shapeLength:] {
+		count := shapes[3]
+		if tier := shapes[0] / 2; tier < index.Tiers {
+			changes = append(changes, index.Change{
+				Remove: shapes[0]%2 == 1, Tier: index.Tier(tier), Depth: int(shapes[1]), Keep: int(shapes[2]), Keys: keys[:count:count],
+			})
+		}
+		keys = keys[count:]
+	}
+	if len(shapes)+len(keys) > 0 {
+		return nil, errMalformedChanges
+	}
+	return changes, nil
+}
+
+// chunks cuts a snapshot's stores into at least one group of at most maxKeys, and says which is last.
+func chunks(stores []index.Change, maxKeys int) iter.Seq2[[]index.Change, bool] {
+	return func(yield func([]index.Change, bool) bool) {
+		var chunk []index.Change
+		room := maxKeys
+		for _, c := range stores {
+			for shapeLength+len(c.Keys) > room {
+				// The rest must start from an anchor inside the part that is sent.
+				if fits := room - shapeLength; fits > index.AnchorStride {
+					head, overlap := c, index.AnchorFor(fits-1)
+					head.Keys = c.Keys[:fits]
+					c.Depth, c.Keys = c.Depth+overlap, c.Keys[overlap:]
+					chunk = append(chunk, head)
+				}
+				if !yield(chunk, false) {
+					return
+				}
+				chunk, room = nil, maxKeys
+			}
+			chunk, room = append(chunk, c), room-shapeLength-len(c.Keys)
+		}
+		yield(chunk, true)
+	}
+}
+
+func encodeAdapter(a worker.Adapter) *fleetpb.Adapter {
+	return &fleetpb.Adapter{EngineName: a.EngineName, Digest: a.Digest, Path: validText(a.Path), State: string(a.State), Error: validText(a.Error)}
+}
+
+func decodeAdapter(a *fleetpb.Adapter) worker.Adapter {
+	return worker.Adapter{
+		EngineName: a.GetEngineName(), Digest: a.GetDigest(), Path: a.GetPath(), State: worker.AdapterState(a.GetState()), Error: a.GetError(),
+	}
+}
+
+func encodeStatus(s *worker.Status) *fleetpb.Status {
+	encoded := &fleetpb.Status{
+		Id: s.ID, Url: s.URL, Engine: s.Engine, Model: s.Model, Aliases: s.Aliases, Tokenizer: validText(s.Tokenizer),
+		MaxContext: uint32(s.MaxContext), BlockSize: uint32(s.BlockSize), CacheBlocks: uint32(s.CacheBlocks),
+		AdapterSlots: uint32(s.AdapterSlots), LoadsAdapters: s.LoadsAdapters, HidesSalt: s.HidesSalt, HidesAdapter: s.HidesAdapter,
+		Agent: s.Agent, InRouter: s.InRouter,
+		Events: &fleetpb.EventCounts{
+			Applied: s.Events.Applied, Skipped: s.Events.Skipped, Orphaned: s.Events.Orphaned,
+			Undecodable: s.Events.Undecodable, Gaps: s.Events.Gaps,
+		},
+	}
+	for _, r := range s.Ranks {
+		encoded.Ranks = append(encoded.Ranks, &fleetpb.Rank{Epoch: r.Epoch, Sequence: r.Sequence, Mode: string(r.Mode), Requests: uint32(r.Requests)})
+	}
+	for _, a := range s.Adapters {
+		encoded.Adapters = append(encoded.Adapters, encodeAdapter(a))
+	}
+	for _, p := range s.Problems {
+		encoded.Problems = append(encoded.Problems, &fleetpb.Problem{Kind: string(p.Kind), Cause: validText(p.Cause), Fix: validText(p.Fix)})
+	}
+	return encoded
+}
+
+func decodeStatus(s *fleetpb.Status) worker.Status {
+	events := s.GetEvents()
+	status := worker.Status{
+		Info: worker.Info{
+			ID: s.Id, URL: s.Url, Engine: s.Engine, Model: s.Model, Aliases: s.Aliases, Tokenizer: s.Tokenizer,
+			MaxContext: int(s.MaxContext), BlockSize: int(s.BlockSize), CacheBlocks: int(s.CacheBlocks),
+			AdapterSlots: int(s.AdapterSlots), LoadsAdapters: s.LoadsAdapters, HidesSalt: s.HidesSalt, HidesAdapter: s.HidesAdapter,
+		},
+		Agent: s.Agent, InRouter: s.InRouter,
+		Events: worker.EventCounts{
+			Applied: events.GetApplied(), Skipped: events.GetSkipped(), Orphaned: events.GetOrphaned(),
+			Undecodable: events.GetUndecodable(), Gaps: events.GetGaps(),
+		},
+	}
+	for _, r := range s.Ranks {
+		mode := worker.Mode(r.Mode)
+		if mode != worker.Exact && mode != worker.Partial {
+			mode = worker.Predicted // the safe reading of a later release's mode
+		}
+		status.Ranks = append(status.Ranks, worker.Rank{Epoch: r.Epoch, Sequence: r.Sequence, Mode: mode, Requests: int(r.Requests)})
+	}
+	for _, a := range s.Adapters {
+		status.Adapters = append(status.Adapters, decodeAdapter(a))
+	}
+	for _, p := range s.Problems {
+		status.Problems = append(status.Problems, worker.Problem{Kind: worker.ProblemKind(p.Kind), Cause: p.Cause, Fix: p.Fix})
+	}
+	return status
+}
+
+func encodeState(state router.ReplicaState) *fleetpb.ReplicaState {
+	encoded := &fleetpb.ReplicaState{Version: state.Version}
+	for source, load := range state.Loads {
+		encoded.Loads = append(encoded.Loads, &fleetpb.RankLoad{
+			Worker: source.Worker, Rank: uint32(source.Rank), Requests: uint64(load.Requests), Sequences: uint64(load.Sequences),
+			Context: uint64(load.Context), Prefill: load.Prefill, PrefillTokens: uint64(load.PrefillTokens),
+		})
+	}
+	for id, drain := range state.Drains {
+		encoded.Drains = append(encoded.Drains, &fleetpb.Drain{Worker: id, Draining: drain.Draining, UnixNanos: drain.At.UnixNano()})
+	}
+	return encoded
+}
+
+func decodeState(replica string, encoded *fleetpb.ReplicaState) router.ReplicaState {
+	state := router.ReplicaState{
+		Replica: replica, Version: encoded.Version,
+		Loads: make(map[index.Source]scheduler.Load, len(encoded.Loads)), Drains: make(map[string]router.Drain, len(encoded.Drains)),
+	}
+	count := func(n uint64) int { return int(min(n, math.MaxInt32)) }
+	for _, l := range encoded.Loads {
+		if l.Prefill >= 0 { // and so not NaN, which would win or lose every comparison
+			state.Loads[index.Source{Worker: l.Worker, Rank: int(l.Rank)}] = scheduler.Load{
+				Requests: count(l.Requests), Sequences: count(l.Sequences), Context: count(l.Context),
+				Prefill: l.Prefill, PrefillTokens: count(l.PrefillTokens),
+			}
+		}
+	}
+	for _, d := range encoded.Drains {
+		state.Drains[d.Worker] = router.Drain{Draining: d.Draining, At: time.Unix(0, d.UnixNanos)}
+	}
+	return state
+}

@@ -1,0 +1,229 @@
+// Package frontend is the client port: it admits OpenAI-style requests, has the
+// router place them, and relays the bytes both ways.
+//
+// A Server is safe for concurrent use. Each request lives on its handler's goroutine.
+package frontend
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router"
+)
+
+// The headers of our own, in canonical form.
+const (
+	requestIDHeader = "X-Request-Id"
+	workerHeader    = "X-Kvrouter-Worker"
+	cachedHeader    = "X-Kvrouter-Cached-Tokens"
+	priorityHeader  = "X-Kvrouter-Priority"
+)
+
+// statusClientClosed is what a record says of a client that hung up before any answer, as in nginx.
+const statusClientClosed = 499
+
+// Limits bound what one client, or all together, can hold. Every one must be positive.
+type Limits struct {
+	BodyBytes     int64
+	BytesInFlight int64 // of all request bodies together
+
+	FirstEvent time.Duration // from sending a streamed request to its first event
+	Response   time.Duration // from sending any other request to the end of its answer
+	StreamIdle time.Duration // between two reads of a stream
+	SlowClient time.Duration // for the client to send or take the next bytes
+}
+
+// Config configures a Server. Only Tenants may be nil.
+type Config struct {
+	Router  *router.Router
+	Tenants *access.Tenants
+	Limits  Limits
+	// Workers reaches the engines. Retries go through Fresh, which must not reuse
+	// connections: the first attempt may have failed on one that had gone stale.
+	Workers, Fresh http.RoundTripper
+	// Observe is given each request's record once it has ended. It must not block.
+	Observe func(*router.Record)
+	Log     *zap.Logger
+}
+
+// Server is the handler of the client port.
+type Server struct {
+	Config
+	bytesInFlight atomic.Int64
+}
+
+// New returns a Server.
+func New(config Config) *Server { return &Server{Config: config} }
+
+// BytesInFlight is how much of Limits.BytesInFlight is taken.
+func (s *Server) BytesInFlight() int64 { return s.bytesInFlight.Load() }
+
+// endpoints is a closed list, so that an engine's admin routes cannot be reached through the router.
+var endpoints = func() map[string]openai.Endpoint {
+	byPath := map[string]openai.Endpoint{"/rerank": openai.Rerank, "/v2/rerank": openai.Rerank}
+	for _, endpoint := range openai.Endpoints {
+		byPath[string(endpoint)] = endpoint
+	}
+	return byPath
+}()
+
+func (s *Server) ServeHTTP(w http.ResponseWriter, request *http.Request) {
+	x := &exchange{server: s, writer: w, controller: http.NewResponseController(w), client: request}
+	x.record.ID, x.record.Start = s.requestID(request), time.Now()
+	x.record.Endpoint = endpoints[request.URL.Path]
+	w.Header()[requestIDHeader] = []string{x.record.ID}
+	defer x.end()
+	if err := x.dispatch(); err != nil {
+		x.refuse(err)
+	}
+}
+
+// requestID keeps the id that a client or its gateway chose, so that their logs and ours agree.
+func (s *Server) requestID(request *http.Request) string {
+	id := request.Header.Get(requestIDHeader)
+	isOdd := func(c rune) bool { return c <= ' ' || c > '~' || c == '/' }
+	if id == "" || len(id) > 128 || strings.ContainsFunc(id, isOdd) {
+		return s.Router.NewID()
+	}
+	return id
+}
+
+// An exchange is one client request, from its headers to its last byte.
+type exchange struct {
+	server     *Server
+	writer     http.ResponseWriter
+	controller *http.ResponseController
+	client     *http.Request
+
+	tenant      *access.Tenant
+	body        *openai.Request
+	heldBytes   int64
+	reservation *router.Reservation
+	record      router.Record
+
+	committed     bool // something has been sent to the client
+	writeDeadline time.Time
+}
+
+func (x *exchange) dispatch() (err error) {
+	path, method := x.client.URL.Path, x.client.Method
+	reads := method == http.MethodGet || method == http.MethodHead
+	if path == "/health" && reads {
+		return x.health()
+	}
+	if x.tenant, err = x.server.Tenants.Authenticate(x.client.Header); err != nil {
+		return err
+	}
+	x.record.Tenant = x.tenant.Name()
+	switch {
+	case x.record.Endpoint != "" && method == http.MethodPost:
+		return x.serveInference()
+	case x.record.Endpoint != "":
+		x.writer.Header().Set("Allow", http.MethodPost)
+		return openai.Refuse(http.StatusMethodNotAllowed, "method_not_allowed", "%s takes POST", path)
+	case reads && (path == "/v1/models" || strings.HasPrefix(path, "/v1/models/")):
+		return x.models(strings.TrimPrefix(strings.TrimPrefix(path, "/v1/models"), "/"))
+	case strings.HasPrefix(path, "/v1/responses/"):
+		return x.storedResponse(strings.TrimPrefix(path, "/v1/responses/"))
+	}
+	return x.noRoute()
+}
+
+func (x *exchange) noRoute() error {
+	return openai.Refuse(http.StatusNotFound, "unknown_route", "there is no route %s %.200q; a client's base URL should end in /v1",
+		x.client.Method, x.client.URL.Path)
+}
+
+func (x *exchange) health() error {
+	ready, state := x.server.Router.Ready()
+	if !ready {
+		return openai.Refuse(http.StatusServiceUnavailable, "not_ready", "the router is not ready")
+	}
+	// The details name models, which only the admin port may show.
+	state, _, _ = strings.Cut(state, ":")
+	x.answer(http.StatusOK, "application/json", []byte(`{"status":"`+state+`"}`))
+	return nil
+}
+
+// end runs last, also after a panic, which then costs this request and nothing else.
+func (x *exchange) end() {
+	fault := recover()
+	if fault != nil && fault != any(http.ErrAbortHandler) {
+		x.server.Log.Error("panic in a request", zap.String("request_id", x.record.ID), zap.Any("panic", fault), zap.Stack("stack"))
+		if !x.committed {
+			x.refuse(openai.Refuse(http.StatusInternalServerError, "internal_error", "the router failed on this request; its log has the cause"))
+			fault = nil
+		}
+	}
+	if x.reservation != nil {
+		x.reservation.Finish(router.Abandoned, x.record.Usage)
+	}
+	x.server.bytesInFlight.Add(-x.heldBytes)
+	if x.record.Endpoint != "" {
+		x.record.Status = cmp.Or(x.record.Status, statusClientClosed)
+		x.record.Duration = time.Since(x.record.Start)
+		record := x.record // an observer may keep it, and must not keep the body with it
+		x.server.Observe(&record)
+	}
+	if fault != nil {
+		panic(http.ErrAbortHandler) // break the connection, so that a cut answer cannot look whole
+	}
+}
+
+func (x *exchange) refuse(err error) {
+	if errors.Is(err, context.Canceled) && x.client.Context().Err() != nil {
+		return
+	}
+	refusal := openai.AsError(err)
+	x.record.Code = cmp.Or(refusal.Code, "invalid_request")
+	if refusal.RetryAfter > 0 {
+		x.writer.Header().Set("Retry-After", strconv.Itoa(int(max(refusal.RetryAfter/time.Second, 1))))
+	}
+	if refusal.Status == http.StatusUnauthorized {
+		x.writer.Header().Set("WWW-Authenticate", "Bearer")
+	}
+	x.answer(refusal.Status, "application/json", refusal.Body(x.record.Endpoint))
+}
+
+// answer sends a whole response of the router's own.
+func (x *exchange) answer(status int, contentType string, body []byte) {
+	header := x.writer.Header()
+	header.Set("Content-Type", contentType)
+	header.Set("Content-Length", strconv.Itoa(len(body)))
+	header.Set("X-Content-Type-Options", "nosniff")
+	x.commit(status)
+	_ = x.write(body) // nothing is left to do for a client that has gone
+}
+
+func (x *exchange) commit(status int) {
+	x.committed, x.record.Status = true, status
+	x.writer.WriteHeader(status)
+}
+
+// write gives the client at least Limits.SlowClient for each piece, so that only one
+// that has stopped reading is cut off, however long the answer.
+func (x *exchange) write(data []byte) error {
+	const pieceBytes = 256 << 10
+	for patience := x.server.Limits.SlowClient; len(data) > 0; {
+		if now := time.Now(); x.writeDeadline.Sub(now) < patience {
+			x.writeDeadline = now.Add(patience + patience/4)
+			_ = x.controller.SetWriteDeadline(x.writeDeadline) // fails only once the connection has
+		}
+		n, err := x.writer.Write(data[:min(len(data), pieceBytes)])
+		if err != nil {
+			return err
+		}
+		data = data[n:]
+	}
+	return nil
+}

@@ -1,0 +1,180 @@
+package frontend
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router"
+)
+
+// An answer up to this size is read whole before any of it is sent, so that it can still be retried.
+const maxHeldAnswer = 32 << 20
+
+var errDeadline = errors.New("the worker's deadline passed")
+
+// A failure is an attempt that ended before anything reached the client.
+type failure struct {
+	// Either the worker's own answer, to pass on if no retry does better,
+	answer *answer
+	// or ours.
+	refusal error
+
+	retry, elsewhere bool
+}
+
+type answer struct {
+	status int
+	header http.Header
+	body   []byte
+}
+
+// relay has the one commit point: before it a request may be tried once more, and after it never.
+func (x *exchange) relay(first *router.Reservation) error {
+	failed := x.attempt(first, x.server.Workers)
+	if failed != nil && failed.retry {
+		if second, err := first.Retry(x.client.Context(), failed.elsewhere); err == nil {
+			failed = x.attempt(second, x.server.Fresh)
+		}
+	}
+	switch {
+	case failed == nil:
+		return nil
+	case failed.answer != nil:
+		x.passOn(failed.answer, true)
+		return nil
+	}
+	return failed.refusal
+}
+
+// An attempt is one call to one worker.
+type attempt struct {
+	*exchange
+	ctx      context.Context
+	watchdog *time.Timer // cancels the call
+	patience time.Duration
+
+	addedUsage bool
+	// The engine's name for the model and the client's, as JSON; nil if they are the same.
+	engineName, publicName []byte
+}
+
+// attempt returns nil once the client has its answer, or has gone.
+func (x *exchange) attempt(v *router.Reservation, transport http.RoundTripper) *failure {
+	x.reservation = v
+	x.record.Attempts++
+	x.record.Name = cmp.Or(x.body.Model, v.Model)
+	v.Describe(&x.record)
+
+	ctx, cancel := context.WithCancelCause(x.client.Context())
+	defer cancel(nil)
+	a := &attempt{exchange: x, ctx: ctx, patience: x.server.Limits.Response}
+	if x.body.Stream {
+		a.patience = x.server.Limits.FirstEvent
+	}
+	a.watchdog = time.AfterFunc(a.patience, func() { cancel(errDeadline) })
+	defer a.watchdog.Stop()
+	if x.record.Name != v.EngineModel {
+		a.engineName, a.publicName = openai.Quote(v.EngineModel), openai.Quote(x.record.Name)
+	}
+
+	request, addedUsage, err := x.inferenceRequest(ctx)
+	if err != nil {
+		v.Finish(router.Abandoned, openai.Usage{})
+		return &failure{refusal: err}
+	}
+	a.addedUsage = addedUsage
+	response, err := transport.RoundTrip(request)
+	if err != nil {
+		return a.broke(err)
+	}
+	defer response.Body.Close()
+	if response.StatusCode == http.StatusOK && a.isEventStream(response.Header) {
+		return a.relayStream(response)
+	}
+	return a.relayAnswer(response)
+}
+
+func (a *attempt) isEventStream(header http.Header) bool {
+	kind := header.Get("Content-Type")
+	return header.Get("Content-Encoding") == "" &&
+		(strings.HasPrefix(kind, "text/event-stream") || (a.body.Stream && !strings.Contains(kind, "json")))
+}
+
+// broke finishes an attempt whose connection failed, and says whose fault that was.
+func (a *attempt) broke(err error) *failure {
+	v := a.reservation
+	if a.client.Context().Err() != nil {
+		v.Finish(router.Abandoned, a.record.Usage)
+		return &failure{refusal: context.Canceled}
+	}
+	verdict := router.JudgeError(err)
+	failed := &failure{retry: true, refusal: openai.Refuse(http.StatusBadGateway, "worker_failed", "worker %s broke off its answer", v.Worker)}
+	switch {
+	case errors.Is(context.Cause(a.ctx), errDeadline):
+		err, failed.elsewhere = errDeadline, true
+		failed.refusal = openai.Refuse(http.StatusGatewayTimeout, "worker_timeout", "worker %s sent nothing for %v", v.Worker, a.patience)
+	case verdict == router.Unreachable:
+		failed.refusal = openai.Refuse(http.StatusServiceUnavailable, "worker_unreachable", "worker %s cannot be reached", v.Worker)
+	}
+	v.Finish(verdict, a.record.Usage)
+	a.server.Log.Warn("a call to a worker failed", zap.String("request_id", a.record.ID), zap.String("worker", v.Worker), zap.Error(err))
+	return failed
+}
+
+func (a *attempt) relayAnswer(response *http.Response) *failure {
+	buffer := takeBuffer()
+	held := bytes.NewBuffer(*buffer)
+	if _, err := held.ReadFrom(io.LimitReader(response.Body, maxHeldAnswer)); err != nil {
+		return a.broke(err)
+	}
+	v, whole := a.reservation, held.Len() < maxHeldAnswer
+	reply := &answer{status: response.StatusCode, header: response.Header, body: held.Bytes()}
+	verdict := router.JudgeStatus(reply.status)
+	if verdict == router.Served {
+		a.record.Usage.Read(reply.body)
+		if a.record.Endpoint == openai.Responses {
+			a.noteResponse(reply.body)
+		}
+	}
+	// Finishing first means that the client's next request already sees this one's outcome.
+	v.Finish(verdict, a.record.Usage)
+	switch {
+	case verdict == router.Failed || verdict == router.Overloaded:
+		return &failure{answer: reply, retry: true, elsewhere: true}
+	case reply.status == http.StatusNotFound && v.Target.Adapter.Digest != "":
+		return &failure{answer: reply, retry: true} // the engine has restarted, and lost the adapter
+	}
+	if a.engineName != nil {
+		reply.body = openai.AppendRenamed(make([]byte, 0, len(reply.body)+len(a.publicName)), reply.body, a.engineName, a.publicName)
+	}
+	if a.passOn(reply, whole); !whole {
+		a.copyRest(response.Body)
+	}
+	*buffer = held.Bytes()
+	giveBack(buffer)
+	return nil
+}
+
+func (x *exchange) passOn(reply *answer, whole bool) {
+	if whole {
+		x.writer.Header()["Content-Length"] = []string{strconv.Itoa(len(reply.body))}
+	}
+	x.commitWorker(reply.status, reply.header)
+	_ = x.write(reply.body) // nothing is left to do for a client that has gone
+}
+
+func (x *exchange) commitWorker(status int, header http.Header) {
+	x.copyResponseHeaders(header)
+	x.describeChoice(&x.reservation.Decision)
+	x.commit(status)
+}

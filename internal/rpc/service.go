@@ -1,0 +1,242 @@
+// Package rpc serves kvrouter.v1.Router over gRPC, and over REST through grpc-gateway.
+//
+// Both doors check the same roles and call the same Service, which is safe for concurrent use.
+package rpc
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"net/http"
+	"time"
+
+	"go.uber.org/zap"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router"
+	"github.com/kvrouter/kvrouter/internal/router/pool"
+)
+
+const (
+	reportedCandidates = 32
+	maxWorkerIDs       = 1 << 12
+	defaultTTLSeconds  = 60
+	maxTTLSeconds      = 3600
+)
+
+// Config configures a Service. Tenants and Tokens may be nil.
+type Config struct {
+	Router   *router.Router
+	Catalog  *lora.Catalog
+	Replicas Replicas
+	Tenants  *access.Tenants
+	Tokens   *access.Tokens
+	// MaxBytes bounds one request.
+	MaxBytes int64
+	Log      *zap.Logger
+}
+
+// Service implements kvrouter.v1.Router. Its errors are *openai.Error, which each door translates.
+type Service struct {
+	pb.UnimplementedRouterServer
+	Config
+}
+
+// New returns a Service.
+func New(config Config) *Service { return &Service{Config: config} }
+
+// promptRequest is what QueryRequest and ReserveRequest share.
+type promptRequest interface {
+	GetModel() string
+	GetCacheSalt() string
+	GetWorkerIds() []string
+	GetTokenIds() []uint32
+	GetPrompt() string
+	GetRequestJson() string
+	GetTenant() string
+}
+
+func (s *Service) routerRequest(in promptRequest) (router.Request, error) {
+	request := router.Request{
+		Model: in.GetModel(), Salt: in.GetCacheSalt(), TokenIDs: in.GetTokenIds(), Workers: in.GetWorkerIds(), Candidates: reportedCandidates,
+	}
+	var err error
+	switch {
+	case min(len(in.GetTokenIds()), 1)+min(len(in.GetPrompt()), 1)+min(len(in.GetRequestJson()), 1) != 1:
+		return request, openai.Invalid("", "give exactly one of token_ids, prompt and request_json")
+	case len(request.Salt) > openai.MaxSaltBytes:
+		return request, openai.Invalid("cache_salt", "cache_salt is longer than %d bytes", openai.MaxSaltBytes)
+	case len(request.Model) > openai.MaxModelBytes:
+		return request, openai.Invalid("model", "model is longer than %d bytes", openai.MaxModelBytes)
+	case len(request.Workers) > maxWorkerIDs:
+		return request, openai.Invalid("worker_ids", "worker_ids has more than %d entries", maxWorkerIDs)
+	case in.GetPrompt() != "":
+		request.Body, err = openai.Parse(openai.Completions, bytes.Join([][]byte{[]byte(`{"prompt":`), openai.Quote(in.GetPrompt()), []byte("}")}, nil))
+	case in.GetRequestJson() != "":
+		request.Body, err = parseBody([]byte(in.GetRequestJson()))
+	}
+	if err != nil {
+		return request, err
+	}
+	if body := request.Body; body != nil {
+		request.Model, request.Salt, request.Pin = cmp.Or(request.Model, body.Model), cmp.Or(request.Salt, body.Salt), body.PinnedInstance
+	}
+	tenant, err := s.Tenants.Named(in.GetTenant())
+	if err != nil {
+		return request, err
+	}
+	if !tenant.MayUse(request.Model) {
+		return request, router.ModelNotFound(request.Model)
+	}
+	request.Salt = tenant.Salt(request.Salt)
+	return request, nil
+}
+
+// parseBody tells the endpoint from the body's own members.
+func parseBody(data []byte) (*openai.Request, error) {
+	body, err := openai.Parse(openai.Chat, data)
+	switch {
+	case err != nil:
+		return nil, openai.Invalid("request_json", "request_json: %v", err)
+	case body.Field("messages") != nil:
+	case body.Field("prompt") != nil:
+		body.Endpoint = openai.Completions
+	default:
+		return nil, openai.Invalid("request_json", "request_json must be a chat or completions body, with messages or prompt")
+	}
+	return body, nil
+}
+
+// Query implements pb.RouterServer.
+func (s *Service) Query(ctx context.Context, in *pb.QueryRequest) (*pb.QueryResponse, error) {
+	request, err := s.routerRequest(in)
+	if err != nil {
+		return nil, err
+	}
+	decision, err := s.Router.Query(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	return describeDecision(&decision), nil
+}
+
+func describeDecision(d *router.Decision) *pb.QueryResponse {
+	out := &pb.QueryResponse{
+		Worker: address(&d.Candidate), PromptTokens: uint32(d.PromptTokens), CachedTokens: uint32(d.CachedTokens),
+		EngineModel: d.EngineModel, CacheSalt: d.Target.Salt, Candidates: make([]*pb.Candidate, len(d.Candidates)),
+	}
+	for i := range d.Candidates {
+		c := &d.Candidates[i]
+		out.Candidates[i] = &pb.Candidate{Worker: address(c), CachedTokens: uint32(c.CachedTokens), Cost: c.Cost.Total()}
+	}
+	return out
+}
+
+func address(c *pool.Candidate) *pb.WorkerAddress {
+	return &pb.WorkerAddress{Id: c.Worker, InstanceId: float64(c.InstanceID), Url: c.URL, DpRank: uint32(c.Rank)}
+}
+
+// Reserve implements pb.RouterServer.
+func (s *Service) Reserve(ctx context.Context, in *pb.ReserveRequest) (*pb.ReserveResponse, error) {
+	request, err := s.routerRequest(in)
+	if err != nil {
+		return nil, err
+	}
+	ttl := cmp.Or(in.TtlSeconds, defaultTTLSeconds)
+	if ttl > maxTTLSeconds {
+		return nil, openai.Invalid("ttl_seconds", "ttl_seconds is above %d; renew a reservation that must last longer", maxTTLSeconds)
+	}
+	lease, err := s.Router.Reserve(ctx, request, time.Duration(ttl)*time.Second)
+	if err != nil {
+		return nil, err
+	}
+	d := describeDecision(&lease.Decision)
+	return &pb.ReserveResponse{
+		Worker: d.Worker, PromptTokens: d.PromptTokens, CachedTokens: d.CachedTokens, EngineModel: d.EngineModel,
+		CacheSalt: d.CacheSalt, Candidates: d.Candidates,
+		ReservationId: lease.ID, ExpiresAt: timestamppb.New(lease.Expires), TtlSeconds: ttl,
+	}, nil
+}
+
+// PrefillDone implements pb.RouterServer.
+func (s *Service) PrefillDone(ctx context.Context, in *pb.PrefillDoneRequest) (*pb.PrefillDoneResponse, error) {
+	out := &pb.PrefillDoneResponse{}
+	if forwarded, err := s.forwardToMaker(ctx, in.ReservationId, pb.Router_PrefillDone_FullMethodName, in, out); forwarded {
+		return out, err
+	}
+	return out, s.Router.PrefillDone(in.ReservationId)
+}
+
+// Renew implements pb.RouterServer.
+func (s *Service) Renew(ctx context.Context, in *pb.RenewRequest) (*pb.RenewResponse, error) {
+	out := &pb.RenewResponse{}
+	if forwarded, err := s.forwardToMaker(ctx, in.ReservationId, pb.Router_Renew_FullMethodName, in, out); forwarded {
+		return out, err
+	}
+	expires, err := s.Router.Renew(in.ReservationId)
+	out.ExpiresAt = timestamppb.New(expires)
+	return out, err
+}
+
+// Release implements pb.RouterServer.
+func (s *Service) Release(ctx context.Context, in *pb.ReleaseRequest) (*pb.ReleaseResponse, error) {
+	out := &pb.ReleaseResponse{}
+	if router.ReplicaOf(in.ReservationId) == "" {
+		return nil, router.ReservationNotFound(in.ReservationId)
+	}
+	if forwarded, err := s.forwardToMaker(ctx, in.ReservationId, pb.Router_Release_FullMethodName, in, out); forwarded {
+		return out, err
+	}
+	s.Router.Release(in.ReservationId, !in.Unused)
+	return out, nil
+}
+
+// ListWorkers implements pb.RouterServer.
+func (s *Service) ListWorkers(context.Context, *pb.ListWorkersRequest) (*pb.ListWorkersResponse, error) {
+	out := &pb.ListWorkersResponse{}
+	for _, state := range s.Router.Workers() {
+		out.Workers = append(out.Workers, describeWorker(&state))
+	}
+	return out, nil
+}
+
+// DrainWorker implements pb.RouterServer.
+func (s *Service) DrainWorker(_ context.Context, in *pb.DrainWorkerRequest) (*pb.DrainWorkerResponse, error) {
+	described, err := s.setDraining(in.Id, true)
+	return &pb.DrainWorkerResponse{Worker: described}, err
+}
+
+// UndrainWorker implements pb.RouterServer.
+func (s *Service) UndrainWorker(_ context.Context, in *pb.UndrainWorkerRequest) (*pb.UndrainWorkerResponse, error) {
+	described, err := s.setDraining(in.Id, false)
+	return &pb.UndrainWorkerResponse{Worker: described}, err
+}
+
+func (s *Service) setDraining(id string, draining bool) (*pb.Worker, error) {
+	if err := s.Router.SetDraining(id, draining); err != nil {
+		return nil, err
+	}
+	state, ok := s.Router.Worker(id)
+	if !ok {
+		return nil, openai.Refuse(http.StatusNotFound, "worker_not_found", "worker %q has just left", id)
+	}
+	return describeWorker(&state), nil
+}
+
+func describeWorker(state *router.WorkerState) *pb.Worker {
+	out := &pb.Worker{
+		Id: state.ID, InstanceId: float64(state.InstanceID), Url: state.URL, Model: state.Model,
+		Healthy: state.Healthy, Draining: state.Draining, Mode: string(state.Mode),
+		CachedBlocks: uint32(state.CachedBlocks), ActiveRequests: uint32(state.OwnRequests + state.PeerRequests),
+		Engine: state.Engine, BlockSize: uint32(state.BlockSize), CapacityBlocks: uint32(state.CacheBlocks * state.Ranks),
+		DpRanks: uint32(state.Ranks), Adapters: state.ReadyAdapters(),
+	}
+	for _, problem := range state.Problems {
+		out.Problems = append(out.Problems, &pb.Problem{Kind: string(problem.Kind), Cause: problem.Cause, Fix: problem.Fix})
+	}
+	return out
+}

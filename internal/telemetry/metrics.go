@@ -1,0 +1,83 @@
+// Package telemetry turns the router's state and its requests' records into
+// Prometheus metrics and a request log.
+//
+// Neither holds a prompt or a salt. Labels come from workers and from closed sets,
+// never from a request. Everything here is safe for concurrent use.
+package telemetry
+
+import (
+	"strconv"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/kvrouter/kvrouter/internal/router"
+)
+
+// Requests is the metrics that records feed.
+type Requests struct {
+	total, errors, retries, tokenized *prometheus.CounterVec
+	prompt, available, predicted      *prometheus.CounterVec
+	reportedPrompt, reportedCached    *prometheus.CounterVec
+	firstToken, duration, queued      *prometheus.HistogramVec
+}
+
+// NewRequests registers the metrics of requests.
+func NewRequests(registry prometheus.Registerer) *Requests {
+	factory := promauto.With(registry)
+	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
+		return factory.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+	}
+	seconds := func(name, help string) *prometheus.HistogramVec {
+		buckets := []float64{.001, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 180, 600}
+		return factory.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, []string{"model"})
+	}
+	return &Requests{
+		total:     counter("kvrouter_requests_total", "Client requests that have ended, by HTTP status. model is empty for one that was never placed.", "model", "endpoint", "status"),
+		errors:    counter("kvrouter_errors_total", "Errors of the router's own making, those that end a stream included.", "code"),
+		retries:   counter("kvrouter_retries_total", "Second attempts.", "model"),
+		tokenized: counter("kvrouter_tokenized_requests_total", "Placed requests, by where their tokens came from: tokenizer, caller, engine or bytes.", "model", "source"),
+
+		prompt:    counter("kvrouter_prompt_tokens_total", "Prompt tokens of served requests, as the router counts them.", "model"),
+		available: counter("kvrouter_available_cached_tokens_total", "Of those, the most that any worker had cached.", "model"),
+		predicted: counter("kvrouter_predicted_cached_tokens_total", "Of those, what the chosen worker was predicted to have cached.", "model"),
+
+		reportedPrompt: counter("kvrouter_reported_prompt_tokens_total", "Prompt tokens of the responses that report cached tokens.", "model"),
+		reportedCached: counter("kvrouter_reported_cached_tokens_total", "Cached tokens that the engines reported.", "model"),
+
+		firstToken: seconds("kvrouter_time_to_first_token_seconds", "From a streamed request's arrival to its first token."),
+		duration:   seconds("kvrouter_request_duration_seconds", "From a placed request's arrival to its end."),
+		queued:     seconds("kvrouter_request_queue_seconds", "Time that placed requests waited to be booked."),
+	}
+}
+
+// Observe counts one request.
+func (m *Requests) Observe(record *router.Record) {
+	model := record.Model
+	m.total.WithLabelValues(model, string(record.Endpoint), strconv.Itoa(record.Status)).Inc()
+	if record.Code != "" {
+		m.errors.WithLabelValues(record.Code).Inc()
+	}
+	if record.Attempts == 0 {
+		return
+	}
+	if record.Attempts > 1 {
+		m.retries.WithLabelValues(model).Inc()
+	}
+	m.duration.WithLabelValues(model).Observe(record.Duration.Seconds())
+	m.queued.WithLabelValues(model).Observe(record.Queued.Seconds())
+	if record.FirstToken > 0 {
+		m.firstToken.WithLabelValues(model).Observe(record.FirstToken.Seconds())
+	}
+	if !record.Computed() {
+		return
+	}
+	m.tokenized.WithLabelValues(model, string(record.TokenSource)).Inc()
+	m.prompt.WithLabelValues(model).Add(float64(record.PromptTokens))
+	m.available.WithLabelValues(model).Add(float64(record.AvailableTokens))
+	m.predicted.WithLabelValues(model).Add(float64(record.CachedTokens))
+	if usage := record.Usage; usage.HasPrompt && usage.HasCached {
+		m.reportedPrompt.WithLabelValues(model).Add(float64(usage.Prompt))
+		m.reportedCached.WithLabelValues(model).Add(float64(usage.Cached))
+	}
+}

@@ -20,6 +20,7 @@ type commands struct {
 	Agent    agentCommand    `cmd:"" help:"Run beside one engine, and report its cache to the routers."`
 	Workers  workersCommand  `cmd:"" help:"List, drain and undrain a router's workers."`
 	Query    queryCommand    `cmd:"" help:"Ask a router where a prompt would go, without sending it."`
+	Lora     loraCommand     `cmd:"" help:"Add, list, roll back and remove LoRA adapters."`
 	Sim      simCommand      `cmd:"" help:"Run one simulated worker."`
 	Tokenize tokenizeCommand `cmd:"" help:"Print the token ids of the OpenAI requests on standard input, one for each line."`
 	Keygen   keygenCommand   `cmd:"" help:"Print a new key, and its hash for the tenants or tokens file."`

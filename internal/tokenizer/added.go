@@ -154,7 +154,7 @@ func (e *encoder) splitAtAddedTokens(added *addedTokens, text []byte, at positio
 			encode(e, text[done:start], at)
 		}
 		if start < end {
-			e.out = append(e.out, token.id)
+			e.queueToken(token.id)
 		}
 		done, at = end, pieceStart
 		// As in Hugging Face, the search goes on inside white space that a token has stripped.

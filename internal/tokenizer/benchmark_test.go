@@ -1,12 +1,12 @@
 package tokenizer
 
 import (
+	"fmt"
 	gobuild "go/build"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 	"unicode/utf8"
 	"unsafe"
@@ -16,18 +16,27 @@ import (
 // "make bench-peers-tokenizers" does. Without them they fall back on Builtin and on stand-in text.
 const toolsDir = "../../.tools"
 
+// realTokenizer returns a function that parses a downloaded tokenizer, or nil if it is absent.
+func realTokenizer(b *testing.B, name string) func() *Tokenizer {
+	content, err := os.ReadFile(filepath.Join(toolsDir, "parity/tokenizers", name, "tokenizer.json"))
+	if err != nil {
+		return nil
+	}
+	return func() *Tokenizer {
+		tok, err := Parse(content)
+		if err != nil {
+			b.Error(err)
+			return Builtin()
+		}
+		return tok
+	}
+}
+
 func eachTokenizer(b *testing.B, run func(*testing.B, *Tokenizer)) {
 	b.Run("builtin", func(b *testing.B) { run(b, Builtin()) })
 	for _, name := range []string{"qwen3", "llama3_1", "deepseek_v3", "gptoss", "gemma3"} {
-		if content, err := os.ReadFile(filepath.Join(toolsDir, "parity/tokenizers", name, "tokenizer.json")); err == nil {
-			load := sync.OnceValues(func() (*Tokenizer, error) { return Parse(content) })
-			b.Run(name, func(b *testing.B) {
-				tok, err := load()
-				if err != nil {
-					b.Fatal(err)
-				}
-				run(b, tok)
-			})
+		if load := realTokenizer(b, name); load != nil {
+			b.Run(name, func(b *testing.B) { run(b, load()) })
 		}
 	}
 }
@@ -104,29 +113,24 @@ func BenchmarkEncode(b *testing.B) {
 // BenchmarkHostileText shows linear time: the speed is the same at both sizes.
 func BenchmarkHostileText(b *testing.B) {
 	rng := rand.New(rand.NewPCG(2, 2))
-	eachTokenizer(b, func(b *testing.B, tok *Tokenizer) {
-		if tok != Builtin() && !strings.HasSuffix(b.Name(), "qwen3") && !testing.Verbose() {
-			b.Skip("runs with -v")
+	tok := Builtin()
+	if load := realTokenizer(b, "qwen3"); load != nil {
+		tok = load()
+	}
+	for _, kind := range []struct{ name, parts string }{
+		{"one-letter", "a"}, {"spaces", " "}, {"random-letters", "e,t,a,o,i,n,s,r"}, {"token-starts", "<|,<"}, {"marks", "\u0301,\u0323"},
+	} {
+		text := jumble(rng, strings.Split(kind.parts, ","), 1<<20)
+		for _, size := range []int{64 << 10, 1 << 20} {
+			b.Run(fmt.Sprintf("%s/%dKB", kind.name, size>>10), func(b *testing.B) {
+				b.SetBytes(int64(size))
+				var ids []uint32
+				for b.Loop() {
+					ids = tok.encodeChunk(ids[:0], text[:size], true)
+				}
+			})
 		}
-		for _, kind := range []struct{ name, parts string }{
-			{"one-letter", "a"}, {"spaces", " "}, {"random-letters", "e,t,a,o,i,n,s,r"}, {"white-space", " ,\t,\n"},
-			{"token-starts", "<|,<"}, {"marks", "\u0301,\u0323"}, {"digits", "0,1,7"},
-		} {
-			text := jumble(rng, strings.Split(kind.parts, ","), 1<<20)
-			for _, size := range []struct {
-				name  string
-				bytes int
-			}{{"64KB", 64 << 10}, {"1MB", 1 << 20}} {
-				b.Run(kind.name+"/"+size.name, func(b *testing.B) {
-					b.SetBytes(int64(size.bytes))
-					var ids []uint32
-					for b.Loop() {
-						ids = tok.encodeChunk(ids[:0], text[:size.bytes], true)
-					}
-				})
-			}
-		}
-	})
+	}
 }
 
 // BenchmarkNextTurn adds a new message of 1 KB to about 100,000 tokens that the prefix cache has seen.

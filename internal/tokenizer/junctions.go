@@ -11,15 +11,40 @@ import (
 type junctions struct {
 	bytes [1 << 16 / 64]uint64 // pairs of ASCII characters, and of bytes where a token holds part of a character
 	runes [1 << 19 / 64]uint64 // hashes of the other pairs of characters
+	// apart is 1 for each byteContext that is neither at a junction nor inside a character.
+	apart [1 << 16]uint8
+}
+
+func newJunctions() *junctions {
+	j := new(junctions)
+	for pair := range j.apart {
+		if utf8.RuneStart(byte(pair)) {
+			j.apart[pair] = 1
+		}
+	}
+	return j
 }
 
 func runePair(a, b rune) uint32 {
 	return uint32((uint64(a)<<21 | uint64(b)) * hashMultiplier >> (64 - 19))
 }
 
+// byteContext describes a place by the bytes on either side. It gives ▁ a first byte of its own, or
+// it could not be told from the quotation marks and dashes that many merges join.
+func byteContext(last, first, second byte) uint16 {
+	isMarker := (uint32((first^"▁"[0])|(second^"▁"[1])) - 1) >> 24 // 0xFF or 0, without a branch
+	return uint16(last)<<8 | uint16(first) | uint16(isMarker)
+}
+
 func (j *junctions) add(left, right string) {
 	if left == "" || right == "" {
 		return
+	}
+	last := left[len(left)-1]
+	if len(right) > 1 {
+		j.apart[byteContext(last, right[0], right[1])] = 0
+	} else {
+		j.apart[byteContext(last, right[0], 0)], j.apart[byteContext(last, right[0], "▁"[1])] = 0, 0
 	}
 	a, _ := utf8.DecodeLastRuneInString(left)
 	b, _ := utf8.DecodeRuneInString(right)
@@ -41,6 +66,20 @@ func (j *junctions) reachInto(word []byte, start, end int) bool {
 	pairs := bitset(j.bytes[:])
 	return start > 0 && pairs.has(bytePair(word[start-1], word[start])) ||
 		end < len(word) && pairs.has(bytePair(word[end-1], word[end]))
+}
+
+// split is like a scanner's, for models that have none. It judges by bytes alone, which is quick and
+// finds the ends of words in ASCII text.
+func (j *junctions) split(bounds []uint32, text []byte) []uint32 {
+	n, base := len(bounds), bounds[len(bounds)-1]
+	ends, seconds := (*[maxBatch + 1]uint32)(bounds[:maxBatch+1]), text[2:len(text)+1] // into the padding
+	for i, second := range seconds {
+		ends[n] = base + uint32(i) + 1
+		if n += int(j.apart[byteContext(text[i], text[i+1], second)]); n > wordBatch {
+			return ends[:n]
+		}
+	}
+	return append(ends[:n], base+uint32(len(text)))
 }
 
 // appendCuts appends base plus each offset inside word where it falls apart.

@@ -105,16 +105,21 @@ func (l *lanes) run(m *model) {
 	}
 }
 
-func (l *lanes) answerQueries(pairs *pairTable) {
-	queries, possible := l.queries[:l.queued], uint32(0)
-	for _, q := range queries {
-		slot, passes := pairs.locate(q.key)
-		queries[possible] = pairQuery{q.key, slot, q.place}
-		possible += passes
+// answerQueries reads all filters and then all slots, in loops so short that many reads are under way at once.
+func (l *lanes) answerQueries(table *pairTable) {
+	queries, pairs := l.queries[:l.queued], *table
+	for i := range queries {
+		hash := pairs.hash(queries[i].key)
+		pilot, passes := pairs.sift(hash)
+		queries[i].slot = uint32(pairs.slot(hash, pilot)) & -passes // slot 0 is always at hand
 	}
-	for _, q := range queries[:possible] {
+	for i := range queries {
+		q := &queries[i]
+		q.key = pairs.slots[q.slot] ^ q.key<<rankBits
+	}
+	for _, q := range queries {
 		offset := q.place & laneMask
-		l.lanes[q.place>>laneBits%maxLanes].candidates[offset] = pairs.rankAt(q.slot, q.key)<<laneBits | offset
+		l.lanes[q.place>>laneBits%maxLanes].candidates[offset] = uint32(min(q.key, noRank))<<laneBits | offset
 	}
 	l.queued = 0
 }

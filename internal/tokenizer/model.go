@@ -24,7 +24,7 @@ type model struct {
 	pairs     pairTable
 	merged    []uint32 // the id that each rank makes
 	byteRanks []uint32 // the ranks of pairs of bytes, in a byte-level model
-	junctions junctions
+	junctions *junctions
 
 	// seeds are short tokens that merging their own text gives. Every word cache starts with them.
 	seeds []seedWord
@@ -110,6 +110,7 @@ func (m *model) indexSymbols(spec *modelSpec, texts []string) {
 // indexMerges returns, for each token, the lowest rank at which it merges with another.
 func (m *model) indexMerges(spec *modelSpec, texts []string) (firstUse []uint32, err error) {
 	m.merged = make([]uint32, len(spec.Merges))
+	m.junctions = newJunctions()
 	keys, firstUse := make([]uint64, len(spec.Merges)), slices.Repeat([]uint32{noRank}, len(texts))
 	for rank, pair := range spec.Merges {
 		left, hasLeft := spec.Vocab[pair[0]]

@@ -55,7 +55,7 @@ func (p *pairTable) hash(key uint64) uint64 {
 func (p *pairTable) bucket(hash uint64) uint64 { return hash >> 32 * uint64(len(p.buckets)) >> 32 }
 
 func (p *pairTable) slot(hash uint64, pilot uint16) uint64 {
-	return (hash ^ uint64(pilot)) * hashMultiplier * (2*uint64(pilot) + 1) >> 32 * uint64(len(p.slots)) >> 32
+	return hash * (uint64(pilot)*hashMultiplier + 1<<32 + 1) >> 32 * uint64(len(p.slots)) >> 32
 }
 
 func filterBits(hash uint64) uint16 { return 1<<(hash>>24&15) | 1<<(hash>>28&15) }
@@ -100,23 +100,23 @@ func (p *pairTable) place(bucket *pairBucket, entries []uint64) bool {
 	return true
 }
 
-// locate returns the only slot that could hold a key, and 1 if it may or 0 if it does not.
-func (p *pairTable) locate(key uint64) (slot, possible uint32) {
-	hash := p.hash(key)
+// sift returns the pilot of a hash's bucket, and 1 if the hash passes its filter or else 0.
+func (p *pairTable) sift(hash uint64) (pilot uint16, passes uint32) {
 	bucket := p.buckets[p.bucket(hash)]
-	return uint32(p.slot(hash, bucket.pilot)), (uint32(filterBits(hash)&^bucket.filter) - 1) >> 31
+	return bucket.pilot, (uint32(filterBits(hash)&^bucket.filter) - 1) >> 31
 }
 
 // rankAt returns the rank in a slot if it is that of key, or else noRank.
-func (p *pairTable) rankAt(slot uint32, key uint64) uint32 {
+func (p *pairTable) rankAt(slot, key uint64) uint32 {
 	return uint32(min(p.slots[slot]^key<<rankBits, noRank))
 }
 
 // rank returns the priority of merging two tokens, lowest first, or noRank.
 func (p *pairTable) rank(left, right uint32) uint32 {
 	key := pairKey(left, right)
-	if slot, possible := p.locate(key); possible != 0 {
-		return p.rankAt(slot, key)
+	hash := p.hash(key)
+	if pilot, passes := p.sift(hash); passes != 0 {
+		return p.rankAt(p.slot(hash, pilot), key)
 	}
 	return noRank
 }

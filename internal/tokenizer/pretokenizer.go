@@ -3,7 +3,9 @@ package tokenizer
 import (
 	"bytes"
 	"cmp"
+	"encoding/binary"
 	"fmt"
+	"math/bits"
 	"strings"
 	"unicode/utf8"
 )
@@ -177,17 +179,17 @@ func isolateRuns(runs *characterRuns) stage {
 			members.add(uint32(r))
 		}
 	}
-	limit := cmp.Or(runs.limit, -1)
+	limit, skipOthers := cmp.Or(runs.limit, -1), skipASCII
 	if runs.single {
 		limit = 1
 	}
+	if members.has('0') {
+		skipOthers = skipASCIIButDigits
+	}
 	return func(e *encoder, next int, text []byte, at position) {
 		done := 0
-		for i := 0; i < len(text); {
-			r, size := rune(text[i]), 1
-			if r >= utf8.RuneSelf {
-				r, size = decodeRune(text, i)
-			}
+		for i := skipOthers(text, 0); i < len(text); i = skipOthers(text, i) {
+			r, size := decodeRune(text, i)
 			if !members.has(uint32(r)) {
 				i += size
 				continue
@@ -205,6 +207,20 @@ func isolateRuns(runs *characterRuns) stage {
 		}
 		e.runStage(next, text[done:], at)
 	}
+}
+
+// skipASCIIButDigits returns the offset of the first byte from i on that is a digit or not ASCII, or
+// the text's length. It reads eight bytes at a time, into the padding.
+func skipASCIIButDigits(text []byte, i int) int {
+	const each = 0x0101010101010101
+	for ; i < len(text); i += 8 {
+		b := binary.LittleEndian.Uint64(text[i : i+8])
+		// A carry comes only out of a byte that is not ASCII, and the first of those ends the search.
+		if stops := (b | ^((b ^ ('0' * each)) + (0x80-10)*each)) & (0x80 * each); stops != 0 {
+			return min(i+bits.TrailingZeros64(stops)/8, len(text))
+		}
+	}
+	return len(text)
 }
 
 func literalMatcher(literal string) matcher {

@@ -54,22 +54,24 @@ var scanners = map[string]*scanner{
 	deepSeekPattern: {grammar: deepSeekGrammar, letters: letter | mark},
 }
 
-// split returns the bounds of the first words of text, which must not be empty: zero, then the end of each.
-func (s *scanner) split(bounds *[maxBatch + 1]uint32, text []byte) []uint32 {
-	ends, n := bounds[1:], 0
-	for i := 0; i < len(text) && n < wordBatch; {
+// split appends the ends of the first words of text to bounds, counting on from the last bound, until
+// there is a batch of them. There must be less than a batch so far, and room for maxBatch.
+func (s *scanner) split(bounds []uint32, text []byte) []uint32 {
+	n, base := len(bounds), bounds[len(bounds)-1]
+	bounds = bounds[:maxBatch+1]
+	for i := 0; i < len(text) && n <= wordBatch; {
 		if haveMasks && i+4 < len(text) && text[i]|text[i+1] < utf8.RuneSelf {
 			if starts := s.wordStarts(text[i:]); starts != 0 {
-				n += spreadBits((*[windowBytes]uint32)(ends[n:]), uint32(i), starts)
+				n += spreadBits((*[windowBytes]uint32)(bounds[n:]), base+uint32(i), starts)
 				i += bits.Len64(starts) - 1
 				continue
 			}
 		}
 		i = s.wordEnd(text, i)
-		ends[n] = uint32(i)
+		bounds[n] = base + uint32(i)
 		n++
 	}
-	return bounds[:n+1]
+	return bounds[:n]
 }
 
 // wordEnd returns the end of the word that starts at i.

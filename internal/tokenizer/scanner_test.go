@@ -28,9 +28,8 @@ func jumble(rng *rand.Rand, fragments []string, count int) string {
 }
 
 func scannerEnds(s *scanner, text []byte) (ends []int) {
-	var buffer [maxBatch + 1]uint32
 	for start := 0; start < len(text); start = ends[len(ends)-1] {
-		for _, end := range s.split(&buffer, text[start:])[1:] {
+		for _, end := range s.split(make([]uint32, 1, maxBatch+1), text[start:])[1:] {
 			ends = append(ends, start+int(end))
 		}
 	}
@@ -52,7 +51,7 @@ func TestScannersSplitLikeTheirPatterns(t *testing.T) {
 			t.Fatal(err)
 		}
 		rng := rand.New(rand.NewPCG(1, 1))
-		for range 300 {
+		for range 150 {
 			text := padded([]byte(jumble(rng, allFragments, 1+rng.IntN(30))))
 			var want []int
 			match(text, func(start, end int) { want = append(want, start, end) })

@@ -85,7 +85,9 @@ type encoder struct {
 	input   []byte
 	buffers [][]byte // one for each normalizer, then one for each stage
 
-	bounds    [maxBatch + 1]uint32
+	queued    []byte   // the text of the words that wait to be looked up together
+	bounds    []uint32 // zero, then the end of each; an empty word stands for an added token
+	addedIDs  []uint32 // the added tokens among them, in reverse order once the lookup starts
 	fragments []uint32 // bounds, with those inside long words added
 	batch     probeBatch
 
@@ -99,7 +101,7 @@ type encoder struct {
 func (t *Tokenizer) encodeChunk(dst []uint32, text string, first bool) []uint32 {
 	e, _ := t.encoders.Get().(*encoder)
 	if e == nil {
-		e = &encoder{Tokenizer: t, buffers: make([][]byte, len(t.normalizers)+len(t.stages))}
+		e = &encoder{Tokenizer: t, buffers: make([][]byte, len(t.normalizers)+len(t.stages)), bounds: make([]uint32, 1, maxBatch+1)}
 	}
 	e.out, e.cache = dst, t.words.Load()
 	at := midPiece
@@ -108,6 +110,7 @@ func (t *Tokenizer) encodeChunk(dst []uint32, text string, first bool) []uint32 
 	}
 	e.input = append(slices.Grow(e.input[:0], len(text)+padding), text...)
 	e.splitAtAddedTokens(e.rawTokens, e.input, at, (*encoder).encodeSegment)
+	e.flushWords()
 	e.fillHoles()
 	dst, e.out, e.cache = e.out, nil, nil
 	if len(text) <= maxPooledBytes {
@@ -132,13 +135,7 @@ func (e *encoder) runStage(i int, text []byte, at position) {
 	case len(text) == 0:
 	case i < len(e.stages):
 		e.stages[i](e, i+1, text, at)
-	case e.scanner != nil:
-		for start := 0; start < len(text); {
-			bounds := e.scanner.split(&e.bounds, text[start:])
-			e.encodeWords(text[start:], bounds)
-			start += int(bounds[len(bounds)-1])
-		}
 	default:
-		e.encodeWords(text, append(e.bounds[:1], uint32(len(text))))
+		e.queueWords(text)
 	}
 }

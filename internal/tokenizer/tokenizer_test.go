@@ -169,7 +169,7 @@ func TestCacheLoopsMatchTheirPortableTwins(t *testing.T) {
 	tok, rng := Builtin(), rand.New(rand.NewPCG(5, 5))
 	text := padded([]byte(jumble(rng, append([]string{" internationalization"}, allFragments...), 400)))
 	tok.Encode(nil, string(text[:len(text)/2]), false)
-	cache, bounds := tok.words.Load(), tok.scanner.split(new([maxBatch + 1]uint32), text)
+	cache, bounds := tok.words.Load(), tok.scanner.split(make([]uint32, 1, maxBatch+1), text)
 	var fast, portable probeBatch
 	if !slices.Equal(cache.aim(&fast, text, bounds), cache.aimPortably(&portable, text, bounds)) || fast != portable {
 		t.Fatal("the probes differ")

@@ -78,11 +78,11 @@ var keyShapes = func() (shapes [maxInlineBytes + 2]keyShape) {
 	for n := range maxInlineBytes + 1 {
 		shapes[n] = keyShape{lowMask: 1<<(8*n) - 1, highMask: 1<<(8*max(n-8, 0)) - 1, tag: uint64(n) << 56}
 	}
-	shapes[maxInlineBytes+1].tag = unknownKey
+	shapes[0].tag, shapes[maxInlineBytes+1].tag = unknownKey, unknownKey
 	return shapes
 }()
 
-// inlineKey returns the key of a short word, and for a longer one a key that is never found.
+// inlineKey returns the key of a short word, and for an empty or longer one a key that is never found.
 func inlineKey(word []byte) wordKey {
 	b, shape := (*[16]byte)(word[:16]), &keyShapes[min(len(word), maxInlineBytes+1)]
 	return wordKey{

@@ -16,8 +16,44 @@ const (
 // hole is room in the output for a word that waits in a lane, with one place for each of its bytes.
 type hole struct{ start, end, lane int }
 
-// encodeWords emits up to maxBatch words, which lie between consecutive bounds in text.
-func (e *encoder) encodeWords(text []byte, bounds []uint32) {
+// queueWords splits the last piece of the pre-tokenizer. Words are looked up a batch at a time, also
+// where pieces are short, so that the waits for memory overlap.
+func (e *encoder) queueWords(text []byte) {
+	for len(text) > 0 {
+		switch m := e.model; {
+		case e.scanner != nil:
+			e.bounds = e.scanner.split(e.bounds, text)
+		case !m.lossy && len(m.unmergeable) == 0:
+			e.bounds = m.junctions.split(e.bounds, text)
+		default:
+			e.bounds = append(e.bounds, uint32(len(e.queued)+len(text)))
+		}
+		taken := int(e.bounds[len(e.bounds)-1]) - len(e.queued)
+		e.queued, text = append(e.queued, text[:taken]...), text[taken:]
+		if len(e.bounds) > wordBatch {
+			e.flushWords()
+		}
+	}
+}
+
+func (e *encoder) queueToken(id uint32) {
+	e.bounds, e.addedIDs = append(e.bounds, uint32(len(e.queued))), append(e.addedIDs, id)
+	if len(e.bounds) > wordBatch {
+		e.flushWords()
+	}
+}
+
+func (e *encoder) flushWords() {
+	if len(e.bounds) > 1 {
+		slices.Reverse(e.addedIDs)
+		e.queued = padded(e.queued)
+		e.encodeQueued()
+		e.queued, e.bounds = e.queued[:0], e.bounds[:1]
+	}
+}
+
+func (e *encoder) encodeQueued() {
+	text, bounds := e.queued, e.bounds
 	long := e.cache.aim(&e.batch, text, bounds)
 	fragments, done := e.fragments[:0], 0
 	for _, i := range long {
@@ -27,20 +63,20 @@ func (e *encoder) encodeWords(text []byte, bounds []uint32) {
 		}
 	}
 	if done == 0 {
-		e.lookUp(text, bounds, long, bounds)
+		e.lookUp(bounds, long)
 		return
 	}
 	e.fragments = append(fragments, bounds[done:]...)
 	for start := 0; start < len(e.fragments)-1; start += wordBatch {
 		some := e.fragments[start:min(start+wordBatch+1, len(e.fragments))]
-		e.lookUp(text, some, e.cache.aim(&e.batch, text, some), bounds)
+		e.lookUp(some, e.cache.aim(&e.batch, text, some))
 	}
 }
 
 // fallsApart reports whether a long word is better taken in fragments. Indentation and identifiers
-// come again whole. A clause of CJK text, or a line where nothing splits lines, would only crowd the cache.
+// come again whole. A clause of CJK text would only crowd the cache.
 func (e *encoder) fallsApart(word []byte) bool {
-	if e.scanner != nil && len(word) <= maxCachedBytes && word[len(word)/2] < utf8.RuneSelf {
+	if len(word) <= maxCachedBytes && word[len(word)/2] < utf8.RuneSelf {
 		return false
 	}
 	_, unmergeable := e.model.unmergeable[string(word)]
@@ -48,11 +84,11 @@ func (e *encoder) fallsApart(word []byte) bool {
 	return !unmergeable && e.model.hasBytes(word)
 }
 
-// lookUp emits the words or fragments that e.batch is aimed at. The whole words lie between wordBounds.
-func (e *encoder) lookUp(text []byte, bounds []uint32, long []uint16, wordBounds []uint32) {
+// lookUp emits the words or fragments that e.batch is aimed at.
+func (e *encoder) lookUp(bounds []uint32, long []uint16) {
 	probes, cache := e.batch.probes[:len(bounds)-1], e.cache
 	for _, i := range long {
-		if word := text[bounds[i]:bounds[i+1]]; len(word) <= maxCachedBytes {
+		if word := e.queued[bounds[i]:bounds[i+1]]; len(word) <= maxCachedBytes {
 			probes[i] = cache.probe(cache.hashedKey(word))
 			prefetch(&cache.slots[probes[i].slot])
 		}
@@ -64,17 +100,27 @@ func (e *encoder) lookUp(text []byte, bounds []uint32, long []uint16, wordBounds
 		if i += words; i == len(probes) {
 			return
 		}
-		word, key := text[bounds[i]:bounds[i+1]], probes[i].key
-		if ids := cache.find(probes[i]); ids != nil {
+		if last := len(e.addedIDs) - 1; bounds[i] == bounds[i+1] {
+			e.out, e.addedIDs = append(e.out, e.addedIDs[last]), e.addedIDs[:last]
+		} else if ids := cache.find(probes[i]); ids != nil {
 			e.out = append(e.out, ids...)
-		} else if id, ok := e.model.unmergeable[string(word)]; !ok {
-			e.mergeWord(word, key)
-		} else if at, found := slices.BinarySearch(wordBounds, bounds[i]); found && wordBounds[at+1] == bounds[i+1] {
-			e.out = append(e.out, id)
 		} else {
-			e.mergeWord(word, wordKey{high: unknownKey}) // if it were cached, the whole word would find it
+			e.encodeNewWord(bounds[i], bounds[i+1], probes[i].key)
 		}
 	}
+}
+
+// encodeNewWord emits a queued word, or a fragment of one, that is not in the cache.
+func (e *encoder) encodeNewWord(start, end uint32, key wordKey) {
+	word := e.queued[start:end]
+	if id, ok := e.model.unmergeable[string(word)]; ok {
+		if at, found := slices.BinarySearch(e.bounds, end); found && e.bounds[at-1] == start {
+			e.out = append(e.out, id)
+			return
+		}
+		key.high = unknownKey // if the fragment were cached, the whole word would find it
+	}
+	e.mergeWord(word, key)
 }
 
 // mergeWord merges a long word now, and leaves a hole for a short one.

@@ -2,7 +2,6 @@ package jinja
 
 import (
 	"slices"
-	"strings"
 	"unsafe"
 )
 
@@ -80,7 +79,7 @@ func (c compiler) collection(e *expr) evaluator {
 	values := c.expressions(e.args)
 	build := func(r *renderer) Value {
 		r.spend(2 + len(values))
-		items := make([]Value, len(values))
+		items := r.values.take(len(values))[:len(values)]
 		for i, value := range values {
 			items[i] = value(r)
 		}
@@ -97,7 +96,7 @@ func (c compiler) collection(e *expr) evaluator {
 		return d
 	}
 	if len(values) < maxRange && !slices.ContainsFunc(e.args, func(e *expr) bool { return e.kind != exprConstant }) {
-		return constant(build(&renderer{steps: maxSteps}))
+		return constant(build(&renderer{scratch: new(scratch), steps: maxSteps}))
 	}
 	return build
 }
@@ -109,6 +108,11 @@ func (c compiler) attribute(e *expr) evaluator {
 		v := object(r)
 		if d, ok := v.(*Dict); ok && !isMethod {
 			return d.getOr(name, missing)
+		}
+		if l, ok := v.(*loop); ok {
+			if found, ok := l.attribute(r, name); ok {
+				return found
+			}
 		}
 		return r.attribute(v, name, missing)
 	}
@@ -184,10 +188,12 @@ func (c compiler) compare(e *expr) condition {
 	for _, next := range e.args[1:] {
 		operands, holds = append(operands, c.expression(next.args[0])), append(holds, comparisons[next.name])
 	}
-	if text, ok := e.args[1].args[0].value.(string); ok && len(operands) == 1 && e.args[1].name == "==" {
+	operator := e.args[1].name
+	if text, ok := e.args[1].args[0].value.(string); ok && len(operands) == 1 && (operator == "==" || operator == "!=") {
+		wanted := operator == "=="
 		return func(r *renderer) bool {
 			s, ok := asString(first(r))
-			return ok && s == text
+			return (ok && s == text) == wanted
 		}
 	}
 	return func(r *renderer) bool {
@@ -287,9 +293,12 @@ func (r *renderer) joinPieces(base int) string {
 		return borrow(r.longest)
 	}
 	r.reserve(size)
-	joined := strings.Join(pieces, "")
-	if size > len(r.longest) {
-		r.longest = unsafe.Slice(unsafe.StringData(joined), size) // full, so an append moves it
+	joined := r.texts.take(size)
+	for _, s := range pieces {
+		joined = append(joined, s...)
 	}
-	return joined
+	if size > len(r.longest) {
+		r.longest = joined
+	}
+	return borrow(joined)
 }

@@ -128,7 +128,7 @@ func isVisible(b byte) bool { return ' ' < b && b < utf8.RuneSelf }
 
 // stringList returns the parts as a list of strings of self's kind.
 func (r *renderer) stringList(self Value, parts []string) List {
-	items := make(List, len(parts))
+	items := r.values.take(len(parts))[:len(parts)]
 	for i, part := range parts {
 		items[i] = like(self, part)
 	}
@@ -155,7 +155,7 @@ func split(fromEnd bool) builtin {
 		} else {
 			s = strings.TrimLeftFunc(s, IsSpace)
 		}
-		var parts []string
+		parts := make([]string, 0, 4)
 		for ; cuts != 0; cuts-- {
 			part, rest, found := cutOnce(s, separator, fromEnd)
 			if !found {

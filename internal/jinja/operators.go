@@ -166,6 +166,9 @@ func (r *renderer) floorDivide(a, b Value) Value {
 }
 
 func (r *renderer) modulo(a, b Value) Value {
+	if x, y, ok := ints(a, b); ok && x >= 0 && y > 0 {
+		return x % y
+	}
 	if _, ok := asString(a); ok {
 		return r.percentFormat(a, b)
 	}

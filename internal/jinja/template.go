@@ -66,6 +66,8 @@ func (t *Template) render(dst []byte, variables *Dict, now time.Time, steps int)
 	out = dst
 	defer catch(&err)
 	r := &renderer{source: t.source, out: dst, now: now, steps: steps, free: make([]Value, len(t.free))}
+	r.scratch, _ = scratches.Get().(*scratch)
+	defer r.release()
 	for i, name := range t.free {
 		if v, ok := variables.Get(name); ok {
 			r.free[i] = v
@@ -82,6 +84,7 @@ func (t *Template) render(dst []byte, variables *Dict, now time.Time, steps int)
 
 // renderer is the state of one render.
 type renderer struct {
+	*scratch
 	source  string
 	out     []byte
 	last    string // the end of out, as it was written
@@ -90,9 +93,6 @@ type renderer struct {
 	frame   *frame
 	pieces  []string // a stack of the strings being concatenated
 	longest []byte   // the longest string that was concatenated
-	values  slab[Value]
-	frames  slab[frame]
-	loops   slab[loop]
 	line    int
 	steps   int // left
 	depth   int
@@ -174,7 +174,7 @@ func (r *renderer) take(start int) string {
 	s := r.last // often all there is: a macro that hands back a message's text
 	if len(s) != len(r.out)-start {
 		r.reserve(len(r.out) - start)
-		s = string(r.out[start:])
+		s = borrow(append(r.texts.take(len(r.out)-start), r.out[start:]...))
 	}
 	r.out, r.last = r.out[:start], ""
 	return s

@@ -1,16 +1,17 @@
+//go:build unix
+
 package prompt
 
 import (
 	"bytes"
 	"math/rand/v2"
-	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/go-json-experiment/json/jsontext"
+	"golang.org/x/sys/unix"
 
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/openai"
@@ -50,8 +51,8 @@ func longChat(b *testing.B, e *Encoder, wordsPerMessage int, marker string) []by
 }
 
 // BenchmarkNextTurn times a turn of a 100,000-token chat from body to block keys. The earlier turns have
-// been seen, and the last message is new each time. "scans" is the cost in bare JSON scans of the same body:
-// the median over pairs that run back to back, so that other work on the machine weighs on both.
+// been seen, and the last message is new each time. "scans" is the cost in bare JSON scans of the same body.
+// Both are CPU time.
 func BenchmarkNextTurn(b *testing.B) {
 	for _, name := range []string{BuiltinName, "qwen3", "llama3_1", "gemma3"} {
 		b.Run(name, func(b *testing.B) {
@@ -66,12 +67,13 @@ func BenchmarkNextTurn(b *testing.B) {
 	}
 }
 
-func parityDir(t testing.TB) string {
-	dir := os.Getenv("KVROUTER_PARITY_DIR")
-	if dir == "" {
-		t.Skip("KVROUTER_PARITY_DIR is not set: see make test-parity")
+// cpuTime counts the garbage collector's work, and not the time that other processes take.
+func cpuTime(b *testing.B) time.Duration {
+	var now unix.Timespec
+	if err := unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &now); err != nil {
+		b.Fatal(err)
 	}
-	return dir
+	return time.Duration(now.Nano())
 }
 
 func benchmarkNextTurn(b *testing.B, e *Encoder, wordsPerMessage int) {
@@ -93,23 +95,19 @@ func benchmarkNextTurn(b *testing.B, e *Encoder, wordsPerMessage int) {
 	}
 	route()
 	scanner := jsontext.NewDecoder(bytes.NewBuffer(body))
-	var ratios []float64
 	var routing, scanning time.Duration
 	for b.Loop() {
 		copy(newest, strings.NewReplacer("\n", " ", `"`, " ").Replace(paragraphs(rng, 150)))
-		start := time.Now()
+		start := cpuTime(b)
 		scanner.Reset(bytes.NewBuffer(body))
 		if _, err := scanner.ReadValue(); err != nil {
 			b.Fatal(err)
 		}
-		scan := time.Since(start)
+		scanned := cpuTime(b)
 		route()
-		turn := time.Since(start) - scan
-		ratios, routing, scanning = append(ratios, float64(turn)/float64(scan)), routing+turn, scanning+scan
+		routing, scanning = routing+cpuTime(b)-scanned, scanning+scanned-start
 	}
-	slices.Sort(ratios)
-	b.ReportMetric(ratios[len(ratios)/2], "scans")
-	b.ReportMetric(float64(routing)/float64(scanning), "mean-scans")
+	b.ReportMetric(float64(routing)/float64(scanning), "scans")
 	b.ReportMetric(float64(routing)/float64(b.N), "ns/op")
 	b.ReportMetric(float64(len(body)), "body-bytes")
 }

@@ -124,3 +124,11 @@ func withTemplate(t testing.TB, template string) *Encoder {
 	t.Helper()
 	return load(t, Source{Tokenizer: folder(t, files{"chat_template.jinja": template})})
 }
+
+func parityDir(t testing.TB) string {
+	dir := os.Getenv("KVROUTER_PARITY_DIR")
+	if dir == "" {
+		t.Skip("KVROUTER_PARITY_DIR is not set: see make test-parity")
+	}
+	return dir
+}

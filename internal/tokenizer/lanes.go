@@ -25,6 +25,7 @@ type lane struct {
 	ids        [laneSize]uint32
 	candidates [laneSize]uint32 // the rank of merging with the next token, then the offset
 	alive      uint32           // the offsets where a token, or an edge, starts
+	lastRank   uint32
 }
 
 // lanes merges several words at once. Each merge needs the result of a lookup in a table that is too
@@ -100,7 +101,7 @@ func (l *lanes) run(m *model) {
 			steps[i].id = m.merged[steps[i].best>>laneBits]
 		}
 		for _, s := range steps {
-			l.merge(s.lane, s.best&laneMask, s.id)
+			l.merge(s.lane, s.best, s.id)
 		}
 	}
 }
@@ -124,9 +125,10 @@ func (l *lanes) answerQueries(table *pairTable) {
 	l.queued = 0
 }
 
-// merge joins the token at offset i with the next into id, and asks about its new neighbours.
-func (l *lanes) merge(index, i, id uint32) {
-	lane := &l.lanes[index%maxLanes]
+// merge joins the token of a candidate with the next into id, and asks about its new neighbours.
+func (l *lanes) merge(index, candidate, id uint32) {
+	lane, i := &l.lanes[index%maxLanes], candidate&laneMask
+	lane.lastRank = candidate >> laneBits
 	after := lane.alive >> i >> 1 << i << 1
 	absorbed := bits.TrailingZeros32(after) & laneMask
 	next := bits.TrailingZeros32(after&(after-1)) & laneMask

@@ -25,14 +25,21 @@ type mergeNode struct {
 	previous, next int32
 }
 
-// merge appends the tokens of word. No other word may be waiting in a lane.
-func (g *merger) merge(m *model, dst []uint32, word []byte) []uint32 {
+// merge appends the tokens of word. If that is one token, it also returns the rank of the merge that
+// made it, or noRank if none did. No other word may be waiting in a lane.
+func (g *merger) merge(m *model, dst []uint32, word []byte) (ids []uint32, lastRank uint32) {
 	if !g.addLane(m, word) {
-		return g.mergeInWindows(m, dst)
+		lastRank = g.mergeByHeap(m, g.symbols)
+		for i := 0; i < len(g.nodes); i = int(g.nodes[i].next) {
+			dst = append(dst, g.nodes[i].id)
+		}
+		return dst, lastRank
 	}
+	lane := &g.lanes.lanes[0]
+	lane.lastRank = noRank
 	g.lanes.run(m)
 	g.lanes.count = 0
-	return g.lanes.lanes[0].appendTokens(dst)
+	return lane.appendTokens(dst), lane.lastRank
 }
 
 // addLane puts word in a lane. If it is too long for one, it is left in g.symbols.
@@ -90,8 +97,9 @@ func (g *merger) tryWindows(m *model, dst []uint32, window int) (out []uint32, o
 	return dst, true
 }
 
-// mergeByHeap leaves the tokens of symbols in g.nodes.
-func (g *merger) mergeByHeap(m *model, symbols []uint32) {
+// mergeByHeap leaves the tokens of symbols in g.nodes, and returns the rank of the last merge.
+func (g *merger) mergeByHeap(m *model, symbols []uint32) (lastRank uint32) {
+	lastRank = noRank
 	g.nodes, g.heap = g.nodes[:0], g.heap[:0]
 	for i, id := range symbols {
 		g.nodes = append(g.nodes, mergeNode{id: id, previous: int32(i - 1), next: int32(i + 1)})
@@ -105,6 +113,7 @@ func (g *merger) mergeByHeap(m *model, symbols []uint32) {
 		if node.rank != rank {
 			continue // a neighbour has merged since
 		}
+		lastRank = rank
 		absorbed := &g.nodes[node.next]
 		node.id, node.next, absorbed.rank = m.merged[rank], absorbed.next, noRank
 		if int(node.next) < len(g.nodes) {
@@ -115,6 +124,7 @@ func (g *merger) mergeByHeap(m *model, symbols []uint32) {
 			g.offer(m, node.previous)
 		}
 	}
+	return lastRank
 }
 
 // offer queues the merge of the token at i with the next.

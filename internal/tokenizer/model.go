@@ -56,11 +56,16 @@ func newModel(spec *modelSpec, byteLevel bool) (*model, error) {
 	if m.lossy && byteLevel && spec.ByteFallback {
 		return nil, errors.New("unsupported byte_fallback in a byte-level model that lacks some bytes")
 	}
-	firstUse, err := m.indexMerges(spec, texts)
+	merges, err := m.resolveMerges(spec, texts)
 	if err != nil {
 		return nil, err
 	}
-	m.indexWords(texts, firstUse, spec.IgnoreMerges)
+	m.indexMerges(merges, texts)
+	merges = m.indexWords(merges, texts, spec.IgnoreMerges)
+	m.indexMerges(merges, texts)
+	if byteLevel {
+		m.indexCharacters(merges, texts)
+	}
 	return m, nil
 }
 
@@ -107,11 +112,20 @@ func (m *model) indexSymbols(spec *modelSpec, texts []string) {
 	}
 }
 
-// indexMerges returns, for each token, the lowest rank at which it merges with another.
-func (m *model) indexMerges(spec *modelSpec, texts []string) (firstUse []uint32, err error) {
-	m.merged = make([]uint32, len(spec.Merges))
-	m.junctions = newJunctions()
-	keys, firstUse := make([]uint64, len(spec.Merges)), slices.Repeat([]uint32{noRank}, len(texts))
+// merge joins two tokens into a third. Its rank is its place in a list.
+type merge struct{ left, right, both uint32 }
+
+func (m *model) resolveMerges(spec *modelSpec, texts []string) ([]merge, error) {
+	// A merge of a token that stands in for other text than its own would make junctions wrong.
+	standsIn := make([]bool, len(texts))
+	for _, id := range m.byteIDs {
+		if id != noID {
+			standsIn[id] = len(texts[id]) > 1
+		} else if m.unknownID != noID {
+			standsIn[m.unknownID] = true
+		}
+	}
+	merges := make([]merge, len(spec.Merges))
 	for rank, pair := range spec.Merges {
 		left, hasLeft := spec.Vocab[pair[0]]
 		right, hasRight := spec.Vocab[pair[1]]
@@ -119,15 +133,20 @@ func (m *model) indexMerges(spec *modelSpec, texts []string) (firstUse []uint32,
 		if !hasLeft || !hasRight || !hasBoth || pair[0] == "" || pair[1] == "" {
 			return nil, fmt.Errorf("the merge of %q and %q names a token that is not in the vocabulary", pair[0], pair[1])
 		}
-		keys[rank], m.merged[rank] = pairKey(left, right), both
-		firstUse[left], firstUse[right] = min(firstUse[left], uint32(rank)), min(firstUse[right], uint32(rank))
-		m.junctions.add(texts[left], texts[right])
-	}
-	// A token that stands in for other text than its own would make junctions wrong.
-	for _, id := range append(m.byteIDs[:], m.unknownID) {
-		if id != noID && len(texts[id]) > 1 && firstUse[id] != noRank && (id != m.unknownID || m.lossy) {
-			return nil, fmt.Errorf("unsupported merge of the fallback token %q", texts[id])
+		if standsIn[left] || standsIn[right] {
+			return nil, fmt.Errorf("unsupported merge of a fallback token: %q and %q", pair[0], pair[1])
 		}
+		merges[rank] = merge{left, right, both}
+	}
+	return merges, nil
+}
+
+func (m *model) indexMerges(merges []merge, texts []string) {
+	keys := make([]uint64, len(merges))
+	m.merged, m.junctions = make([]uint32, len(merges)), newJunctions()
+	for rank, merge := range merges {
+		keys[rank], m.merged[rank] = pairKey(merge.left, merge.right), merge.both
+		m.junctions.add(texts[merge.left], texts[merge.right])
 	}
 	m.pairs = newPairTable(keys)
 	if m.byteLevel {
@@ -136,37 +155,56 @@ func (m *model) indexMerges(spec *modelSpec, texts []string) (firstUse []uint32,
 			m.byteRanks[i] = m.pairs.rank(m.byteIDs[i>>8], m.byteIDs[i&0xFF])
 		}
 	}
-	return firstUse, nil
 }
 
-// indexWords merges the text of each token, to learn the short cuts that give the same ids.
-func (m *model) indexWords(texts []string, firstUse []uint32, ignoreMerges bool) {
+// indexWords merges the text of each token, and returns the merges that can ever apply. Wherever a
+// token forms, it forms as it does on its own, so of all the merges that make it only one counts.
+// Many files list every way to split a token, which more than doubles the tables.
+func (m *model) indexWords(merges []merge, texts []string, ignoreMerges bool) []merge {
 	var g merger
 	var ids []uint32
 	var word []byte
-	for i, text := range texts {
-		id := uint32(i)
+	applies := make([]bool, len(merges))
+	for id, text := range texts {
 		word = padded(append(word[:0], text...))
-		ids = g.merge(m, ids[:0], word)
-		switch {
-		case text == "":
-		case len(ids) != 1 || ids[0] != id:
-			if ignoreMerges {
-				m.unmergeable[text] = id
+		var lastRank uint32
+		if ids, lastRank = g.merge(m, ids[:0], word); len(ids) != 1 || ids[0] != uint32(id) {
+			if ignoreMerges && text != "" {
+				m.unmergeable[text] = uint32(id)
 			}
-		case len(text) <= maxInlineBytes && len(m.seeds) < maxSeedWords:
-			m.seeds = append(m.seeds, seedWord{inlineKey(word), id})
-			fallthrough
-		default:
-			if m.byteLevel && utf8.RuneCountInString(text) == 1 && m.lastRank(word) < firstUse[id] {
-				m.noteRune(text, id)
-			}
+			continue
+		}
+		if lastRank != noRank {
+			applies[lastRank] = true
+		}
+		if len(text) <= maxInlineBytes && len(m.seeds) < maxSeedWords {
+			m.seeds = append(m.seeds, seedWord{inlineKey(word), uint32(id)})
+		}
+	}
+	var needed []merge
+	for rank, merge := range merges {
+		if applies[rank] {
+			needed = append(needed, merge)
+		}
+	}
+	return needed
+}
+
+// indexCharacters finds the characters of a byte-level model that may start out as one token.
+func (m *model) indexCharacters(merges []merge, texts []string) {
+	firstUse := slices.Repeat([]uint32{noRank}, len(texts))
+	for rank, merge := range slices.Backward(merges) {
+		firstUse[merge.left], firstUse[merge.right] = uint32(rank), uint32(rank)
+	}
+	for _, merge := range merges {
+		if text := texts[merge.both]; utf8.RuneCountInString(text) == 1 && m.highestRank([]byte(text)) < firstUse[merge.both] {
+			m.noteRune(text, merge.both)
 		}
 	}
 }
 
-// lastRank returns the highest rank among the merges that make the bytes of a character one token.
-func (m *model) lastRank(character []byte) (highest uint32) {
+// highestRank returns the highest rank among the merges that make the bytes of a character one token.
+func (m *model) highestRank(character []byte) (highest uint32) {
 	var ids []uint32
 	for _, b := range character {
 		ids = append(ids, m.byteIDs[b])
@@ -184,71 +222,4 @@ func (m *model) lastRank(character []byte) (highest uint32) {
 		ids, highest = slices.Replace(ids, at, at+2, m.merged[lowest]), max(highest, lowest)
 	}
 	return highest
-}
-
-// appendSymbols appends the tokens that merging starts from.
-func (m *model) appendSymbols(dst []uint32, word []byte) []uint32 {
-	if !m.hasBytes(word) {
-		return m.appendLossySymbols(dst, word)
-	}
-	for i := 0; i < len(word); {
-		r, size := rune(word[i]), 1
-		if r >= utf8.RuneSelf {
-			r, size = decodeRune(word, i)
-		}
-		end, id := i+size, m.runeID(r)
-		if id == noID || size == 1 && r == utf8.RuneError || m.byteLevel && size > 1 && m.junctions.reachInto(word, i, end) {
-			for _, b := range word[i:end] {
-				dst = append(dst, m.byteIDs[b])
-			}
-		} else {
-			dst = append(dst, id)
-		}
-		i = end
-	}
-	return dst
-}
-
-// appendLossySymbols is appendSymbols for a word with bytes that have no token.
-func (m *model) appendLossySymbols(dst []uint32, word []byte) []uint32 {
-	unknown := false // Hugging Face holds an unknown token back until the next known character
-	for len(word) > 0 {
-		id, size := m.byteIDs[word[0]], 1
-		if !m.byteLevel {
-			var r rune
-			r, size = decodeRune(word, 0)
-			id = m.runeID(r)
-		}
-		switch {
-		case id != noID:
-			if unknown {
-				dst, unknown = append(dst, m.unknownID), false
-			}
-			dst = append(dst, id)
-		case m.hasBytes(word[:size]):
-			dst = m.appendSymbols(dst, word[:size])
-		case m.unknownID != noID:
-			if unknown && !m.fuseUnknown {
-				dst = append(dst, m.unknownID)
-			}
-			unknown = true
-		}
-		word = word[size:]
-	}
-	if unknown {
-		dst = append(dst, m.unknownID)
-	}
-	return dst
-}
-
-// hasBytes reports whether every byte of text has a token.
-func (m *model) hasBytes(text []byte) bool {
-	if m.lossy {
-		for _, b := range text {
-			if m.byteIDs[b] == noID {
-				return false
-			}
-		}
-	}
-	return true
 }

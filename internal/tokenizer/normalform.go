@@ -138,6 +138,9 @@ func skipASCII(text []byte, i int) int {
 			break
 		}
 	}
+	for i+8 <= len(text) && binary.LittleEndian.Uint64(text[i:])&0x8080808080808080 == 0 {
+		i += 8
+	}
 	for i < len(text) && text[i] < utf8.RuneSelf {
 		i++
 	}

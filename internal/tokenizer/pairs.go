@@ -62,11 +62,15 @@ func filterBits(hash uint64) uint16 { return 1<<(hash>>24&15) | 1<<(hash>>28&15)
 
 // fill places the fullest buckets first, while there is most room. It fails if one finds none.
 func (p *pairTable) fill(keys []uint64) bool {
-	members := make([][]uint64, len(p.buckets))
+	const usual = 2 * pairsPerBucket
+	members, room := make([][]uint64, len(p.buckets)), make([]uint64, usual*len(p.buckets))
+	for i := range members {
+		members[i] = room[usual*i:][:0:usual]
+	}
 	for rank, key := range keys {
 		bucket := &members[p.bucket(p.hash(key))]
 		*bucket = slices.DeleteFunc(*bucket, func(entry uint64) bool { return entry>>rankBits == key })
-		*bucket = append(slices.Grow(*bucket, pairsPerBucket), key<<rankBits|uint64(rank))
+		*bucket = append(*bucket, key<<rankBits|uint64(rank))
 	}
 	slices.SortFunc(members, func(a, b []uint64) int { return cmp.Compare(len(b), len(a)) })
 	for _, entries := range members {
@@ -106,17 +110,12 @@ func (p *pairTable) sift(hash uint64) (pilot uint16, passes uint32) {
 	return bucket.pilot, (uint32(filterBits(hash)&^bucket.filter) - 1) >> 31
 }
 
-// rankAt returns the rank in a slot if it is that of key, or else noRank.
-func (p *pairTable) rankAt(slot, key uint64) uint32 {
-	return uint32(min(p.slots[slot]^key<<rankBits, noRank))
-}
-
 // rank returns the priority of merging two tokens, lowest first, or noRank.
 func (p *pairTable) rank(left, right uint32) uint32 {
 	key := pairKey(left, right)
 	hash := p.hash(key)
 	if pilot, passes := p.sift(hash); passes != 0 {
-		return p.rankAt(p.slot(hash, pilot), key)
+		return uint32(min(p.slots[p.slot(hash, pilot)]^key<<rankBits, noRank))
 	}
 	return noRank
 }

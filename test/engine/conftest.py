@@ -23,8 +23,8 @@ def engines(tmp_path_factory):
 def start_router(tmp_path_factory):
     with ExitStack() as running:
 
-        def start(specs, mode="exact"):
-            router = Router(specs, tmp_path_factory.mktemp("router"))
+        def start(specs, mode="exact", flags=()):
+            router = Router(specs, tmp_path_factory.mktemp("router"), flags)
             running.callback(router.stop)
             router.wait_until_ok(f"{router.admin_url}/readyz", 60)
             router.wait_for_mode(mode, len(specs))

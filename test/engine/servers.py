@@ -163,7 +163,7 @@ class Engine(Process):
 class Router(Process):
     """`kvrouter serve` with its defaults, in front of the given workers."""
 
-    def __init__(self, specs: Sequence[str], folder: Path) -> None:
+    def __init__(self, specs: Sequence[str], folder: Path, flags: Sequence[str] = ()) -> None:
         client, admin = free_address(), free_address()
         self.url, self.admin_url = f"http://{client}", f"http://{admin}"
         self.openai = OpenAI(
@@ -177,6 +177,8 @@ class Router(Process):
             *(str(KVROUTER), "serve", "--state-dir", str(folder / "state")),
             *("--http", client, "--admin", admin, "--grpc", free_address()),
             *(word for spec in specs for word in ("--worker", spec)),
+            *("--drain-pause", "0s"),
+            *flags,
         ]
         super().__init__(command, folder / "kvrouter.log", {})
 

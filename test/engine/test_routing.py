@@ -1,7 +1,9 @@
 """The router's tokens and predictions against what the engine reports."""
 
 import itertools
+import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -32,7 +34,10 @@ def test_every_turn_is_predicted_exactly_and_follows_its_cache(router):
     scopes = itertools.product(range(4), (None, "tenant-a", "tenant-b"))
     requests = [chat(f"topic {topic}", salt=salt) for topic, salt in scopes]
     previous = [None] * len(requests)
-    for turn, i in itertools.product(range(5), range(len(requests))):
+    # A new order in each turn, or round-robin would keep every chat on its worker too.
+    chats = range(len(requests))
+    order = [(turn, i) for turn in range(5) for i in random.Random(turn).sample(chats, len(chats))]
+    for turn, i in order:
         if previous[i]:
             wait_for_overlap(router, requests[i], previous[i].held_tokens)
         # On odd turns the answer runs to its end-of-sequence token.
@@ -183,6 +188,22 @@ def test_requests_that_skip_the_cache_raise_no_problem(router):
         assert send(router, request, pin="a").cached_tokens == 0
     assert problems(router) == []
     assert {worker["mode"] for worker in router.workers().values()} == {"exact"}
+
+
+def test_a_wrong_template_is_named_and_the_engine_renders_instead(engines, start_router):
+    template = Path(__file__).with_name("templates") / "strings.jinja"
+    router = start_router([engines["a"].spec()], flags=["--chat-template", str(template)])
+    for i in range(30):
+        outcome = send(router, chat(f"wrong template {i}"))
+        if problems(router):
+            break
+    assert outcome.predicted_prompt_tokens != outcome.prompt_tokens
+    assert "tokens_differ" in str(problems(router))
+
+    request = chat("rendered by the engine")
+    wait_for_overlap(router, request, reusable(send_directly(engines["a"], request)))
+    outcome = send(router, request)
+    assert outcome.agrees, outcome
 
 
 def test_a_stream_carries_no_usage_unless_the_client_asks(router):

@@ -17,12 +17,13 @@ type Follower struct {
 	column int
 
 	// Readers of these never wait for a writer.
-	behind  atomic.Bool
-	blocks  atomic.Int64
-	evicted atomic.Int64
+	behind atomic.Bool
+	blocks atomic.Int64
+	swaps  atomic.Int64
 
 	mu        sync.Mutex
 	view      *view // nil once closed
+	watcher   func(Eviction)
 	epoch     uint64
 	applied   uint64
 	announced uint64 // the highest sequence heard of
@@ -47,8 +48,8 @@ func (f *Follower) Behind() bool { return f.behind.Load() }
 // Blocks counts the blocks that the source holds on its device.
 func (f *Follower) Blocks() int { return int(f.blocks.Load()) }
 
-// Evicted counts the blocks that the source has ever dropped from its device.
-func (f *Follower) Evicted() int { return int(f.evicted.Load()) }
+// Swaps counts the times that the column was replaced whole, which drops blocks with no Eviction.
+func (f *Follower) Swaps() int { return int(f.swaps.Load()) }
 
 // Apply takes an update. It keeps u's slices if u is early.
 func (f *Follower) Apply(u Update) {
@@ -146,21 +147,14 @@ func (f *Follower) begin(epoch uint64) {
 func (f *Follower) show(next *view) {
 	old := f.view
 	f.view = next
-	f.evicted.Add(int64(old[Device].blocks))
+	f.swaps.Add(1)
 	f.tree.swap(f.column, old, next)
 	f.tree.discard(old)
 }
 
 func (f *Follower) advance(u Update) {
-	f.broken = f.tree.apply(f.view, u.Changes) != nil
+	f.broken = f.applyChanges(u.Changes) != nil
 	f.applied = u.Sequence
-	evicted := 0
-	for i := range u.Changes {
-		if c := &u.Changes[i]; c.Remove && c.Tier == Device {
-			evicted += c.Depth + len(c.Keys) - c.Keep
-		}
-	}
-	f.evicted.Add(int64(evicted))
 }
 
 func (f *Follower) catchUp() {

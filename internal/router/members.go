@@ -128,6 +128,9 @@ func (r *Router) add(now time.Time, status worker.Status) *member {
 	w.background, w.stopTasks = context.WithCancel(m.background)
 	m.mu.Lock()
 	w.Worker = m.pool.Add(status, dialects.Named(status.Engine))
+	for _, rank := range w.Ranks {
+		rank.Follower.Watch(r.noteEviction)
+	}
 	w.health.since = now
 	w.Draining = r.replicas.isDraining(status.ID)
 	m.members[status.ID] = w

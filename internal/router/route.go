@@ -9,6 +9,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // A Reservation is a request booked on a worker. Its holder must call Finish.
@@ -20,10 +21,13 @@ type Reservation struct {
 	plan    *plan
 	booking *pool.Booking
 	// The model's lock guards these.
-	member        *member
-	evictedBefore int
-	prefilled     bool
-	finished      bool
+	member    *member
+	prefilled bool
+	finished  bool
+	// How things stood when it was booked.
+	bookedAt time.Time
+	swaps    int
+	problems []worker.Problem
 }
 
 // Route chooses a worker and books the request there, in one step. It waits while
@@ -109,7 +113,8 @@ func (r *Router) book(ctx context.Context, p *plan, request pool.Request) (*Rese
 	m.locked(func() {
 		v.booking = m.pool.Submit(start, &request, func(b *pool.Booking) {
 			if b.Err == nil {
-				v.member, v.evictedBefore = m.members[b.Worker], b.Chosen().Follower.Evicted()
+				v.member = m.members[b.Worker]
+				v.swaps, v.problems = b.Chosen().Follower.Swaps(), v.member.problems
 				v.member.noteAdapterUse(p.subject)
 			}
 			close(settled)
@@ -127,7 +132,7 @@ func (r *Router) book(ctx context.Context, p *plan, request pool.Request) (*Rese
 		return nil, err
 	}
 	decision := v.booking.Decision
-	v.Decision, v.Queued = p.decision(&decision), r.now().Sub(start)
+	v.Decision, v.Queued, v.bookedAt = p.decision(&decision), r.now().Sub(start), start
 	return v, nil
 }
 

@@ -95,6 +95,7 @@ type Router struct {
 	replicas  replicas
 	leases    leases
 	responses storedResponses
+	evictions evictions
 	retries   retryBudget
 
 	open       atomic.Int64 // reservations

@@ -105,6 +105,12 @@ type Record struct {
 	Scope block.Scope
 	Usage openai.Usage
 
+	Keys       []block.Key      // of the first prompt, in the worker's block size
+	Problems   []worker.Problem // the worker's, when the request was booked
+	Batch      bool             // it has several prompts
+	Pinned     bool             // it had no choice of worker
+	SkipsCache bool             // it asks for something that the engine must compute in full
+
 	Queued     time.Duration
 	FirstToken time.Duration // since Start; 0 if none was seen
 	Duration   time.Duration
@@ -114,6 +120,9 @@ type Record struct {
 func (v *Reservation) Describe(record *Record) {
 	record.Decision, record.Scope, record.Queued = v.Decision, v.plan.scope, v.Queued
 	record.Target.Salt = ""
+	record.Keys, record.Problems = v.booking.Keys(), v.problems
+	record.Batch, record.Pinned = len(v.plan.prompts) > 1, len(v.plan.request.Workers) > 0
+	record.SkipsCache = v.plan.body != nil && v.plan.body.SkipsCache()
 }
 
 // ReadyAdapters lists the engine-side names of the adapters that the worker can serve now.

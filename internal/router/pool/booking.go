@@ -54,6 +54,9 @@ func (p *Pool) Submit(now time.Time, request *Request, settled func(*Booking)) *
 // Chosen returns the rank that the request is booked on, or nil.
 func (b *Booking) Chosen() *Rank { return b.rank }
 
+// Keys returns the first prompt's keys in the chosen worker's block size. The caller must not change them.
+func (b *Booking) Keys() []block.Key { return b.keys(0) }
+
 // EndPrefill notes that a booked request has produced its first token.
 func (p *Pool) EndPrefill(now time.Time, b *Booking) {
 	if b.reservation != nil && !b.released {

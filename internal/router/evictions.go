@@ -1,0 +1,78 @@
+package router
+
+import (
+	"sync"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/index"
+)
+
+// evictionsKept is how many of the latest evictions are sure to be found.
+const evictionsKept = 1 << 16
+
+// evictions remembers when chains left any worker, by the first block that each lost.
+// It keeps two generations, and drops the older when the newer is full.
+type evictions struct {
+	mu           sync.Mutex
+	newer, older map[block.Key]eviction
+}
+
+type eviction struct {
+	at   int64 // Unix nanoseconds
+	last block.Key
+	end  int
+}
+
+func (r *Router) noteEviction(e index.Eviction) {
+	t, now := &r.evictions, r.now()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.newer == nil || len(t.newer) >= evictionsKept {
+		t.newer, t.older = map[block.Key]eviction{}, t.newer
+	}
+	t.newer[e.First] = eviction{at: now.UnixNano(), last: e.Last, end: e.End}
+}
+
+func (t *evictions) find(key block.Key) (eviction, bool) {
+	if e, ok := t.newer[key]; ok {
+		return e, true
+	}
+	e, ok := t.older[key]
+	return e, ok
+}
+
+// LastEviction returns when a worker last lost any of a prompt's blocks, or the zero time.
+func (r *Router) LastEviction(keys []block.Key) time.Time {
+	t := &r.evictions
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var latest int64
+	for _, key := range keys {
+		e, _ := t.find(key)
+		latest = max(latest, e.at)
+	}
+	if latest == 0 {
+		return time.Time{}
+	}
+	return time.Unix(0, latest)
+}
+
+// EvictedUpTo follows a prompt from its first missing block through the evictions before a time,
+// and returns how many of its blocks are known to have been cached once.
+func (r *Router) EvictedUpTo(keys []block.Key, held int, before time.Time) int {
+	t := &r.evictions
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for held < len(keys) {
+		e, ok := t.find(keys[held])
+		switch {
+		case !ok || e.at > before.UnixNano():
+			return held
+		case e.end <= held || e.end > len(keys) || keys[e.end-1] != e.last:
+			return held + 1 // the chain parts from the prompt somewhere
+		}
+		held = e.end
+	}
+	return held
+}

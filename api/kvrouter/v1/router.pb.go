@@ -1053,67 +1053,6 @@ func (x *Worker) GetAdapters() []string {
 	return nil
 }
 
-// Problem is something that costs a worker cache hits.
-type Problem struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Kind          string                 `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
-	Cause         string                 `protobuf:"bytes,2,opt,name=cause,proto3" json:"cause,omitempty"`
-	Fix           string                 `protobuf:"bytes,3,opt,name=fix,proto3" json:"fix,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Problem) Reset() {
-	*x = Problem{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[15]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Problem) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Problem) ProtoMessage() {}
-
-func (x *Problem) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[15]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Problem.ProtoReflect.Descriptor instead.
-func (*Problem) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{15}
-}
-
-func (x *Problem) GetKind() string {
-	if x != nil {
-		return x.Kind
-	}
-	return ""
-}
-
-func (x *Problem) GetCause() string {
-	if x != nil {
-		return x.Cause
-	}
-	return ""
-}
-
-func (x *Problem) GetFix() string {
-	if x != nil {
-		return x.Fix
-	}
-	return ""
-}
-
 type DrainWorkerRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1123,7 +1062,7 @@ type DrainWorkerRequest struct {
 
 func (x *DrainWorkerRequest) Reset() {
 	*x = DrainWorkerRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1135,7 +1074,7 @@ func (x *DrainWorkerRequest) String() string {
 func (*DrainWorkerRequest) ProtoMessage() {}
 
 func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1148,7 +1087,7 @@ func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*DrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{16}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DrainWorkerRequest) GetId() string {
@@ -1167,7 +1106,7 @@ type DrainWorkerResponse struct {
 
 func (x *DrainWorkerResponse) Reset() {
 	*x = DrainWorkerResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1179,7 +1118,7 @@ func (x *DrainWorkerResponse) String() string {
 func (*DrainWorkerResponse) ProtoMessage() {}
 
 func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1192,7 +1131,7 @@ func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*DrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{17}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *DrainWorkerResponse) GetWorker() *Worker {
@@ -1211,7 +1150,7 @@ type UndrainWorkerRequest struct {
 
 func (x *UndrainWorkerRequest) Reset() {
 	*x = UndrainWorkerRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1223,7 +1162,7 @@ func (x *UndrainWorkerRequest) String() string {
 func (*UndrainWorkerRequest) ProtoMessage() {}
 
 func (x *UndrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1236,7 +1175,7 @@ func (x *UndrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*UndrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{18}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *UndrainWorkerRequest) GetId() string {
@@ -1255,7 +1194,7 @@ type UndrainWorkerResponse struct {
 
 func (x *UndrainWorkerResponse) Reset() {
 	*x = UndrainWorkerResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[19]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1267,7 +1206,7 @@ func (x *UndrainWorkerResponse) String() string {
 func (*UndrainWorkerResponse) ProtoMessage() {}
 
 func (x *UndrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[19]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1280,7 +1219,7 @@ func (x *UndrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*UndrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{19}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *UndrainWorkerResponse) GetWorker() *Worker {
@@ -1294,7 +1233,7 @@ var File_kvrouter_v1_router_proto protoreflect.FileDescriptor
 
 const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\n" +
-	"\x18kvrouter/v1/router.proto\x12\vkvrouter.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17kvrouter/v1/loras.proto\"\xd2\x01\n" +
+	"\x18kvrouter/v1/router.proto\x12\vkvrouter.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19kvrouter/v1/explain.proto\x1a\x17kvrouter/v1/loras.proto\"\xd2\x01\n" +
 	"\fQueryRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x1d\n" +
 	"\n" +
@@ -1385,11 +1324,7 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"block_size\x18\f \x01(\rR\tblockSize\x12'\n" +
 	"\x0fcapacity_blocks\x18\r \x01(\rR\x0ecapacityBlocks\x12\x19\n" +
 	"\bdp_ranks\x18\x0e \x01(\rR\adpRanks\x12\x1a\n" +
-	"\badapters\x18\x0f \x03(\tR\badapters\"E\n" +
-	"\aProblem\x12\x12\n" +
-	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x14\n" +
-	"\x05cause\x18\x02 \x01(\tR\x05cause\x12\x10\n" +
-	"\x03fix\x18\x03 \x01(\tR\x03fix\"$\n" +
+	"\badapters\x18\x0f \x03(\tR\badapters\"$\n" +
 	"\x12DrainWorkerRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"B\n" +
 	"\x13DrainWorkerResponse\x12+\n" +
@@ -1397,7 +1332,7 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x14UndrainWorkerRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"D\n" +
 	"\x15UndrainWorkerResponse\x12+\n" +
-	"\x06worker\x18\x01 \x01(\v2\x13.kvrouter.v1.WorkerR\x06worker2\xf3\a\n" +
+	"\x06worker\x18\x01 \x01(\v2\x13.kvrouter.v1.WorkerR\x06worker2\xf5\t\n" +
 	"\x06Router\x12>\n" +
 	"\x05Query\x12\x19.kvrouter.v1.QueryRequest\x1a\x1a.kvrouter.v1.QueryResponse\x12D\n" +
 	"\aReserve\x12\x1b.kvrouter.v1.ReserveRequest\x1a\x1c.kvrouter.v1.ReserveResponse\x12P\n" +
@@ -1406,7 +1341,10 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\aRelease\x12\x1b.kvrouter.v1.ReleaseRequest\x1a\x1c.kvrouter.v1.ReleaseResponse\x12P\n" +
 	"\vListWorkers\x12\x1f.kvrouter.v1.ListWorkersRequest\x1a .kvrouter.v1.ListWorkersResponse\x12P\n" +
 	"\vDrainWorker\x12\x1f.kvrouter.v1.DrainWorkerRequest\x1a .kvrouter.v1.DrainWorkerResponse\x12V\n" +
-	"\rUndrainWorker\x12!.kvrouter.v1.UndrainWorkerRequest\x1a\".kvrouter.v1.UndrainWorkerResponse\x12D\n" +
+	"\rUndrainWorker\x12!.kvrouter.v1.UndrainWorkerRequest\x1a\".kvrouter.v1.UndrainWorkerResponse\x12Y\n" +
+	"\x0eExplainRequest\x12\".kvrouter.v1.ExplainRequestRequest\x1a#.kvrouter.v1.ExplainRequestResponse\x12\\\n" +
+	"\x0fSummarizeMisses\x12#.kvrouter.v1.SummarizeMissesRequest\x1a$.kvrouter.v1.SummarizeMissesResponse\x12G\n" +
+	"\bDiagnose\x12\x1c.kvrouter.v1.DiagnoseRequest\x1a\x1d.kvrouter.v1.DiagnoseResponse\x12D\n" +
 	"\aAddLora\x12\x1b.kvrouter.v1.AddLoraRequest\x1a\x1c.kvrouter.v1.AddLoraResponse\x12J\n" +
 	"\tListLoras\x12\x1d.kvrouter.v1.ListLorasRequest\x1a\x1e.kvrouter.v1.ListLorasResponse\x12M\n" +
 	"\n" +
@@ -1426,50 +1364,56 @@ func file_kvrouter_v1_router_proto_rawDescGZIP() []byte {
 	return file_kvrouter_v1_router_proto_rawDescData
 }
 
-var file_kvrouter_v1_router_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_kvrouter_v1_router_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_kvrouter_v1_router_proto_goTypes = []any{
-	(*QueryRequest)(nil),           // 0: kvrouter.v1.QueryRequest
-	(*QueryResponse)(nil),          // 1: kvrouter.v1.QueryResponse
-	(*ReserveRequest)(nil),         // 2: kvrouter.v1.ReserveRequest
-	(*ReserveResponse)(nil),        // 3: kvrouter.v1.ReserveResponse
-	(*WorkerAddress)(nil),          // 4: kvrouter.v1.WorkerAddress
-	(*Candidate)(nil),              // 5: kvrouter.v1.Candidate
-	(*PrefillDoneRequest)(nil),     // 6: kvrouter.v1.PrefillDoneRequest
-	(*PrefillDoneResponse)(nil),    // 7: kvrouter.v1.PrefillDoneResponse
-	(*RenewRequest)(nil),           // 8: kvrouter.v1.RenewRequest
-	(*RenewResponse)(nil),          // 9: kvrouter.v1.RenewResponse
-	(*ReleaseRequest)(nil),         // 10: kvrouter.v1.ReleaseRequest
-	(*ReleaseResponse)(nil),        // 11: kvrouter.v1.ReleaseResponse
-	(*ListWorkersRequest)(nil),     // 12: kvrouter.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil),    // 13: kvrouter.v1.ListWorkersResponse
-	(*Worker)(nil),                 // 14: kvrouter.v1.Worker
-	(*Problem)(nil),                // 15: kvrouter.v1.Problem
-	(*DrainWorkerRequest)(nil),     // 16: kvrouter.v1.DrainWorkerRequest
-	(*DrainWorkerResponse)(nil),    // 17: kvrouter.v1.DrainWorkerResponse
-	(*UndrainWorkerRequest)(nil),   // 18: kvrouter.v1.UndrainWorkerRequest
-	(*UndrainWorkerResponse)(nil),  // 19: kvrouter.v1.UndrainWorkerResponse
-	(*timestamppb.Timestamp)(nil),  // 20: google.protobuf.Timestamp
-	(*AddLoraRequest)(nil),         // 21: kvrouter.v1.AddLoraRequest
-	(*ListLorasRequest)(nil),       // 22: kvrouter.v1.ListLorasRequest
-	(*RemoveLoraRequest)(nil),      // 23: kvrouter.v1.RemoveLoraRequest
-	(*GetLoraHistoryRequest)(nil),  // 24: kvrouter.v1.GetLoraHistoryRequest
-	(*RollbackLoraRequest)(nil),    // 25: kvrouter.v1.RollbackLoraRequest
-	(*AddLoraResponse)(nil),        // 26: kvrouter.v1.AddLoraResponse
-	(*ListLorasResponse)(nil),      // 27: kvrouter.v1.ListLorasResponse
-	(*RemoveLoraResponse)(nil),     // 28: kvrouter.v1.RemoveLoraResponse
-	(*GetLoraHistoryResponse)(nil), // 29: kvrouter.v1.GetLoraHistoryResponse
-	(*RollbackLoraResponse)(nil),   // 30: kvrouter.v1.RollbackLoraResponse
+	(*QueryRequest)(nil),            // 0: kvrouter.v1.QueryRequest
+	(*QueryResponse)(nil),           // 1: kvrouter.v1.QueryResponse
+	(*ReserveRequest)(nil),          // 2: kvrouter.v1.ReserveRequest
+	(*ReserveResponse)(nil),         // 3: kvrouter.v1.ReserveResponse
+	(*WorkerAddress)(nil),           // 4: kvrouter.v1.WorkerAddress
+	(*Candidate)(nil),               // 5: kvrouter.v1.Candidate
+	(*PrefillDoneRequest)(nil),      // 6: kvrouter.v1.PrefillDoneRequest
+	(*PrefillDoneResponse)(nil),     // 7: kvrouter.v1.PrefillDoneResponse
+	(*RenewRequest)(nil),            // 8: kvrouter.v1.RenewRequest
+	(*RenewResponse)(nil),           // 9: kvrouter.v1.RenewResponse
+	(*ReleaseRequest)(nil),          // 10: kvrouter.v1.ReleaseRequest
+	(*ReleaseResponse)(nil),         // 11: kvrouter.v1.ReleaseResponse
+	(*ListWorkersRequest)(nil),      // 12: kvrouter.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),     // 13: kvrouter.v1.ListWorkersResponse
+	(*Worker)(nil),                  // 14: kvrouter.v1.Worker
+	(*DrainWorkerRequest)(nil),      // 15: kvrouter.v1.DrainWorkerRequest
+	(*DrainWorkerResponse)(nil),     // 16: kvrouter.v1.DrainWorkerResponse
+	(*UndrainWorkerRequest)(nil),    // 17: kvrouter.v1.UndrainWorkerRequest
+	(*UndrainWorkerResponse)(nil),   // 18: kvrouter.v1.UndrainWorkerResponse
+	(*timestamppb.Timestamp)(nil),   // 19: google.protobuf.Timestamp
+	(*Problem)(nil),                 // 20: kvrouter.v1.Problem
+	(*ExplainRequestRequest)(nil),   // 21: kvrouter.v1.ExplainRequestRequest
+	(*SummarizeMissesRequest)(nil),  // 22: kvrouter.v1.SummarizeMissesRequest
+	(*DiagnoseRequest)(nil),         // 23: kvrouter.v1.DiagnoseRequest
+	(*AddLoraRequest)(nil),          // 24: kvrouter.v1.AddLoraRequest
+	(*ListLorasRequest)(nil),        // 25: kvrouter.v1.ListLorasRequest
+	(*RemoveLoraRequest)(nil),       // 26: kvrouter.v1.RemoveLoraRequest
+	(*GetLoraHistoryRequest)(nil),   // 27: kvrouter.v1.GetLoraHistoryRequest
+	(*RollbackLoraRequest)(nil),     // 28: kvrouter.v1.RollbackLoraRequest
+	(*ExplainRequestResponse)(nil),  // 29: kvrouter.v1.ExplainRequestResponse
+	(*SummarizeMissesResponse)(nil), // 30: kvrouter.v1.SummarizeMissesResponse
+	(*DiagnoseResponse)(nil),        // 31: kvrouter.v1.DiagnoseResponse
+	(*AddLoraResponse)(nil),         // 32: kvrouter.v1.AddLoraResponse
+	(*ListLorasResponse)(nil),       // 33: kvrouter.v1.ListLorasResponse
+	(*RemoveLoraResponse)(nil),      // 34: kvrouter.v1.RemoveLoraResponse
+	(*GetLoraHistoryResponse)(nil),  // 35: kvrouter.v1.GetLoraHistoryResponse
+	(*RollbackLoraResponse)(nil),    // 36: kvrouter.v1.RollbackLoraResponse
 }
 var file_kvrouter_v1_router_proto_depIdxs = []int32{
 	4,  // 0: kvrouter.v1.QueryResponse.worker:type_name -> kvrouter.v1.WorkerAddress
 	5,  // 1: kvrouter.v1.QueryResponse.candidates:type_name -> kvrouter.v1.Candidate
 	4,  // 2: kvrouter.v1.ReserveResponse.worker:type_name -> kvrouter.v1.WorkerAddress
 	5,  // 3: kvrouter.v1.ReserveResponse.candidates:type_name -> kvrouter.v1.Candidate
-	20, // 4: kvrouter.v1.ReserveResponse.expires_at:type_name -> google.protobuf.Timestamp
+	19, // 4: kvrouter.v1.ReserveResponse.expires_at:type_name -> google.protobuf.Timestamp
 	4,  // 5: kvrouter.v1.Candidate.worker:type_name -> kvrouter.v1.WorkerAddress
-	20, // 6: kvrouter.v1.RenewResponse.expires_at:type_name -> google.protobuf.Timestamp
+	19, // 6: kvrouter.v1.RenewResponse.expires_at:type_name -> google.protobuf.Timestamp
 	14, // 7: kvrouter.v1.ListWorkersResponse.workers:type_name -> kvrouter.v1.Worker
-	15, // 8: kvrouter.v1.Worker.problems:type_name -> kvrouter.v1.Problem
+	20, // 8: kvrouter.v1.Worker.problems:type_name -> kvrouter.v1.Problem
 	14, // 9: kvrouter.v1.DrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
 	14, // 10: kvrouter.v1.UndrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
 	0,  // 11: kvrouter.v1.Router.Query:input_type -> kvrouter.v1.QueryRequest
@@ -1478,28 +1422,34 @@ var file_kvrouter_v1_router_proto_depIdxs = []int32{
 	8,  // 14: kvrouter.v1.Router.Renew:input_type -> kvrouter.v1.RenewRequest
 	10, // 15: kvrouter.v1.Router.Release:input_type -> kvrouter.v1.ReleaseRequest
 	12, // 16: kvrouter.v1.Router.ListWorkers:input_type -> kvrouter.v1.ListWorkersRequest
-	16, // 17: kvrouter.v1.Router.DrainWorker:input_type -> kvrouter.v1.DrainWorkerRequest
-	18, // 18: kvrouter.v1.Router.UndrainWorker:input_type -> kvrouter.v1.UndrainWorkerRequest
-	21, // 19: kvrouter.v1.Router.AddLora:input_type -> kvrouter.v1.AddLoraRequest
-	22, // 20: kvrouter.v1.Router.ListLoras:input_type -> kvrouter.v1.ListLorasRequest
-	23, // 21: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
-	24, // 22: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
-	25, // 23: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
-	1,  // 24: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
-	3,  // 25: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
-	7,  // 26: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
-	9,  // 27: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
-	11, // 28: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
-	13, // 29: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
-	17, // 30: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
-	19, // 31: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
-	26, // 32: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
-	27, // 33: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
-	28, // 34: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
-	29, // 35: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
-	30, // 36: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
-	24, // [24:37] is the sub-list for method output_type
-	11, // [11:24] is the sub-list for method input_type
+	15, // 17: kvrouter.v1.Router.DrainWorker:input_type -> kvrouter.v1.DrainWorkerRequest
+	17, // 18: kvrouter.v1.Router.UndrainWorker:input_type -> kvrouter.v1.UndrainWorkerRequest
+	21, // 19: kvrouter.v1.Router.ExplainRequest:input_type -> kvrouter.v1.ExplainRequestRequest
+	22, // 20: kvrouter.v1.Router.SummarizeMisses:input_type -> kvrouter.v1.SummarizeMissesRequest
+	23, // 21: kvrouter.v1.Router.Diagnose:input_type -> kvrouter.v1.DiagnoseRequest
+	24, // 22: kvrouter.v1.Router.AddLora:input_type -> kvrouter.v1.AddLoraRequest
+	25, // 23: kvrouter.v1.Router.ListLoras:input_type -> kvrouter.v1.ListLorasRequest
+	26, // 24: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
+	27, // 25: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
+	28, // 26: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
+	1,  // 27: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
+	3,  // 28: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
+	7,  // 29: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
+	9,  // 30: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
+	11, // 31: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
+	13, // 32: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
+	16, // 33: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
+	18, // 34: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
+	29, // 35: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
+	30, // 36: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
+	31, // 37: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
+	32, // 38: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
+	33, // 39: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
+	34, // 40: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
+	35, // 41: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
+	36, // 42: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
+	27, // [27:43] is the sub-list for method output_type
+	11, // [11:27] is the sub-list for method input_type
 	11, // [11:11] is the sub-list for extension type_name
 	11, // [11:11] is the sub-list for extension extendee
 	0,  // [0:11] is the sub-list for field type_name
@@ -1510,6 +1460,7 @@ func file_kvrouter_v1_router_proto_init() {
 	if File_kvrouter_v1_router_proto != nil {
 		return
 	}
+	file_kvrouter_v1_explain_proto_init()
 	file_kvrouter_v1_loras_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1517,7 +1468,7 @@ func file_kvrouter_v1_router_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvrouter_v1_router_proto_rawDesc), len(file_kvrouter_v1_router_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

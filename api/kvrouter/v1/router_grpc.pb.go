@@ -19,19 +19,22 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Router_Query_FullMethodName          = "/kvrouter.v1.Router/Query"
-	Router_Reserve_FullMethodName        = "/kvrouter.v1.Router/Reserve"
-	Router_PrefillDone_FullMethodName    = "/kvrouter.v1.Router/PrefillDone"
-	Router_Renew_FullMethodName          = "/kvrouter.v1.Router/Renew"
-	Router_Release_FullMethodName        = "/kvrouter.v1.Router/Release"
-	Router_ListWorkers_FullMethodName    = "/kvrouter.v1.Router/ListWorkers"
-	Router_DrainWorker_FullMethodName    = "/kvrouter.v1.Router/DrainWorker"
-	Router_UndrainWorker_FullMethodName  = "/kvrouter.v1.Router/UndrainWorker"
-	Router_AddLora_FullMethodName        = "/kvrouter.v1.Router/AddLora"
-	Router_ListLoras_FullMethodName      = "/kvrouter.v1.Router/ListLoras"
-	Router_RemoveLora_FullMethodName     = "/kvrouter.v1.Router/RemoveLora"
-	Router_GetLoraHistory_FullMethodName = "/kvrouter.v1.Router/GetLoraHistory"
-	Router_RollbackLora_FullMethodName   = "/kvrouter.v1.Router/RollbackLora"
+	Router_Query_FullMethodName           = "/kvrouter.v1.Router/Query"
+	Router_Reserve_FullMethodName         = "/kvrouter.v1.Router/Reserve"
+	Router_PrefillDone_FullMethodName     = "/kvrouter.v1.Router/PrefillDone"
+	Router_Renew_FullMethodName           = "/kvrouter.v1.Router/Renew"
+	Router_Release_FullMethodName         = "/kvrouter.v1.Router/Release"
+	Router_ListWorkers_FullMethodName     = "/kvrouter.v1.Router/ListWorkers"
+	Router_DrainWorker_FullMethodName     = "/kvrouter.v1.Router/DrainWorker"
+	Router_UndrainWorker_FullMethodName   = "/kvrouter.v1.Router/UndrainWorker"
+	Router_ExplainRequest_FullMethodName  = "/kvrouter.v1.Router/ExplainRequest"
+	Router_SummarizeMisses_FullMethodName = "/kvrouter.v1.Router/SummarizeMisses"
+	Router_Diagnose_FullMethodName        = "/kvrouter.v1.Router/Diagnose"
+	Router_AddLora_FullMethodName         = "/kvrouter.v1.Router/AddLora"
+	Router_ListLoras_FullMethodName       = "/kvrouter.v1.Router/ListLoras"
+	Router_RemoveLora_FullMethodName      = "/kvrouter.v1.Router/RemoveLora"
+	Router_GetLoraHistory_FullMethodName  = "/kvrouter.v1.Router/GetLoraHistory"
+	Router_RollbackLora_FullMethodName    = "/kvrouter.v1.Router/RollbackLora"
 )
 
 // RouterClient is the client API for Router service.
@@ -57,6 +60,12 @@ type RouterClient interface {
 	DrainWorker(ctx context.Context, in *DrainWorkerRequest, opts ...grpc.CallOption) (*DrainWorkerResponse, error)
 	// UndrainWorker undoes DrainWorker.
 	UndrainWorker(ctx context.Context, in *UndrainWorkerRequest, opts ...grpc.CallOption) (*UndrainWorkerResponse, error)
+	// ExplainRequest says why a recent request went where it did, and why it missed. Any replica answers.
+	ExplainRequest(ctx context.Context, in *ExplainRequestRequest, opts ...grpc.CallOption) (*ExplainRequestResponse, error)
+	// SummarizeMisses sums up the recent missed tokens of all replicas.
+	SummarizeMisses(ctx context.Context, in *SummarizeMissesRequest, opts ...grpc.CallOption) (*SummarizeMissesResponse, error)
+	// Diagnose sends a few short prompts to each worker, and checks its tokens, events and reuse.
+	Diagnose(ctx context.Context, in *DiagnoseRequest, opts ...grpc.CallOption) (*DiagnoseResponse, error)
 	// AddLora makes the files at a URI the current version of a name. It succeeds
 	// only once a worker has loaded them.
 	AddLora(ctx context.Context, in *AddLoraRequest, opts ...grpc.CallOption) (*AddLoraResponse, error)
@@ -158,6 +167,36 @@ func (c *routerClient) UndrainWorker(ctx context.Context, in *UndrainWorkerReque
 	return out, nil
 }
 
+func (c *routerClient) ExplainRequest(ctx context.Context, in *ExplainRequestRequest, opts ...grpc.CallOption) (*ExplainRequestResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ExplainRequestResponse)
+	err := c.cc.Invoke(ctx, Router_ExplainRequest_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) SummarizeMisses(ctx context.Context, in *SummarizeMissesRequest, opts ...grpc.CallOption) (*SummarizeMissesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SummarizeMissesResponse)
+	err := c.cc.Invoke(ctx, Router_SummarizeMisses_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) Diagnose(ctx context.Context, in *DiagnoseRequest, opts ...grpc.CallOption) (*DiagnoseResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DiagnoseResponse)
+	err := c.cc.Invoke(ctx, Router_Diagnose_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *routerClient) AddLora(ctx context.Context, in *AddLoraRequest, opts ...grpc.CallOption) (*AddLoraResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(AddLoraResponse)
@@ -231,6 +270,12 @@ type RouterServer interface {
 	DrainWorker(context.Context, *DrainWorkerRequest) (*DrainWorkerResponse, error)
 	// UndrainWorker undoes DrainWorker.
 	UndrainWorker(context.Context, *UndrainWorkerRequest) (*UndrainWorkerResponse, error)
+	// ExplainRequest says why a recent request went where it did, and why it missed. Any replica answers.
+	ExplainRequest(context.Context, *ExplainRequestRequest) (*ExplainRequestResponse, error)
+	// SummarizeMisses sums up the recent missed tokens of all replicas.
+	SummarizeMisses(context.Context, *SummarizeMissesRequest) (*SummarizeMissesResponse, error)
+	// Diagnose sends a few short prompts to each worker, and checks its tokens, events and reuse.
+	Diagnose(context.Context, *DiagnoseRequest) (*DiagnoseResponse, error)
 	// AddLora makes the files at a URI the current version of a name. It succeeds
 	// only once a worker has loaded them.
 	AddLora(context.Context, *AddLoraRequest) (*AddLoraResponse, error)
@@ -275,6 +320,15 @@ func (UnimplementedRouterServer) DrainWorker(context.Context, *DrainWorkerReques
 }
 func (UnimplementedRouterServer) UndrainWorker(context.Context, *UndrainWorkerRequest) (*UndrainWorkerResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UndrainWorker not implemented")
+}
+func (UnimplementedRouterServer) ExplainRequest(context.Context, *ExplainRequestRequest) (*ExplainRequestResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ExplainRequest not implemented")
+}
+func (UnimplementedRouterServer) SummarizeMisses(context.Context, *SummarizeMissesRequest) (*SummarizeMissesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SummarizeMisses not implemented")
+}
+func (UnimplementedRouterServer) Diagnose(context.Context, *DiagnoseRequest) (*DiagnoseResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Diagnose not implemented")
 }
 func (UnimplementedRouterServer) AddLora(context.Context, *AddLoraRequest) (*AddLoraResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method AddLora not implemented")
@@ -456,6 +510,60 @@ func _Router_UndrainWorker_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Router_ExplainRequest_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ExplainRequestRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).ExplainRequest(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_ExplainRequest_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).ExplainRequest(ctx, req.(*ExplainRequestRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_SummarizeMisses_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SummarizeMissesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).SummarizeMisses(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_SummarizeMisses_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).SummarizeMisses(ctx, req.(*SummarizeMissesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_Diagnose_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DiagnoseRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).Diagnose(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_Diagnose_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).Diagnose(ctx, req.(*DiagnoseRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Router_AddLora_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(AddLoraRequest)
 	if err := dec(in); err != nil {
@@ -584,6 +692,18 @@ var Router_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UndrainWorker",
 			Handler:    _Router_UndrainWorker_Handler,
+		},
+		{
+			MethodName: "ExplainRequest",
+			Handler:    _Router_ExplainRequest_Handler,
+		},
+		{
+			MethodName: "SummarizeMisses",
+			Handler:    _Router_SummarizeMisses_Handler,
+		},
+		{
+			MethodName: "Diagnose",
+			Handler:    _Router_Diagnose_Handler,
 		},
 		{
 			MethodName: "AddLora",

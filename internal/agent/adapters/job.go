@@ -67,7 +67,9 @@ func (l *Loader) startLoad(e *entry) {
 			l.enter(e, ready)
 			return nil
 		}
-		l.config.Log.Warn("an adapter failed to load", zap.String("adapter", e.name), zap.Error(err))
+		if l.ctx.Err() == nil {
+			l.config.Log.Warn("an adapter failed to load", zap.String("adapter", e.name), zap.Error(err))
+		}
 		e.failures++
 		e.err = refusal(v.Name, err)
 		if e.inEngine = e.inEngine && wasInEngine; !e.inEngine {

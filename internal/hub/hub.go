@@ -108,7 +108,7 @@ func (c *Client) request(ctx context.Context, method, path string, limit int64) 
 		return answer{}, errors.New("HF_ENDPOINT is not an http or https URL")
 	}
 	body := newGuardedBody(ctx, c.patience, limit)
-	resp, header, err := c.follow(body.ctx, method, origin)
+	resp, header, err := c.follow(body.ctx, method, origin) //nolint:bodyclose // body closes it
 	if err != nil {
 		err = cmp.Or(context.Cause(body.ctx), err)
 		_ = body.Close()
@@ -145,8 +145,8 @@ func (c *Client) follow(ctx context.Context, method string, origin *url.URL) (*h
 		if header == nil || atHub && resp.Header.Get(commitHeader) != "" && header.Get(linkedETagHeader) == "" {
 			header = resp.Header
 		}
-		next, err := resp.Location()
-		if resp.StatusCode/100 != 3 || err != nil {
+		next, _ := resp.Location() // nil if there is none
+		if resp.StatusCode/100 != 3 || next == nil {
 			return resp, header, nil
 		}
 		if method == http.MethodHead && header.Get(commitHeader) != "" && header.Get(linkedETagHeader) != "" {

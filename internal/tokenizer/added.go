@@ -73,7 +73,7 @@ func longestToken[T string | []byte](n *trieNode, text T) (token *addedToken) {
 			break
 		}
 		n = &n.children[i]
-		if len(text) < len(n.label) || string(text[:len(n.label)]) != n.label {
+		if len(text) < len(n.label) || len(n.label) > 1 && string(text[:len(n.label)]) != n.label {
 			break
 		}
 		if text = text[len(n.label):]; n.token != nil {

@@ -8,7 +8,7 @@ import (
 
 const (
 	// maxLanes is how many short words are merged side by side.
-	maxLanes = 32
+	maxLanes = 128
 
 	laneBits = 5
 	laneSize = 1 << laneBits
@@ -98,7 +98,7 @@ func (l *lanes) run(m *model) {
 		}
 		steps = steps[:unfinished]
 		for i := range steps {
-			steps[i].id = m.merged[steps[i].best>>laneBits]
+			steps[i].id = m.mergedID(steps[i].best >> laneBits)
 		}
 		for _, s := range steps {
 			l.merge(s.lane, s.best, s.id)

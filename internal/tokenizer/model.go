@@ -23,6 +23,7 @@ type model struct {
 
 	pairs     pairTable
 	merged    []uint32 // the id that each rank makes
+	inOrder   bool     // merged counts up by one, as it does in most trained vocabularies
 	byteRanks []uint32 // the ranks of pairs of bytes, in a byte-level model
 	junctions *junctions
 
@@ -148,13 +149,24 @@ func (m *model) indexMerges(merges []merge, texts []string) {
 		keys[rank], m.merged[rank] = pairKey(merge.left, merge.right), merge.both
 		m.junctions.add(texts[merge.left], texts[merge.right])
 	}
-	m.pairs = newPairTable(keys)
+	m.pairs, m.inOrder = newPairTable(keys), true
+	for rank, id := range m.merged {
+		m.inOrder = m.inOrder && id == m.merged[0]+uint32(rank)
+	}
 	if m.byteLevel {
 		m.byteRanks = make([]uint32, 1<<16)
 		for i := range m.byteRanks {
 			m.byteRanks[i] = m.pairs.rank(m.byteIDs[i>>8], m.byteIDs[i&0xFF])
 		}
 	}
+}
+
+// mergedID is merged[rank], if possible without a wait for memory.
+func (m *model) mergedID(rank uint32) uint32 {
+	if m.inOrder {
+		return m.merged[0] + rank
+	}
+	return m.merged[rank]
 }
 
 // indexWords merges the text of each token, and returns the merges that can ever apply. Wherever a

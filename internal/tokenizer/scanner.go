@@ -132,7 +132,7 @@ func (s *scanner) o200kWordEnd(text []byte, i int) int {
 		return digitsEnd(text, next, s.maxDigits-1)
 	}
 	second, _ := classAt(text, next)
-	end := i
+	var end int
 	switch {
 	case first&(letter|mark) != 0:
 		// A mark could also be the optional prefix, but the word would end in the same place.

@@ -94,7 +94,7 @@ type encoder struct {
 	merger      merger
 	holes       []hole
 	laneKeys    [maxLanes]wordKey
-	recentLanes [256]uint8 // by a hash of the key; finds a word that is already waiting
+	recentLanes [1024]uint8 // by a hash of the key; finds a word that is already waiting
 }
 
 // encodeChunk appends the ids of a whole text, or of a part of one that lies between two cuts.

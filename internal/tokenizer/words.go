@@ -76,7 +76,7 @@ func (e *encoder) encodeQueued() {
 // fallsApart reports whether a long word is better taken in fragments. Indentation and identifiers
 // come again whole. A clause of CJK text would only crowd the cache.
 func (e *encoder) fallsApart(word []byte) bool {
-	if len(word) <= maxCachedBytes && word[len(word)/2] < utf8.RuneSelf {
+	if len(word) <= maxCachedBytes && (word[len(word)/2] < utf8.RuneSelf || string(word[:len("▁▁")]) == "▁▁") {
 		return false
 	}
 	_, unmergeable := e.model.unmergeable[string(word)]
@@ -126,7 +126,7 @@ func (e *encoder) encodeNewWord(start, end uint32, key wordKey) {
 // mergeWord merges a long word now, and leaves a hole for a short one.
 func (e *encoder) mergeWord(word []byte, key wordKey) {
 	g, start := &e.merger, len(e.out)
-	recent := &e.recentLanes[uint8(key.hash(0))]
+	recent := &e.recentLanes[key.hash(0)&(len(e.recentLanes)-1)]
 	lane := int(*recent)
 	if lane >= g.lanes.count || e.laneKeys[lane] != key || key.high == unknownKey {
 		if lane = g.lanes.count; !g.addLane(e.model, word) {

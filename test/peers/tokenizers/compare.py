@@ -60,6 +60,11 @@ def run(folder: Path, library: str, tokenizer: Path) -> Run | None:
     return None
 
 
+def print_row(*cells: str) -> None:
+    """Print a row of a Markdown table."""
+    print("|", " | ".join(cells), "|", flush=True)
+
+
 def compare(folder: Path, family: str, path: Path) -> None:
     """Print the rows of one family."""
     tokenizer = Tokenizer.from_file(str(path))
@@ -85,7 +90,7 @@ def compare(folder: Path, family: str, path: Path) -> None:
             speed = megabytes / statistics.median(r[i]["seconds"] for r in results)
             cells.append(f"{speed:.1f} ({ours / speed:.2f}x)" if ours else f"{speed:.0f}")
             ours = ours or speed
-        print("", family, kind, f"{size:,}" if size else "warm-up", *cells, "", sep=" | ", flush=True)
+        print_row(family, kind, f"{size:,}" if size else "warm-up", *cells)
 
 
 def main() -> None:
@@ -94,8 +99,8 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print("MB per CPU second on one core, and in brackets how many times as fast kvrouter is.\n")
-    print("", "Tokenizer", "Text", "Tokens", "kvrouter", *PEERS, "", sep=" | ")
-    print(" |" + "---|" * (4 + len(PEERS)))
+    print_row("Tokenizer", "Text", "Tokens", "kvrouter", *PEERS)
+    print_row(*["---"] * (4 + len(PEERS)))
     for family in sys.argv[3:] or ["qwen3", "llama3_1", "gptoss"]:
         compare(folder, family, families.fetch(parity_folder, family))
 

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/yamlfile"
 )
 
 const (
@@ -132,7 +133,7 @@ func (t *Tenants) parse(contents [][]byte) (*roster, error) {
 	}
 	parsed := &roster{byName: make(map[string]*Tenant, len(list)), byKey: keyring[*Tenant]{}}
 	for _, entry := range list {
-		values, err := fields(entry, "name", "keys", "models", "max_concurrency", "permissions")
+		values, err := yamlfile.Fields(entry, "name", "keys", "models", "max_concurrency", "permissions")
 		if err != nil {
 			return nil, err
 		}
@@ -141,7 +142,7 @@ func (t *Tenants) parse(contents [][]byte) (*roster, error) {
 			return nil, err
 		}
 		if parsed.byName[tenant.name] != nil {
-			return nil, at(entry, "there is already a tenant %q", tenant.name)
+			return nil, yamlfile.At(entry, "there is already a tenant %q", tenant.name)
 		}
 		if tenant.models, err = parseModels(values["models"]); err != nil {
 			return nil, err
@@ -162,11 +163,11 @@ func (t *Tenants) parse(contents [][]byte) (*roster, error) {
 
 func parseName(entry, node *yaml.Node) (string, error) {
 	if node == nil {
-		return "", at(entry, `this tenant has no "name"`)
+		return "", yamlfile.At(entry, `this tenant has no "name"`)
 	}
-	name, err := text(node, `"name"`)
+	name, err := yamlfile.Text(node, `"name"`)
 	if err == nil && !isTenantName(name) {
-		err = at(node, nameRule)
+		err = yamlfile.At(node, nameRule)
 	}
 	return name, err
 }
@@ -175,18 +176,18 @@ func parseModels(node *yaml.Node) ([]pattern, error) {
 	if node == nil {
 		return everyModel, nil
 	}
-	list, err := items(node, "models")
+	list, err := yamlfile.Items(node, "models")
 	if err != nil {
 		return nil, err
 	}
 	patterns := make([]pattern, len(list))
 	for i, item := range list {
-		name, err := text(item, "a model's name")
+		name, err := yamlfile.Text(item, "a model's name")
 		if err != nil {
 			return nil, err
 		}
 		if strings.Contains(name, ",") {
-			return nil, at(item, "put each model in an item of its own, as in [a, b]")
+			return nil, yamlfile.At(item, "put each model in an item of its own, as in [a, b]")
 		}
 		patterns[i] = newPattern(name)
 	}
@@ -199,19 +200,19 @@ func parseLimit(node *yaml.Node) (int, error) {
 	}
 	limit, err := strconv.Atoi(node.Value)
 	if err != nil || limit < 1 {
-		return 0, at(node, `"max_concurrency" must be a whole number of at least 1; for no limit, leave it out`)
+		return 0, yamlfile.At(node, `"max_concurrency" must be a whole number of at least 1; for no limit, leave it out`)
 	}
 	return limit, nil
 }
 
 func parsePermissions(node *yaml.Node) ([]Permission, error) {
-	list, err := items(node, "permissions")
+	list, err := yamlfile.Items(node, "permissions")
 	if err != nil {
 		return nil, err
 	}
 	permissions := make([]Permission, len(list))
 	for i, item := range list {
-		place, err := oneOf(item, "permission", permissionNames)
+		place, err := yamlfile.OneOf(item, "permission", permissionNames)
 		if err != nil {
 			return nil, err
 		}

@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/yamlfile"
 )
 
 // Role is what an admin token may do. Each role includes the ones below it.
@@ -83,14 +84,14 @@ func parseTokens(contents [][]byte) (*keyring[Role], error) {
 	}
 	ring := keyring[Role]{}
 	for _, entry := range list {
-		values, err := fields(entry, "name", "role", "keys") // the name is for whoever keeps the file
+		values, err := yamlfile.Fields(entry, "name", "role", "keys") // the name is for whoever keeps the file
 		if err != nil {
 			return nil, err
 		}
 		if values["role"] == nil || values["keys"] == nil {
-			return nil, at(entry, `each entry needs a "role" and "keys"`)
+			return nil, yamlfile.At(entry, `each entry needs a "role" and "keys"`)
 		}
-		place, err := oneOf(values["role"], "role", roleNames[Read:])
+		place, err := yamlfile.OneOf(values["role"], "role", roleNames[Read:])
 		if err != nil {
 			return nil, err
 		}

@@ -21,7 +21,7 @@ func TestComposeFileIsValidAndItsCommandsServe(t *testing.T) {
 		if strings.Count(line, "://") != strings.Count(line, "://127.0.0.1:") {
 			t.Fatalf("%s names a host that is not a service", line)
 		}
-		return start(t, binary, strings.Fields(line), []string{"KVROUTER_GRPC=" + freeAddress(t, "127.0.0.1"), "KVROUTER_NATS_LISTEN=" + freeAddress(t, "127.0.0.1")})
+		return start(t, binary, strings.Fields(line), []string{"KVROUTER_GRPC=" + freeAddress(t, "127.0.0.1")})
 	}
 	for name, service := range project.Services {
 		if name != "router" {

@@ -52,15 +52,13 @@ args:
   - sim
   - --listen=:8000
   - {{ printf "--model=%s" $group.model | quote }}
+  - --drain-timeout={{ int $group.drainSeconds }}s
   - --adapter-slots={{ int $group.lora.maxLoras }}
   {{- if $root.Values.credentials.workerKey }}
-  - --api-key=$(WORKER_KEY)
+  - --api-key-file=/etc/kvrouter/secrets/worker-key-file
   {{- end }}
   {{- include "kvrouter.more" (list 2 (toStrings $group.args)) }}
 env:
-  {{- if $root.Values.credentials.workerKey }}
-  - {name: WORKER_KEY, valueFrom: {secretKeyRef: {name: {{ include "kvrouter.credentialsName" $root }}, key: worker-key}}}
-  {{- end }}
   {{- include "kvrouter.hubEnv" $root | nindent 2 }}
   {{- include "kvrouter.more" (list 2 $group.env) }}
 {{- end -}}

@@ -20,9 +20,6 @@ hash of the whole, so that two releases stay apart.
 {{/* The name of the fleet on NATS. Neither a namespace nor a release can hold an underscore. */}}
 {{- define "kvrouter.cluster" -}}
 {{- $name := printf "%s_%s" .Release.Namespace (replace "." "_" .Release.Name) -}}
-{{- if gt (len $name) 48 -}}
-{{- $name = printf "%s_%s" (trunc 39 $name) (sha256sum $name | trunc 8) -}}
-{{- end -}}
 {{- .Values.nats.cluster | default $name -}}
 {{- end -}}
 

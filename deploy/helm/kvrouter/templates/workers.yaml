@@ -91,6 +91,9 @@ spec:
             - {name: adapters, mountPath: /var/lib/kvrouter-adapters, readOnly: true}
             - {name: model-cache, mountPath: /var/cache/huggingface}
             - {name: shared-memory, mountPath: /dev/shm}
+            {{- if eq $group.engine "sim" }}
+            - {name: secrets, mountPath: /etc/kvrouter/secrets, readOnly: true}
+            {{- end }}
             {{- include "kvrouter.more" (list 12 $group.volumeMounts) }}
       volumes:
         - {name: adapters, emptyDir: {}}

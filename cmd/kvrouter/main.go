@@ -21,6 +21,8 @@ type commands struct {
 	Workers  workersCommand  `cmd:"" help:"List, drain and undrain a router's workers."`
 	Query    queryCommand    `cmd:"" help:"Ask a router where a prompt would go, without sending it."`
 	Lora     loraCommand     `cmd:"" help:"Add, list, roll back and remove LoRA adapters."`
+	Explain  explainCommand  `cmd:"" help:"Say why a request missed the cache, or sum up recent misses by cause."`
+	Doctor   doctorCommand   `cmd:"" help:"Check that cache-aware routing works on each worker, and name the flags that are missing."`
 	Sim      simCommand      `cmd:"" help:"Run one simulated worker."`
 	Tokenize tokenizeCommand `cmd:"" help:"Print the token ids of the OpenAI requests on standard input, one for each line."`
 	Keygen   keygenCommand   `cmd:"" help:"Print a new key, and its hash for the tenants or tokens file."`

@@ -10,6 +10,7 @@ import (
 
 	"github.com/kvrouter/kvrouter/api"
 	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/explain"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/replay"
 	"github.com/kvrouter/kvrouter/internal/router"
@@ -21,9 +22,11 @@ func (r *Router) startObservers() error {
 	r.metrics = prometheus.NewRegistry()
 	r.metrics.MustRegister(
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-		telemetry.Fleet{Router: r.Core, NATSConnected: r.conn.Connected, BytesInFlight: func() int64 { return r.frontend.BytesInFlight() }},
+		telemetry.Fleet{Router: r.Core, NATSConnected: r.conn.Connected, BytesInFlight: func() int64 { return r.Frontend.BytesInFlight() }},
 	)
-	r.observers = append(r.observers, telemetry.NewRequests(r.metrics).Observe)
+	r.history = explain.New(r.Core, r.metrics)
+	r.run(r.history.Run)
+	r.observers = append(r.observers, telemetry.NewRequests(r.metrics).Observe, r.history.Observe)
 	if path := r.options.RequestLog; path != "" {
 		file, err := r.appendTo(path)
 		if err != nil {

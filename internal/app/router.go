@@ -19,6 +19,8 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/doctor"
+	"github.com/kvrouter/kvrouter/internal/explain"
 	"github.com/kvrouter/kvrouter/internal/fleet"
 	"github.com/kvrouter/kvrouter/internal/frontend"
 	"github.com/kvrouter/kvrouter/internal/lora"
@@ -39,6 +41,10 @@ type Router struct {
 	NATSAddress string
 	// Core is the router itself.
 	Core *router.Router
+	// Doctor examines its workers.
+	Doctor *doctor.Doctor
+	// Frontend is the handler of its client port.
+	Frontend *frontend.Server
 
 	options ServeOptions
 	tenants *access.Tenants
@@ -49,8 +55,8 @@ type Router struct {
 	link      *fleet.RouterLink
 	catalog   *lora.Catalog
 	metrics   *prometheus.Registry
+	history   *explain.History
 	observers []func(*router.Record)
-	frontend  *frontend.Server
 	service   *rpc.Service
 
 	clientServer, adminServer *http.Server
@@ -79,7 +85,8 @@ func (r *Router) start(log *zap.Logger) error {
 		func() error { return r.open(&r.options.CommonOptions, log) },
 		r.loadAccess, r.openPorts, r.joinNATS,
 		func() error { return r.startCore(len(specs)) },
-		r.startObservers, r.startService,
+		r.startObservers,
+		func() error { return r.startService(specs) },
 		func() error { return r.startOwnAgents(specs) },
 		r.startServers,
 	} {
@@ -216,10 +223,11 @@ func checkLocalFiles(source prompt.Source) error {
 	return flagError("tokenizer", err)
 }
 
-func (r *Router) startService() error {
+func (r *Router) startService(specs []worker.Spec) error {
+	r.Doctor = doctor.New(doctor.Config{Router: r.Core, Catalog: r.catalog, HTTP: r.engines.client, Expected: specs})
 	r.service = rpc.New(rpc.Config{
 		Router: r.Core, Catalog: r.catalog, Replicas: r.link, Tenants: r.tenants, Tokens: r.tokens,
-		MaxBytes: int64(r.options.MaxBodyBytes), Log: r.log,
+		History: r.history, Doctor: r.Doctor.Examine, MaxBytes: int64(r.options.MaxBodyBytes), Log: r.log,
 	})
 	return r.link.Serve(r.Core, r.service.Answer)
 }
@@ -235,7 +243,7 @@ func (r *Router) startOwnAgents(specs []worker.Spec) error {
 
 func (r *Router) startServers() error {
 	o := &r.options
-	r.frontend = frontend.New(frontend.Config{
+	r.Frontend = frontend.New(frontend.Config{
 		Router: r.Core, Tenants: r.tenants, Workers: r.engines.pooled, Fresh: r.engines.fresh, Observe: r.observe, Log: r.log,
 		Limits: frontend.Limits{
 			BodyBytes: int64(o.MaxBodyBytes), BytesInFlight: int64(o.MaxBytesInFlight),
@@ -260,7 +268,7 @@ func (r *Router) startServers() error {
 		}
 	})
 	r.adminServer = r.serveHTTP(r.listeners.admin, admin, r.tls)
-	r.clientServer = r.serveHTTP(r.listeners.http, r.frontend, r.tls)
+	r.clientServer = r.serveHTTP(r.listeners.http, r.Frontend, r.tls)
 	return nil
 }
 

@@ -49,6 +49,9 @@ var forwardable = map[string]bool{
 	pb.Router_PrefillDone_FullMethodName: true,
 	pb.Router_Renew_FullMethodName:       true,
 	pb.Router_Release_FullMethodName:     true,
+
+	pb.Router_ExplainRequest_FullMethodName:  true,
+	pb.Router_SummarizeMisses_FullMethodName: true,
 }
 
 // Answer runs an RPC that another replica forwarded.

@@ -24,15 +24,18 @@ import (
 
 // roles is the least role for each RPC, on both doors. One that is missing here admits nobody.
 var roles = map[string]access.Role{
-	pb.Router_ListWorkers_FullMethodName:    access.Read,
-	pb.Router_ListLoras_FullMethodName:      access.Read,
-	pb.Router_GetLoraHistory_FullMethodName: access.Read,
+	pb.Router_ListWorkers_FullMethodName:     access.Read,
+	pb.Router_ListLoras_FullMethodName:       access.Read,
+	pb.Router_GetLoraHistory_FullMethodName:  access.Read,
+	pb.Router_ExplainRequest_FullMethodName:  access.Read,
+	pb.Router_SummarizeMisses_FullMethodName: access.Read,
 	// A query writes nothing, but tells whether a prompt is cached, and gives out a tenant's salt.
 	pb.Router_Query_FullMethodName:         access.Schedule,
 	pb.Router_Reserve_FullMethodName:       access.Schedule,
 	pb.Router_PrefillDone_FullMethodName:   access.Schedule,
 	pb.Router_Renew_FullMethodName:         access.Schedule,
 	pb.Router_Release_FullMethodName:       access.Schedule,
+	pb.Router_Diagnose_FullMethodName:      access.Admin,
 	pb.Router_DrainWorker_FullMethodName:   access.Admin,
 	pb.Router_UndrainWorker_FullMethodName: access.Admin,
 	pb.Router_AddLora_FullMethodName:       access.Admin,

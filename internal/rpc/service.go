@@ -15,6 +15,7 @@ import (
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/explain"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/router"
@@ -33,8 +34,11 @@ type Config struct {
 	Router   *router.Router
 	Catalog  *lora.Catalog
 	Replicas Replicas
-	Tenants  *access.Tenants
-	Tokens   *access.Tokens
+	History  *explain.History
+	// Doctor examines the workers with these ids, or all.
+	Doctor  func(ctx context.Context, ids []string) (*pb.DiagnoseResponse, error)
+	Tenants *access.Tenants
+	Tokens  *access.Tokens
 	// MaxBytes bounds one request.
 	MaxBytes int64
 	Log      *zap.Logger

@@ -1,0 +1,97 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/http"
+	"net/url"
+	"time"
+
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+)
+
+type explainCommand struct {
+	RequestID string     `arg:"" optional:"" name:"request-id" help:"The x-request-id of a recent response. Without it, recent misses are summed up."`
+	Flags     adminFlags `embed:""`
+}
+
+// Run prints one request's account, or the summary.
+func (c *explainCommand) Run(ctx context.Context) error {
+	if c.RequestID == "" {
+		var reply pb.SummarizeMissesResponse
+		if err := c.Flags.call(ctx, http.MethodGet, "/v1/router/misses", nil, &reply); err != nil {
+			return err
+		}
+		return c.Flags.print(&reply, func(t *table) { printMisses(t, &reply) })
+	}
+	var reply pb.ExplainRequestResponse
+	if err := c.Flags.call(ctx, http.MethodGet, "/v1/router/requests/"+url.PathEscape(c.RequestID), nil, &reply); err != nil {
+		return err
+	}
+	return c.Flags.print(&reply, func(t *table) { printExplanation(t, &reply) })
+}
+
+func printMisses(t *table, s *pb.SummarizeMissesResponse) {
+	t.line("In the last %d minutes, %.0f requests missed %.0f of %.0f prompt tokens (%.0f%%).",
+		s.WindowSeconds/60, s.Requests, s.MissedTokens, s.PromptTokens, 100*s.MissedTokens/max(s.PromptTokens, 1))
+	if s.MissingReplicas > 0 {
+		t.line("That leaves out %d of %d replicas, which did not answer.", s.MissingReplicas, s.Replicas+s.MissingReplicas)
+	}
+	if len(s.Totals) == 0 {
+		return
+	}
+	t.line("")
+	t.row("CAUSE", "MODEL", "TENANT", "TOKENS", "SHARE", "REQUESTS", "EXAMPLE")
+	for _, total := range s.Totals {
+		t.row(total.Cause, total.Model, cmp.Or(total.Tenant, "-"), int64(total.Tokens),
+			fmt.Sprintf("%.0f%%", 100*total.Tokens/s.MissedTokens), int64(total.Requests), total.ExampleRequestId)
+	}
+}
+
+func printExplanation(t *table, e *pb.ExplainRequestResponse) {
+	t.row("Request", fmt.Sprintf("%s, to %s at %s, status %d", e.RequestId, e.Endpoint, e.ReceivedAt.AsTime().Local().Format(time.DateTime), e.Status))
+	if e.Tenant != "" {
+		t.row("Tenant", e.Tenant)
+	}
+	if e.Attempts > 0 {
+		delivered := "not reported"
+		if e.DeliveredTokens != nil {
+			delivered = fmt.Sprint(*e.DeliveredTokens)
+		}
+		t.row("Model", e.Model)
+		t.row("Worker", fmt.Sprintf("%s (rank %d, %s), on attempt %d", e.WorkerId, e.DpRank, e.Mode, e.Attempts))
+		t.row("Tokens", fmt.Sprintf("prompt %d, available %d, predicted %d, delivered %s", e.PromptTokens, e.AvailableTokens, e.PredictedTokens, delivered))
+	}
+	t.row("Time", timings(e))
+	t.row("Cause", e.Cause+": "+e.Summary)
+	if len(e.Misses) > 0 {
+		t.line("")
+		t.row("FROM TOKEN", "MISSED", "CAUSE", "DETAIL")
+		for _, m := range e.Misses {
+			t.row(m.FromToken, m.Tokens, m.Cause, m.Detail)
+		}
+	}
+	if len(e.Candidates) > 0 {
+		t.line("")
+		t.row("CANDIDATE", "RANK", "CACHED", "QUEUE", "PREFILL", "DECODE", "ADAPTER", "COST")
+		for _, c := range e.Candidates {
+			t.row(c.WorkerId, c.DpRank, c.CachedTokens, whole(c.QueueCost), whole(c.PrefillCost), whole(c.DecodeCost), whole(c.AdapterCost), whole(c.Cost))
+		}
+	}
+	for _, problem := range e.Problems {
+		t.line("")
+		t.line("%s had %s: %s", e.WorkerId, problem.Kind, problem.Cause)
+		t.line("  Fix: %s", problem.Fix)
+	}
+}
+
+func timings(e *pb.ExplainRequestResponse) string {
+	text := fmt.Sprintf("queued %.1f ms, ", 1000*e.QueuedSeconds)
+	if e.FirstTokenSeconds > 0 {
+		text += fmt.Sprintf("first token at %.1f ms, ", 1000*e.FirstTokenSeconds)
+	}
+	return text + fmt.Sprintf("done at %.1f ms", 1000*e.DurationSeconds)
+}
+
+func whole(cost float64) string { return fmt.Sprintf("%.0f", cost) }

@@ -1,0 +1,235 @@
+package doctor
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/engine"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// The outcomes of one check.
+const (
+	passed  = "ok"
+	failed  = "failed"
+	skipped = "skipped"
+)
+
+const (
+	answerTimeout = time.Minute
+	eventWait     = 10 * time.Second
+	// Where no events are expected, they are still given this long to prove otherwise.
+	briefEventWait = time.Second
+	maxAnswerBytes = 1 << 20
+)
+
+// A probe is one prompt. One with a Detail before it is sent is skipped.
+type probe struct {
+	*pb.Probe
+	model, salt string
+	scope       string // the part of the scope that it tries
+	endpoint    openai.Endpoint
+	body        []byte
+	essential   bool // no working engine refuses it
+
+	request router.Request
+	first   answer
+}
+
+type answer struct {
+	router.Decision
+	usage openai.Usage
+}
+
+func outcome(ok bool) string {
+	if ok {
+		return passed
+	}
+	return failed
+}
+
+func (x *examination) probe(ctx context.Context) {
+	var sent []*probe
+	for _, p := range x.newProbes() {
+		x.Probes = append(x.Probes, p.Probe)
+		if p.Detail == "" && !x.has(probeFailed) && x.sendFirst(ctx, p) {
+			sent = append(sent, p)
+		}
+	}
+	x.checkEvents(ctx, sent)
+	for _, p := range sent {
+		x.checkReuse(ctx, p)
+	}
+}
+
+func (x *examination) sendFirst(ctx context.Context, p *probe) bool {
+	body, err := openai.Parse(p.endpoint, p.body)
+	if err == nil {
+		p.request = router.Request{Model: p.model, Salt: p.salt, Body: body, Pin: x.Id}
+		p.first, err = x.send(ctx, p)
+	}
+	if err != nil {
+		x.reportFailure(p, err)
+		return false
+	}
+	x.checkTokens(ctx, p)
+	if cached := p.first.usage.Cached; p.scope != "" && cached > p.first.usage.Prompt/2 {
+		p.Reuse = failed
+		x.report(scopeIgnored, "do not share this engine between tenants until it is upgraded",
+			"the engine reused %d tokens that were cached without the request's %s", cached, p.scope)
+	}
+	return true
+}
+
+// reportFailure lets an engine refuse what it need not support, such as a chat for a model without a template.
+func (x *examination) reportFailure(p *probe, err error) {
+	status := openai.AsError(err).Status
+	if refusal, ok := errors.AsType[*engine.StatusError](err); ok {
+		status, err = refusal.Status, refusal.Explained()
+	}
+	p.Detail = strings.ToValidUTF8(err.Error(), "\uFFFD")
+	if !p.essential && (status == http.StatusBadRequest || status == http.StatusNotFound || status == http.StatusUnprocessableEntity) {
+		x.warn("the %s probe was refused: %s", p.Name, p.Detail)
+		return
+	}
+	x.report(probeFailed, "see the engine's log", "the %s probe got no answer: %s", p.Name, p.Detail)
+}
+
+// send books the probe like any request, so that the agent hears of its scope and other requests see its load.
+func (x *examination) send(ctx context.Context, p *probe) (answer, error) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	v, err := x.Router.Route(ctx, p.request)
+	if err != nil {
+		return answer{}, err
+	}
+	// Live traffic alone decides a worker's health and problems.
+	verdict := router.Abandoned
+	defer func() { v.Finish(verdict, openai.Usage{}) }()
+	var edits openai.Edits
+	header := http.Header{"Content-Type": {"application/json"}}
+	if err := v.Addressing.Address(p.request.Body, v.Target, &edits, header); err != nil {
+		return answer{}, err
+	}
+	body := bytes.NewReader(bytes.Join(p.request.Body.Splice(&edits), nil))
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, v.URL+string(p.endpoint), body)
+	if err != nil {
+		return answer{}, err
+	}
+	request.Header = header
+	response, err := x.HTTP.Do(request)
+	if err != nil {
+		return answer{}, err
+	}
+	defer response.Body.Close()
+	reply, err := io.ReadAll(io.LimitReader(response.Body, maxAnswerBytes))
+	if err != nil {
+		return answer{}, err
+	}
+	if response.StatusCode != http.StatusOK {
+		return answer{}, &engine.StatusError{Path: string(p.endpoint), Status: response.StatusCode, Body: string(reply)}
+	}
+	verdict = router.Served
+	a := answer{Decision: v.Decision}
+	a.usage.Read(reply)
+	return a, nil
+}
+
+// checkTokens compares id by id where the engine can render a prompt, and else by count.
+func (x *examination) checkTokens(ctx context.Context, p *probe) {
+	ours, theirs := p.first.PromptTokens, p.first.usage.Prompt
+	switch {
+	case p.first.TokenSource == router.FromBytes && x.state.Mode == worker.Predicted:
+		x.warn("the router has no tokenizer for some of its prompts, so it goes by their bytes; name one with --tokenizer")
+		return
+	case p.first.TokenSource == router.FromBytes:
+		p.Tokens = failed
+		x.report(worker.TokensDiffer, "", "the router has no tokenizer for the %s probe, and the engine cannot render it", p.Name)
+		return
+	case !p.first.usage.HasPrompt:
+		x.warn("its responses do not count prompt tokens, so the router's cannot be checked")
+		return
+	case p.first.TokenSource == router.FromEngine && !x.knows(worker.TokensDiffer):
+		x.warn("the engine tokenizes some prompts for the router, at a round trip each; name the model's tokenizer with --tokenizer")
+	}
+	if p.Tokens = outcome(ours == theirs); ours != theirs {
+		x.report(worker.TokensDiffer, "", "the router counts %d tokens in the %s probe, and the engine %d", ours, p.Name, theirs)
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, eventWait)
+	defer cancel()
+	rendered, err := x.dialect.Render(ctx, x.client, p.request.Body, p.first.Target)
+	// A render route that disagrees with the engine's own count proves nothing.
+	if err == nil && len(rendered) == 1 && len(rendered[0]) == theirs && !slices.Equal(rendered[0], p.first.Tokens) {
+		p.Tokens = failed
+		x.report(worker.TokensDiffer, "", "the router and the engine make as many tokens of the %s probe, but not the same ones", p.Name)
+	}
+}
+
+func (x *examination) knows(kinds ...worker.ProblemKind) bool {
+	return slices.ContainsFunc(x.state.Problems, func(p worker.Problem) bool { return slices.Contains(kinds, p.Kind) })
+}
+
+// checkEvents waits until the router's mirror holds each probe. Events cannot match tokens that are wrong.
+func (x *examination) checkEvents(ctx context.Context, probes []*probe) {
+	probes = slices.DeleteFunc(slices.Clone(probes), func(p *probe) bool { return p.Tokens == failed || p.first.TokenSource == router.FromBytes })
+	ctx, cancel := context.WithTimeout(ctx, eventWait)
+	defer cancel()
+	start := time.Now()
+	await(ctx, func() bool {
+		probes = slices.DeleteFunc(probes, func(p *probe) bool {
+			// Some models keep less than a whole prompt.
+			if d, err := x.Router.Query(ctx, p.request); err == nil && d.MirroredTokens > d.PromptTokens/2 {
+				p.Events = passed
+			}
+			return p.Events == passed
+		})
+		x.refresh()
+		hopeless := x.hasNoEventsByDesign() || x.knows(worker.EventsSilent, worker.EventsUndecodable)
+		return len(probes) == 0 || hopeless && time.Since(start) > briefEventWait
+	})
+	if x.hasNoEventsByDesign() {
+		return
+	}
+	for _, p := range probes {
+		p.Events = failed
+		x.report(worker.EventsSilent, "", "no event announced the blocks of the %s probe within %v", p.Name, eventWait)
+	}
+}
+
+// hasNoEventsByDesign is true of a server that was never expected to publish any.
+func (x *examination) hasNoEventsByDesign() bool {
+	return x.dialect.Advice(worker.EventsSilent) == "" && x.state.Mode == worker.Predicted && !x.knows(worker.EventsSilent, worker.EventsUndecodable)
+}
+
+func (x *examination) checkReuse(ctx context.Context, p *probe) {
+	second, err := x.send(ctx, p)
+	if err != nil {
+		x.reportFailure(p, err)
+		return
+	}
+	usage := second.usage
+	p.Detail = fmt.Sprintf("%d tokens; the second copy reused %d", usage.Prompt, usage.Cached)
+	switch {
+	case second.Rank != p.first.Rank:
+		p.Detail = "load sent the second copy to another rank"
+	case !usage.HasCached:
+		p.Reuse, p.Detail = failed, fmt.Sprintf("%d tokens; no cached tokens are reported", usage.Prompt)
+		x.report(worker.NoCachedTokens, "", "its answer to a repeated prompt does not report cached tokens")
+	case usage.Cached <= usage.Prompt/2 && usage.Prompt > 2*x.state.BlockSize:
+		p.Reuse = failed
+		x.report(worker.HitsNotDelivered, "", "it reused %d of the %d tokens of a prompt that it had just computed", usage.Cached, usage.Prompt)
+	case p.Reuse != failed:
+		p.Reuse = passed
+	}
+}

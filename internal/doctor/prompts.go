@@ -1,0 +1,98 @@
+package doctor
+
+import (
+	"crypto/rand"
+	"fmt"
+	"slices"
+	"strings"
+
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/engine"
+	"github.com/kvrouter/kvrouter/internal/engine/dialects"
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+const (
+	plainBody = `{"model":%s,"prompt":%s,"max_tokens":1}`
+	// With tool_choice "none" the tools are rendered, and the engine needs no parser for calls.
+	chatBody = `{"model":%s,"messages":[{"role":"user","content":%s}],"max_tokens":1,"tool_choice":"none","tools":[{"type":"function",` +
+		`"function":{"name":"look_up","description":"Finds a note.","parameters":{"type":"object",` +
+		`"properties":{"title":{"type":"string","description":"The note's title."}},"required":["title"]}}}]}`
+)
+
+// refresh reads the worker's state again, and reports whether it is there.
+func (x *examination) refresh() bool {
+	state, ok := x.Router.Worker(x.Id)
+	if ok {
+		x.state, x.dialect = state, dialects.Named(state.Engine)
+	}
+	return ok
+}
+
+// newProbes makes prompts that no worker has seen. The salted one and the adapter's have the
+// plain one's text, so that reuse across scopes shows.
+func (x *examination) newProbes() []*probe {
+	const blocks = 6
+	words := max(blocks*x.state.BlockSize, 128)
+	if x.state.MaxContext > 0 {
+		words = min(words, x.state.MaxContext/3)
+	}
+	text := freshText(words)
+	newProbe := func(name string, endpoint openai.Endpoint, body, model, text string) *probe {
+		return &probe{
+			Probe: &pb.Probe{Name: name, Tokens: skipped, Events: skipped, Reuse: skipped}, model: model, endpoint: endpoint,
+			body: fmt.Appendf(nil, body, openai.Quote(model), openai.Quote(text)),
+		}
+	}
+	plain := newProbe("plain", openai.Completions, plainBody, x.state.Model, text)
+	chat := newProbe("chat_with_tools", openai.Chat, chatBody, x.state.Model, freshText(words))
+	salted := newProbe("salted", openai.Completions, plainBody, x.state.Model, text)
+	adapter := newProbe("adapter", openai.Completions, plainBody, x.anAdapter(), text)
+	plain.essential, salted.salt = true, rand.Text()
+	salted.scope, adapter.scope = "cache salt", "adapter"
+	if adapter.model == "" {
+		adapter.Detail = "the worker has no adapter loaded"
+	}
+	// Such a request would end the worker's exact mode.
+	if _, learns := x.dialect.NewDecoder().(engine.ScopeLearner); !learns {
+		for _, hidden := range []struct {
+			is bool
+			*probe
+		}{{x.state.HidesSalt, salted}, {x.state.HidesAdapter, adapter}} {
+			if hidden.is && hidden.Detail == "" {
+				hidden.Detail = "its events may not show the " + hidden.scope
+				x.warn("%s, and then a request with one lowers its mode; upgrade the engine", hidden.Detail)
+			}
+		}
+	}
+	return []*probe{plain, chat, salted, adapter}
+}
+
+// anAdapter returns the public name of an adapter that the worker has loaded, if any.
+func (x *examination) anAdapter() string {
+	ready := x.state.ReadyAdapters()
+	for _, version := range x.Catalog.List() {
+		if slices.Contains(ready, version.EngineName()) {
+			return version.Name
+		}
+	}
+	for _, adapter := range x.state.Adapters {
+		if adapter.State == worker.AdapterReady && adapter.Digest == "" && !lora.IsEngineName(adapter.EngineName) {
+			return adapter.EngineName
+		}
+	}
+	return ""
+}
+
+// freshText has digits, punctuation and line breaks, on which tokenizers tend to differ.
+func freshText(words int) string {
+	vocabulary := strings.Fields("the work of people and time is in order to change a number for each place")
+	var text strings.Builder
+	text.WriteString(rand.Text() + " (kvrouter doctor):\n\n1234.5, café")
+	for i := range words {
+		text.WriteString(" " + vocabulary[i%len(vocabulary)])
+	}
+	return text.String()
+}

@@ -23,6 +23,7 @@ type commands struct {
 	Lora     loraCommand     `cmd:"" help:"Add, list, roll back and remove LoRA adapters."`
 	Explain  explainCommand  `cmd:"" help:"Say why a request missed the cache, or sum up recent misses by cause."`
 	Doctor   doctorCommand   `cmd:"" help:"Check that cache-aware routing works on each worker, and name the flags that are missing."`
+	Replay   replayCommand   `cmd:"" help:"Run a trace through the routing policies on simulated workers, or send it to a live endpoint."`
 	Sim      simCommand      `cmd:"" help:"Run one simulated worker."`
 	Tokenize tokenizeCommand `cmd:"" help:"Print the token ids of the OpenAI requests on standard input, one for each line."`
 	Keygen   keygenCommand   `cmd:"" help:"Print a new key, and its hash for the tenants or tokens file."`

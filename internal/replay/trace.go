@@ -1,8 +1,8 @@
 // Package replay runs a trace of requests through the router, and records such traces.
 //
 // A simulation drives the agent's mirror, the index and the scheduler that serve real
-// traffic, in virtual time against simulated engines, so its result is the same on every
-// machine. A Trace never changes once read, and any number of runs may share it.
+// traffic, in virtual time against simulated engines, so it gives the same result every
+// time. A Trace never changes once read, and any number of runs may share it.
 package replay
 
 import (

@@ -16,9 +16,10 @@ func PrefillWork(promptTokens int, cachedTokens float64) float64 {
 
 // Charges for an adapter, in units of prefill work.
 const (
-	freeSlotCharge = 1024 // it must be copied to the GPU
-	fullSlotCharge = 4096 // it must also push another out
-	fetchCharge    = 4096 // on top, when the worker must first fetch and load it
+	freeSlotCharge = 4096  // it must be copied to the GPU
+	fullSlotCharge = 16384 // it must also push another out
+	busySlotCharge = 65536 // on top, for each adapter whose requests must all finish first
+	fetchCharge    = 16384 // on top, when the worker must first fetch and load it
 )
 
 // Candidate is one slot as one request sees it.
@@ -97,31 +98,43 @@ func recomputePrice(demand *Demand, candidates []Candidate) float64 {
 		sequences += candidates[i].Slot.sequences()
 	}
 	mean := float64(sequences) / float64(len(candidates))
-	return 1 + (3+mean/2)/float64(max(demand.Sharers, 1))
+	return 1 + (8+1.5*mean)/float64(max(demand.Sharers, 1))
 }
 
 func (s *Scheduler) cost(now time.Time, demand *Demand, c *Candidate, price float64) Cost {
-	// Reading one context token in a decode step, against computing one in prefill.
-	const decodeRate = 0.001
+	const (
+		// Reading one context token in a decode step, against computing one in prefill.
+		sufferedRate = 0.002
+		// At the full rate, long prompts would herd on the slots with few sequences, and stall each other there.
+		causedRate = sufferedRate / 4
+		// A slot that has been doing much prefill will go on so, and stall whoever decodes on it.
+		stallRate = 0.4
+	)
 	slot := c.Slot
+	sequences := float64(slot.sequences())
 	context := float64(slot.own.Context+slot.peers.Context) + float64(slot.foreign)*s.meanPrompt
 	suffered := context * float64(demand.Prompts*demand.Choices)
-	caused := float64(slot.sequences()) * float64(demand.PromptTokens*demand.Choices)
+	caused := sequences * float64(demand.PromptTokens*demand.Choices)
+	stalls := slot.recentPrefill(now) * sequences / (sequences + 4) // an idle slot's past does not count
 	return Cost{
 		Queue:   s.queued(now, slot),
 		Prefill: price * c.Prefill,
-		Decode:  decodeRate * s.meanOutput * (suffered + caused),
+		Decode:  s.meanOutput*(sufferedRate*suffered+causedRate*caused) + stallRate*stalls,
 		Adapter: adapterCharge(demand.Adapter, c),
 	}
 }
 
 func adapterCharge(adapter string, c *Candidate) float64 {
-	if adapter == "" || slices.Contains(c.Slot.adapters, adapter) {
+	slot := c.Slot
+	if _, inUse := slices.BinarySearch(slot.busyAdapters, adapter); adapter == "" || inUse || slices.Contains(slot.adapters, adapter) {
 		return 0 // it is there, or a request just before this one is bringing it
 	}
 	charge := float64(freeSlotCharge)
-	if c.Slot.adaptersFull() {
+	if slot.adaptersFull() {
 		charge = fullSlotCharge
+	}
+	if slot.adapterSlots > 0 {
+		charge += busySlotCharge * float64(max(len(slot.busyAdapters)+1-slot.adapterSlots, 0))
 	}
 	if c.NeedsFetch {
 		charge += fetchCharge

@@ -8,10 +8,10 @@ import (
 
 const (
 	// A slot is open while no more prefill work than this is ahead of a new request.
-	openBacklog = 2048
+	openBacklog = 4096
 	// A request queues as if it had arrived this many times its own prefill later.
 	// Short ones go first, and a long one ages to the front.
-	lengthHandicap = 16
+	lengthHandicap = 2
 	walkLength     = 64
 	rescoreAfter   = 100 * time.Millisecond
 )

@@ -131,6 +131,7 @@ func (s *Scheduler) Book(now time.Time, demand *Demand, chosen *Candidate) *Rese
 	s.bookings++
 	s.meanPrompt += (float64(demand.PromptTokens/demand.Prompts) - s.meanPrompt) * max(averageWeight, 1/float64(s.bookings))
 	slot.lastBooking = s.bookings
+	slot.recent, slot.recentAt = slot.recentPrefill(now)+chosen.Prefill, now
 	slot.reservations = append(slot.reservations, r)
 	slot.touchAdapter(demand.Adapter)
 	slot.derive()
@@ -167,6 +168,7 @@ func (s *Scheduler) Release(r *Reservation, outputTokens int) {
 		slot.reservations = nil
 	}
 	r.slot = nil
+	slot.touchAdapter(r.adapter)
 	slot.derive()
 }
 

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"math"
 	"slices"
 	"time"
 )
@@ -32,6 +33,10 @@ type Slot struct {
 	lastBooking   uint64
 	unkeyedTokens int // of the reservations
 
+	// recent is the prefill work that this replica has booked, fading, as of recentAt.
+	recent   float64
+	recentAt time.Time
+
 	peers Load
 	// foreign counts requests that the engine reports and no replica booked.
 	foreign int
@@ -40,6 +45,7 @@ type Slot struct {
 
 	adapterSlots int
 	adapters     []string // those probably on the GPU, least recently used first
+	busyAdapters []string // those of the reservations, sorted, once each
 
 	// These describe requests held ahead in the queue, and last for one walk.
 	held    float64
@@ -95,6 +101,20 @@ func (s *Slot) derive() {
 	s.notePeak()
 }
 
+func (s *Slot) deriveBusyAdapters() {
+	s.busyAdapters = s.AdaptersInUse(s.busyAdapters[:0])
+	slices.Sort(s.busyAdapters)
+	s.busyAdapters = slices.Compact(s.busyAdapters)
+}
+
+func (s *Slot) recentPrefill(now time.Time) float64 {
+	const fadeSeconds = 16
+	if s.recent == 0 {
+		return 0
+	}
+	return s.recent * math.Exp(-max(now.Sub(s.recentAt).Seconds(), 0)/fadeSeconds)
+}
+
 func (s *Slot) notePeak() { s.peaks[0] = max(s.peaks[0], s.own.Sequences+s.peers.Sequences) }
 
 func (s *Slot) sequences() int { return s.own.Sequences + s.peers.Sequences + s.foreign }
@@ -109,14 +129,21 @@ func (s *Slot) adaptersFull() bool {
 	return len(s.adapters) >= s.adapterSlots
 }
 
+// touchAdapter follows a booking or a release. Like an engine, it pushes out an idle adapter before a busy one.
 func (s *Slot) touchAdapter(name string) {
 	if name == "" {
 		return
 	}
-	if i := slices.Index(s.adapters, name); i >= 0 {
-		s.adapters = slices.Delete(s.adapters, i, i+1)
-	} else if s.adaptersFull() {
-		s.adapters = slices.Delete(s.adapters, 0, 1)
+	s.deriveBusyAdapters()
+	leaving := slices.Index(s.adapters, name)
+	if leaving < 0 && s.adaptersFull() {
+		leaving = max(0, slices.IndexFunc(s.adapters, func(other string) bool {
+			_, busy := slices.BinarySearch(s.busyAdapters, other)
+			return !busy
+		}))
+	}
+	if leaving >= 0 {
+		s.adapters = slices.Delete(s.adapters, leaving, leaving+1)
 	}
 	s.adapters = append(s.adapters, name)
 }

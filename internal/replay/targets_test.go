@@ -1,0 +1,127 @@
+package replay
+
+import (
+	"cmp"
+	"errors"
+	"flag"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/router/pool"
+	"github.com/kvrouter/kvrouter/internal/scheduler"
+)
+
+var measure = flag.Bool("measure", false, "measure routing quality, which takes minutes")
+
+func sharedTrace(tb testing.TB, name string) *Trace {
+	tb.Helper()
+	folder := cmp.Or(os.Getenv("KVROUTER_TEST_DATA"), "../../../shared/data")
+	file, err := os.Open(filepath.Join(folder, "traces", "mooncake-"+name+".jsonl"))
+	if errors.Is(err, fs.ErrNotExist) {
+		tb.Skipf("set KVROUTER_TEST_DATA to a folder with Mooncake's traces: %v", err)
+	} else if err != nil {
+		tb.Fatal(err)
+	}
+	defer file.Close()
+	trace, err := Read(file, BlockTokens)
+	if err != nil {
+		tb.Fatal(err)
+	}
+	trace.SpreadTicks()
+	return trace
+}
+
+// defaults is what kvrouter replay sets up.
+func defaults(trace *Trace, workers, cacheTokens int, policy scheduler.Policy) *Setup {
+	return &Setup{
+		Trace: trace, Goal: DefaultGoal,
+		Fleet: Fleet{Workers: workers, CacheTokens: cacheTokens, AdapterSlots: 4, EventDelay: 50 * time.Millisecond},
+		Router: pool.Config{
+			Scheduler:   scheduler.Config{Policy: policy, OverlapWeight: 1},
+			QueueLength: pool.DefaultQueueLength, QueueWait: pool.DefaultQueueWait,
+		},
+	}
+}
+
+type setting struct {
+	name                 string
+	trace                *Trace
+	workers, cacheTokens int
+}
+
+func TestRoutingOnMooncakeTraces(t *testing.T) {
+	if !*measure {
+		t.Skip("run make bench-routing")
+	}
+	var settings []setting
+	for _, name := range []string{"conversation", "synthetic"} {
+		trace := sharedTrace(t, name)
+		for _, workers := range []int{8, 16} {
+			settings = append(settings, setting{name, trace, workers, 430_000}, setting{name, trace, workers, 1_720_000})
+		}
+	}
+	if lead := printTable(t, settings); lead < 1.25 {
+		t.Errorf("cost has %.3f times the capacity of overlap, and the target is 1.25", lead)
+	}
+}
+
+func TestRoutingOnOtherFleetsAndWorkloads(t *testing.T) {
+	if !*measure {
+		t.Skip("run make bench-routing")
+	}
+	conversation, synthetic := sharedTrace(t, "conversation"), sharedTrace(t, "synthetic")
+	tenants, agents := tenantWorkload, agentWorkload
+	tenants.seed, agents.seed = 7, 7
+	printTable(t, []setting{
+		{"conversation", conversation, 4, 860_000},
+		{"conversation", conversation, 32, 215_000},
+		{"synthetic", synthetic, 4, 860_000},
+		{"synthetic", synthetic, 32, 860_000},
+		{"generated tenants", tenants.trace(), 8, 430_000},
+		{"generated agents", agents.trace(), 16, 860_000},
+	})
+}
+
+// printTable returns the geometric mean of cost's capacity over overlap's.
+func printTable(t *testing.T, settings []setting) float64 {
+	fmt.Println("| Trace | Workers | Cache | Capacity: cost | overlap | least-requests | round-robin | cost / overlap " +
+		"| Hit %: pooled, cost, overlap | Mean TTFT s: cost, overlap | Mean TPOT ms: cost, overlap | Long prompts in SLO %: cost, overlap | At cost's capacity: hit %, long % |")
+	fmt.Println("|---|---|---|---|---|---|---|---|---|---|---|---|---|")
+	logLead := 0.0
+	for _, s := range settings {
+		setup := defaults(s.trace, s.workers, s.cacheTokens, scheduler.PolicyCost)
+		comparison := Comparison{Setup: *setup, Policies: scheduler.Policies, Capacity: true, Progress: func(string) {}}
+		report, err := comparison.Run(t.Context())
+		if err != nil {
+			t.Fatal(err)
+		}
+		// Latencies are compared at equal load: the most that overlap can carry.
+		theirs := report.Policies[1].AtCapacity
+		ours, err := setup.Simulate(t.Context(), theirs.Rate)
+		if err != nil {
+			t.Fatal(err)
+		}
+		fmt.Printf("| %s | %d | %.2fM |", s.name, s.workers, float64(s.cacheTokens)/1e6)
+		for _, p := range report.Policies {
+			if fmt.Printf(" %.2f |", p.Capacity); p.Capacity > report.Capacity {
+				t.Errorf("%s on %d workers of %d: %s is ahead of cost", s.name, s.workers, s.cacheTokens, p.Policy)
+			}
+		}
+		fmt.Printf(" %.2f | %.1f, %.1f, %.1f | %.2f, %.2f | %.0f, %.0f | %.1f, %.1f | %.1f, %.1f |\n", report.Capacity/theirs.Rate,
+			100*report.PooledHitRate, 100**ours.HitRate, 100**theirs.HitRate, ours.TTFTMean, theirs.TTFTMean,
+			1000*ours.TPOTMean, 1000*theirs.TPOTMean, 100*valueOr0(ours.LongGoalMet), 100*valueOr0(theirs.LongGoalMet),
+			100**report.AtCapacity.HitRate, 100*valueOr0(report.AtCapacity.LongGoalMet))
+		if hit := min(*ours.HitRate, *report.AtCapacity.HitRate); hit < 0.9*report.PooledHitRate {
+			t.Errorf("%s on %d workers of %d: cost hits %.3f, under 90%% of the pooled cache's %.3f", s.name, s.workers, s.cacheTokens, hit, report.PooledHitRate)
+		}
+		logLead += math.Log(report.Capacity / theirs.Rate)
+	}
+	lead := math.Exp(logLead / float64(len(settings)))
+	fmt.Printf("\nCapacity of cost over overlap, geometric mean: %.3f\n", lead)
+	return lead
+}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/kvrouter/kvrouter/api"
 	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/dashboard"
 	"github.com/kvrouter/kvrouter/internal/explain"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/replay"
@@ -75,6 +76,10 @@ func (r *Router) adminHandler() (http.Handler, error) {
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = w.Write(api.OpenAPI) // nothing is left to do for a client that has gone
 	})))
+	page := dashboard.Dashboard{Router: r.Core, Catalog: r.catalog, History: r.history, Policy: r.options.Policy}
+	for pattern, handler := range page.Routes() {
+		mux.Handle(pattern, r.forReaders(handler))
+	}
 	// A page on another site must not be able to post to a router on the operator's loopback.
 	return http.NewCrossOriginProtection().Handler(mux), nil
 }

@@ -60,11 +60,13 @@ def fleet(tmp_path_factory):
     with ExitStack() as stack:
         flags = []
         for name in ("a", "b"):
-            args = (f"--name={name}", "--listen=127.0.0.1:0", "--api-key=worker-key")
-            worker = stack.enter_context(running("sim", *args))
-            flags.append("--worker=" + worker.stdout.readline().strip())
-        http, admin, grpc, nats = free_addresses(4)
-        flags += [f"--http={http}", f"--admin={admin}", f"--grpc={grpc}", f"--nats-listen={nats}"]
+            key = f"--api-key-file={folder / 'worker-key'}"
+            sim = stack.enter_context(running("sim", f"--name={name}", "--listen=127.0.0.1:0", key))
+            spec = sim.stdout.readline().strip()
+            assert spec, "the worker did not start"
+            flags.append(f"--worker={spec}")
+        http, admin, grpc = free_addresses(3)
+        flags += [f"--http={http}", f"--admin={admin}", f"--grpc={grpc}"]
         flags += [f"--tenants={folder / 'tenants'}", f"--admin-tokens={folder / 'tokens'}"]
         flags += [f"--worker-key-file={folder / 'worker-key'}", f"--state-dir={folder / 'state'}"]
         router = stack.enter_context(running("serve", *flags))

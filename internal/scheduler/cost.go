@@ -132,6 +132,8 @@ func adapterCharge(adapter string, c *Candidate) float64 {
 	charge := float64(freeSlotCharge)
 	if slot.adaptersFull() {
 		charge = fullSlotCharge
+	} else if c.CachedTokens > 0 && !c.NeedsFetch {
+		charge = 0 // it has run there, for another replica or client, and nothing has pushed it out
 	}
 	if slot.adapterSlots > 0 {
 		charge += busySlotCharge * float64(max(len(slot.busyAdapters)+1-slot.adapterSlots, 0))

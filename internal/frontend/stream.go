@@ -67,29 +67,43 @@ func (s *stream) follow(data []byte) {
 
 // appendRest deals with the bytes that no blank line closed, at a clean end. Only
 // the end marker is known to be whole without one.
-func (s *stream) appendRest(out, rest []byte) ([]byte, error) {
-	start, end := openai.EventData(rest)
-	switch {
-	case s.ended || openai.IsDone(rest[start:end]):
+func (s *stream) appendRest(out, rest []byte) []byte {
+	if start, end := openai.EventData(rest); s.ended || openai.IsDone(rest[start:end]) {
 		s.ended = true
-		return append(out, rest...), nil
-	case s.mayEnd && len(bytes.TrimSpace(rest)) == 0:
-		s.ended = true
-		return out, nil
+		return append(out, rest...)
 	}
-	return out, io.ErrUnexpectedEOF
+	s.ended = s.mayEnd && len(bytes.TrimSpace(rest)) == 0
+	return out
 }
 
-// relayStream sends whole events as they come, all that arrived together in one write.
 func (a *attempt) relayStream(response *http.Response) *failure {
+	s := &stream{endpoint: a.record.Endpoint, addedUsage: a.addedUsage, engineName: a.engineName, publicName: a.publicName}
+	err := a.pump(s, response)
+	if s.ended || errors.Is(err, errClientGone) {
+		return nil
+	}
+	failed := a.broke(err)
+	if !a.committed {
+		return failed
+	}
+	if a.client.Context().Err() == nil {
+		refusal := openai.AsError(failed.refusal)
+		a.record.Code = refusal.Code
+		_ = a.write(refusal.Event(s.endpoint)) // nothing is left to do for a client that has gone
+	}
+	return nil
+}
+
+var errClientGone = errors.New("the client has gone")
+
+// pump sends whole events as they come, all that arrived together in one write. It returns what stopped it.
+func (a *attempt) pump(s *stream, response *http.Response) error {
 	in, out := takeBuffer(), takeBuffer()
 	defer giveBack(in)
 	defer giveBack(out)
 	var events openai.EventReader
 	events.Reset(response.Body, *in)
-	s := &stream{endpoint: a.record.Endpoint, addedUsage: a.addedUsage, engineName: a.engineName, publicName: a.publicName}
-	seeksID := s.endpoint == openai.Responses
-	for {
+	for seeksID := s.endpoint == openai.Responses; ; {
 		err := events.Fill()
 		*out = (*out)[:0]
 		for event := events.Next(); event != nil; event = events.Next() {
@@ -100,16 +114,14 @@ func (a *attempt) relayStream(response *http.Response) *failure {
 			*out = s.appendEvent(*out, event)
 		}
 		if errors.Is(err, io.EOF) {
-			if *out, err = s.appendRest(*out, events.Rest()); err == nil {
-				err = io.EOF
-			}
+			*out = s.appendRest(*out, events.Rest())
 		}
 		a.noteProgress(s)
 		if len(*out) > 0 && !a.sendEvents(response.Header, *out, s) {
-			return nil
+			return errClientGone
 		}
 		if err != nil {
-			return a.endStream(s, err)
+			return err
 		}
 	}
 }
@@ -141,20 +153,4 @@ func (a *attempt) sendEvents(header http.Header, events []byte, s *stream) bool 
 	}
 	a.watchdog.Reset(a.patience)
 	return true
-}
-
-func (a *attempt) endStream(s *stream, err error) *failure {
-	if s.ended {
-		return nil
-	}
-	failed := a.broke(err)
-	if !a.committed {
-		return failed
-	}
-	if a.client.Context().Err() == nil {
-		refusal := openai.AsError(failed.refusal)
-		a.record.Code = refusal.Code
-		_ = a.write(refusal.Event(s.endpoint)) // nothing is left to do for a client that has gone
-	}
-	return nil
 }

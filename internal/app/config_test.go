@@ -1,0 +1,141 @@
+package app
+
+import (
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/router/pool"
+)
+
+func writeFile(t *testing.T, name, text string) string {
+	path := filepath.Join(t.TempDir(), name)
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+func parseServe(args ...string) (ServeOptions, error) {
+	var options ServeOptions
+	_, err := Parse(&options, args)
+	return options, err
+}
+
+const sampleConfig = `# A café's fleet.
+policy: overlap
+queue_length: 7
+queue-wait: 3s
+max-body-bytes: 2MiB
+insecure-admin: true
+cluster: 007
+
+worker:
+  - http://127.0.0.1:1,name=é
+  - http://127.0.0.1:2
+models:
+  - name: org/m
+    aliases: m
+    tokenizer: builtin
+    template_variables: {z: 1.0, enable_thinking: False, a: [null, "x", 2026-01-01]}
+`
+
+func TestTheConfigFileReadsTheSameHoweverItWasSaved(t *testing.T) {
+	for name, text := range map[string]string{
+		"plain": sampleConfig, "CRLF": strings.ReplaceAll(sampleConfig, "\n", "\r\n"), "BOM": "\ufeff" + sampleConfig,
+		"markers": "\n\n---\n" + sampleConfig + "---\n\n",
+	} {
+		o, err := parseServe("--config", writeFile(t, "c.yaml", text))
+		if err != nil {
+			t.Fatal(name, err)
+		}
+		if o.Policy != "overlap" || o.QueueLength != 7 || o.QueueWait != 3*time.Second || o.MaxBodyBytes != 2<<20 || !o.InsecureAdmin ||
+			o.Cluster != "007" || !slices.Equal(o.Worker, []string{"http://127.0.0.1:1,name=é", "http://127.0.0.1:2"}) {
+			t.Errorf("%s: %+v", name, o)
+		}
+		if m := o.Models[0]; m.Name != "org/m" || !slices.Equal(m.Aliases, []string{"m"}) ||
+			string(m.Source.Variables) != `{"z":1.0,"enable_thinking":false,"a":[null,"x","2026-01-01"]}` {
+			t.Errorf("%s: %+v with %s", name, m, m.Source.Variables)
+		}
+	}
+}
+
+func TestFlagsWinOverVariablesAndVariablesOverTheFile(t *testing.T) {
+	t.Setenv("KVROUTER_CONFIG", writeFile(t, "c.yaml", sampleConfig))
+	t.Setenv("KVROUTER_POLICY", "round-robin")
+	t.Setenv("KVROUTER_QUEUE_LENGTH", "8")
+	t.Setenv("KVROUTER_WORKER", "http://h:1,name=a http://h:2,name=b;http://h:3,http://h:4")
+	o, err := parseServe("--queue-length", "9")
+	if err != nil || o.QueueLength != 9 || o.Policy != "round-robin" || o.QueueWait != 3*time.Second {
+		t.Fatalf("%+v: %v", o, err)
+	}
+	if specs, err := o.workerSpecs(); err != nil || len(specs) != 4 || specs[1].Name != "b" {
+		t.Errorf("the variable's workers are %+v: %v", specs, err)
+	}
+	if o, _ := parseServe("--worker", "http://h:9,name=z"); !slices.Equal(o.Worker, []string{"http://h:9,name=z"}) {
+		t.Errorf("the flag's workers are %q", o.Worker)
+	}
+}
+
+func TestABadConfigFileNamesTheLineAndTheFix(t *testing.T) {
+	for text, want := range map[string]string{
+		"\npolcy: cost":                              `line 2: unknown key "polcy"; did you mean "policy"?`,
+		"policy: cost\npolicy: overlap":              `line 2: "policy" is given twice`,
+		"policy: [cost]":                             "line 1: policy takes one value",
+		"policy: fastest":                            `--policy must be one of`,
+		"queue-wait: 5":                              "--queue-wait",
+		"models: [{name: a, tokeniser: x}]":          `did you mean "tokenizer"?`,
+		"models: [{tokenizer: x}]":                   "a model needs a name",
+		"models: [{name: a}, {name: b, aliases: a}]": `the name "a" is used twice`,
+	} {
+		if _, err := parseServe("--config", writeFile(t, "c.yaml", text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q gives %v, want %q", text, err, want)
+		}
+	}
+}
+
+func TestABadFlagNamesItselfAndTheFix(t *testing.T) {
+	taken, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer taken.Close()
+	for flags, want := range map[string]string{
+		"--worker localhost:8000":                  "--worker: worker URL",
+		"--worker http://h:1 --worker http://h:1/": "two workers have the id",
+		"--max-body-bytes lots":                    `"lots" is not a size`,
+		"--queue-wait 0s":                          "--queue-wait must be above 0",
+		"--temperature=-1":                         "--temperature must be 0 or more",
+		"--cluster a.b":                            `--cluster: "a.b" is not a cluster name`,
+		"--tokenizer ./missing":                    "--tokenizer:",
+		"--chat-template missing.jinja":            "--chat-template:",
+		"--nats x --nats-listen y":                 "exclude each other",
+		"--admin 0.0.0.0:0":                        "--insecure-admin",
+		"--nats-listen 0.0.0.0:0":                  "--insecure-nats",
+		"--grpc " + taken.Addr().String():          "--grpc " + taken.Addr().String(),
+		"--nats-listen " + taken.Addr().String():   "address already in use",
+	} {
+		options, err := parseServe(strings.Fields("--http 127.0.0.1:0 --admin 127.0.0.1:0 --grpc 127.0.0.1:0 " + flags)...)
+		if err == nil {
+			var started *Router
+			if started, err = StartRouter(options, zap.NewNop()); err == nil {
+				started.Close()
+			}
+		}
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s gives %v, want %q", flags, err, want)
+		}
+	}
+}
+
+func TestServeAndReplayHaveTheSameQueue(t *testing.T) {
+	if o, err := DefaultServeOptions(); err != nil || o.QueueLength != pool.DefaultQueueLength || o.QueueWait != pool.DefaultQueueWait {
+		t.Errorf("serve's queue is %d long and %v deep: %v", o.QueueLength, o.QueueWait, err)
+	}
+}

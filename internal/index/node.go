@@ -1,7 +1,6 @@
 package index
 
 import (
-	"maps"
 	"slices"
 
 	"github.com/kvrouter/kvrouter/internal/block"
@@ -124,57 +123,4 @@ func commonPrefix(a, b []block.Key) int {
 		}
 	}
 	return low
-}
-
-// A directory finds a node by its first key, or by any of its keys at an anchor depth.
-// A Go map never shrinks, so emptied shards are rebuilt; sharding keeps that brief.
-type directory [64]struct {
-	nodes map[block.Key]*node
-	peak  int
-}
-
-func (d *directory) get(key block.Key) *node { return d[key%block.Key(len(d))].nodes[key] }
-
-func (d *directory) put(key block.Key, n *node) {
-	shard := &d[key%block.Key(len(d))]
-	if shard.nodes == nil {
-		shard.nodes = map[block.Key]*node{}
-	}
-	shard.nodes[key] = n
-	shard.peak = max(shard.peak, len(shard.nodes))
-}
-
-func (d *directory) delete(key block.Key) {
-	shard := &d[key%block.Key(len(d))]
-	delete(shard.nodes, key)
-	if shard.peak > 4*len(shard.nodes)+32 {
-		rebuilt := make(map[block.Key]*node, len(shard.nodes))
-		maps.Copy(rebuilt, shard.nodes)
-		shard.nodes, shard.peak = rebuilt, len(rebuilt)
-	}
-}
-
-// firstAnchor returns the first offset in n, at or after from, that lies at an anchor depth.
-func (n *node) firstAnchor(from int) int {
-	return AnchorFor(int(n.depth)+from+AnchorStride-1) - int(n.depth)
-}
-
-// list enters the keys of n at offsets from to to.
-func (d *directory) list(n *node, from, to int) {
-	if from == 0 {
-		d.put(n.keys[0], n)
-	}
-	for i := n.firstAnchor(max(from, 1)); i < to; i += AnchorStride {
-		d.put(n.keys[i], n)
-	}
-}
-
-// unlist removes the keys of n from an offset to its end.
-func (d *directory) unlist(n *node, from int) {
-	if from == 0 {
-		d.delete(n.keys[0])
-	}
-	for i := n.firstAnchor(max(from, 1)); i < len(n.keys); i += AnchorStride {
-		d.delete(n.keys[i])
-	}
 }

@@ -164,8 +164,8 @@ func TestTreeMatchesANaiveTwin(t *testing.T) {
 func requireCompressed(t *testing.T, r *radix) {
 	t.Helper()
 	for _, shard := range r.directory {
-		for _, n := range shard.nodes {
-			if n.children == 1 || len(n.holdings) == 0 {
+		for _, e := range shard.entries {
+			if n := e.node; n != nil && (n.children == 1 || len(n.holdings) == 0) {
 				t.Fatalf("a node has %d children and %d holders", n.children, len(n.holdings))
 			}
 		}
@@ -176,7 +176,7 @@ func requireEmpty(t *testing.T, r *radix) {
 	t.Helper()
 	entries := 0
 	for _, shard := range r.directory {
-		entries += len(shard.nodes)
+		entries += shard.used
 	}
 	if r.nodes != 0 || entries != 0 {
 		t.Fatalf("%d nodes and %d directory entries are left", r.nodes, entries)

@@ -94,6 +94,9 @@ func (s *Service) routerRequest(in promptRequest) (router.Request, error) {
 		return request, err
 	}
 	if !tenant.MayUse(request.Model) {
+		if request.Model == "" {
+			return request, openai.Invalid("model", "model is required for a tenant that may use only some models")
+		}
 		return request, router.ModelNotFound(request.Model)
 	}
 	request.Salt = tenant.Salt(request.Salt)

@@ -167,7 +167,7 @@ func parseName(entry, node *yaml.Node) (string, error) {
 	}
 	name, err := yamlfile.Text(node, `"name"`)
 	if err == nil && !isTenantName(name) {
-		err = yamlfile.At(node, nameRule)
+		err = yamlfile.At(node, "%+.140q: %s", name, nameRule)
 	}
 	return name, err
 }

@@ -159,6 +159,7 @@ func TestBadTenantsFileIsRefusedWithItsLineAndNeverQuotesAKey(t *testing.T) {
 		"tenants:\n- name: a\n  models: [m]\n  models: []":                     `line 4: "models" is given twice`,
 		"tenants:\n- {name: a}\n- {name: a}":                                   `line 3: there is already a tenant "a"`,
 		"tenants:\n- {keys: [<a>]}":                                            `line 2: this tenant has no "name"`,
+		"tenants:\n- {name: a\u00a0b}":                                         `"a\u00a0b": a tenant's name`,
 		"tenants:\n- {name: 'a,b'}":                                            "without a comma",
 		"tenants:\n- {name: a, max_concurrency: 0}":                            "at least 1",
 		"tenants:\n- {name: a, max_concurrency: 1.5}":                          "whole number",

@@ -22,6 +22,7 @@ import (
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/dashboard"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim"
 	"github.com/kvrouter/kvrouter/test/rig"
@@ -133,7 +134,11 @@ func TestEveryAdminRouteAndRPCRefusesAMissingWrongOrLowToken(t *testing.T) {
 		t.Error("this test does not cover streaming RPCs")
 	}
 
-	for _, path := range []string{"/", "/metrics", "/openapi.json"} {
+	pages := []string{"/metrics", "/openapi.json"}
+	for pattern := range (&dashboard.Dashboard{}).Routes() {
+		pages = append(pages, strings.TrimSuffix(strings.TrimPrefix(pattern, "GET "), "{$}"))
+	}
+	for _, path := range pages {
 		tryEveryToken(t, path, access.Read, func(token string) int { return r.Do(http.MethodGet, r.AdminURL+path, nil, bearer(token)...).Status })
 	}
 	tryEveryToken(t, "reflection", access.Read, func(token string) int {
@@ -223,6 +228,10 @@ func TestEveryClientRouteRefusesAMissingWrongOrUnderPrivilegedKey(t *testing.T) 
 		if slices.Sort(got); !slices.Equal(got, want) {
 			t.Errorf("%s is shown the models %v, want %v", key, got, want)
 		}
+	}
+	for model, want := range map[string]int{"demo": 200, "secret": 404, "": 400} {
+		query := rig.Body{"tenant": "plain", "model": model, "prompt": "hello"}
+		expect("a scheduler's query for "+model, r.Do(http.MethodPost, r.AdminURL+"/v1/router/query", query, bearer("schedule")...), want)
 	}
 	expect("another's adapter by name", r.Do(http.MethodGet, r.URL+"/v1/models/secret", nil, bearer("plain")...), 404)
 	if reply := r.Post(openai.Chat, rig.Chat("secrte", "hello"), bearer("plain")...); strings.Contains(string(reply.Body), "secret") {

@@ -93,7 +93,7 @@ func parseAdapterEntry(item *yaml.Node, dir string) (entry adapterEntry, err err
 	if err := lora.CheckName(entry.Name); err != nil {
 		return entry, yamlfile.At(fields["name"], "%v", err)
 	}
-	if model := fields["base_model"]; model != nil && !yamlfile.IsNull(model) {
+	if model := fields["base_model"]; model != nil && !yamlfile.IsNull(model) && (model.Kind != yaml.ScalarNode || model.Value != "") {
 		if entry.BaseModel, err = yamlfile.Text(model, "base_model"); err != nil {
 			return entry, err
 		}

@@ -15,11 +15,12 @@ func TestAdapterFilesReadTheSameHoweverTheyWereSaved(t *testing.T) {
 		wide = append(wide, byte(unit), byte(unit>>8))
 	}
 	for form, text := range map[string]string{
-		"plain":       plain,
-		"Notepad":     "\ufeff" + strings.ReplaceAll(plain, "\n", "\r\n"),
-		"PowerShell":  string(wide),
-		"blank lines": "\n# ours\n---\n" + strings.ReplaceAll(plain, "\n", "  \n\n") + "---\n",
-		"JSON":        `{"adapters": [{"name": "007", "uri": "s3://b/a", "base_model": "m"}, {"name": "no", "uri": "/files/my adapter", "base_model": null}]}`,
+		"plain":            plain,
+		"empty base model": plain + "    base_model: \"\"\n",
+		"Notepad":          "\ufeff" + strings.ReplaceAll(plain, "\n", "\r\n"),
+		"PowerShell":       string(wide),
+		"blank lines":      "\n# ours\n---\n" + strings.ReplaceAll(plain, "\n", "  \n\n") + "---\n",
+		"JSON":             `{"adapters": [{"name": "007", "uri": "s3://b/a", "base_model": "m"}, {"name": "no", "uri": "/files/my adapter", "base_model": null}]}`,
 	} {
 		if got, err := readAdapterFile(strings.NewReader(text), "/files"); err != nil || !slices.Equal(got, want) {
 			t.Errorf("%s: got %v, %v", form, got, err)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/openai"
@@ -147,6 +148,9 @@ func (m *model) locked(step func()) {
 func (v *Reservation) prepareWorker(ctx context.Context, reload bool) error {
 	if err := v.loadAdapter(ctx, reload); err != nil {
 		return err
+	}
+	if v.plan.scope == (block.Scope{}) {
+		return nil // an adapter's trial runs no prompt, so the engine has served nothing that its events could hide
 	}
 	info := &v.Target.Worker
 	if (info.HidesSalt && v.plan.salt != "") || (info.HidesAdapter && v.plan.adapter != "") {

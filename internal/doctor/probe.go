@@ -59,8 +59,17 @@ func outcome(ok bool) string {
 }
 
 func (x *examination) probe(ctx context.Context) {
+	unscoped, scoped := x.newProbes()
+	x.sendTwice(ctx, unscoped)
+	for _, p := range scoped {
+		x.skipHiddenScope(ctx, p)
+	}
+	x.sendTwice(ctx, scoped)
+}
+
+func (x *examination) sendTwice(ctx context.Context, probes []*probe) {
 	var sent []*probe
-	for _, p := range x.newProbes() {
+	for _, p := range probes {
 		x.Probes = append(x.Probes, p.Probe)
 		if p.Detail == "" && !x.has(probeFailed) && x.sendFirst(ctx, p) {
 			sent = append(sent, p)
@@ -85,8 +94,12 @@ func (x *examination) sendFirst(ctx context.Context, p *probe) bool {
 	x.checkTokens(ctx, p)
 	if cached := p.first.usage.Cached; p.scope != "" && cached > p.first.usage.Prompt/2 {
 		p.Reuse = failed
-		x.report(scopeIgnored, "do not share this engine between tenants until it is upgraded",
-			"the engine reused %d tokens that were cached without the request's %s", cached, p.scope)
+		cause := fmt.Sprintf("the engine ignores a request's %s: it reused %d tokens that were cached without it", p.scope, cached)
+		if x.isGeneric() { // the OpenAI API promises no more
+			x.warn("%s", cause)
+		} else {
+			x.report(scopeIgnored, "upgrade the engine, and until then do not share it between tenants", "%s", cause)
+		}
 	}
 	return true
 }
@@ -195,22 +208,22 @@ func (x *examination) checkEvents(ctx context.Context, probes []*probe) {
 			return p.Events == passed
 		})
 		x.refresh()
-		hopeless := x.hasNoEventsByDesign() || x.knows(worker.EventsSilent, worker.EventsUndecodable)
+		hopeless := x.has(worker.EventsSilent) || x.state.Mode == worker.Predicted
 		return len(probes) == 0 || hopeless && time.Since(start) > briefEventWait
 	})
-	if x.hasNoEventsByDesign() {
+	// The router does not look at such a worker's events, and has said why.
+	ignored := x.state.Mode == worker.Predicted && (x.isGeneric() || len(x.state.Problems) > 0)
+	if ignored && !x.knows(worker.EventsSilent, worker.EventsUndecodable) {
 		return
 	}
 	for _, p := range probes {
 		p.Events = failed
-		x.report(worker.EventsSilent, "", "no event announced the blocks of the %s probe within %v", p.Name, eventWait)
+		x.report(worker.EventsSilent, "", "no event announced the blocks of the %s probe", p.Name)
 	}
 }
 
-// hasNoEventsByDesign is true of a server that was never expected to publish any.
-func (x *examination) hasNoEventsByDesign() bool {
-	return x.dialect.Advice(worker.EventsSilent) == "" && x.state.Mode == worker.Predicted && !x.knows(worker.EventsSilent, worker.EventsUndecodable)
-}
+// isGeneric is true of a server of which nothing is known, and so neither events nor salts are expected.
+func (x *examination) isGeneric() bool { return x.dialect.Advice(worker.EventsSilent) == "" }
 
 func (x *examination) checkReuse(ctx context.Context, p *probe) {
 	second, err := x.send(ctx, p)

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"context"
 	"crypto/rand"
 	"fmt"
 	"slices"
@@ -33,7 +34,7 @@ func (x *examination) refresh() bool {
 
 // newProbes makes prompts that no worker has seen. The salted one and the adapter's have the
 // plain one's text, so that reuse across scopes shows.
-func (x *examination) newProbes() []*probe {
+func (x *examination) newProbes() (unscoped, scoped []*probe) {
 	const blocks = 6
 	words := max(blocks*x.state.BlockSize, 128)
 	if x.state.MaxContext > 0 {
@@ -55,19 +56,24 @@ func (x *examination) newProbes() []*probe {
 	if adapter.model == "" {
 		adapter.Detail = "the worker has no adapter loaded"
 	}
-	// Such a request would end the worker's exact mode.
-	if _, learns := x.dialect.NewDecoder().(engine.ScopeLearner); !learns {
-		for _, hidden := range []struct {
-			is bool
-			*probe
-		}{{x.state.HidesSalt, salted}, {x.state.HidesAdapter, adapter}} {
-			if hidden.is && hidden.Detail == "" {
-				hidden.Detail = "its events may not show the " + hidden.scope
-				x.warn("%s, and then a request with one lowers its mode; upgrade the engine", hidden.Detail)
-			}
-		}
+	return []*probe{plain, chat}, []*probe{salted, adapter}
+}
+
+// skipHiddenScope skips a probe that could end the worker's exact mode.
+func (x *examination) skipHiddenScope(ctx context.Context, p *probe) {
+	if _, learns := x.dialect.NewDecoder().(engine.ScopeLearner); learns || p.Detail != "" {
+		return
 	}
-	return []*probe{plain, chat, salted, adapter}
+	// The events of the first probes may have proved that the scope shows, and the news may be on its way.
+	ctx, cancel := context.WithTimeout(ctx, briefEventWait)
+	defer cancel()
+	if !await(ctx, func() bool {
+		x.refresh()
+		return p.salt != "" && !x.state.HidesSalt || p.salt == "" && !x.state.HidesAdapter
+	}) {
+		p.Detail = "no event has yet shown a request's " + p.scope
+		x.warn("%s; if this release's events hide it, the first such request lowers the worker's mode", p.Detail)
+	}
 }
 
 // anAdapter returns the public name of an adapter that the worker has loaded, if any.

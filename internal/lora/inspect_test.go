@@ -277,7 +277,7 @@ func TestAHubVersionStaysOnItsCommit(t *testing.T) {
 			commit, loratest.Config, loratest.Weights, len(files[loratest.Weights]))
 	})
 	mux.HandleFunc("/acme/sql/resolve/"+commit+"/best/{file}", func(w http.ResponseWriter, r *http.Request) {
-		w.Write(files[r.PathValue("file")])
+		_, _ = w.Write(files[r.PathValue("file")])
 	})
 	server := httptest.NewServer(mux)
 	defer server.Close()

@@ -14,10 +14,10 @@ $(PARITY_DIR)/cases.ready: $(PARITY_DIR)/venv/ready $(addprefix test/parity/,exp
 	$(PARITY_PYTHON) test/parity/expected.py $(PARITY_DIR)
 	touch $@
 
-test-parity: $(PARITY_DIR)/cases.ready ## Match Hugging Face's token ids and chat templates (needs Python, npm and a network)
+test-parity: $(PARITY_DIR)/cases.ready ## match Hugging Face's token ids and chat templates (needs Python, npm and a network)
 	KVROUTER_PARITY_DIR=$(PARITY_DIR) go test -count=1 ./test/parity/... ./internal/jinja/... ./internal/prompt/...
 
-tokenizer-data: $(PARITY_DIR)/venv/ready ## Regenerate the tokenizer's Unicode tables and golden cases from Hugging Face
+tokenizer-data: $(PARITY_DIR)/venv/ready ## regenerate the tokenizer's Unicode tables and golden cases from Hugging Face
 	$(PARITY_PYTHON) test/parity/unicode_tables.py > internal/tokenizer/unicode_tables.go
 	$(PARITY_PYTHON) test/parity/golden.py $(PARITY_DIR) > internal/tokenizer/testdata/golden.json
 
@@ -27,6 +27,11 @@ $(TOKENIZER_PEERS_DIR)/venv/ready: test/peers/tokenizers/requirements.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --only-binary :all: gigatoken==0.10.0 || echo "measuring without gigatoken"
 	touch $@
 
-bench-peers-tokenizers: $(TOKENIZER_PEERS_DIR)/venv/ready ## Measure our tokenizer against tokenizers, fastokens and gigatoken on one core
+bench-peers-tokenizers: $(TOKENIZER_PEERS_DIR)/venv/ready ## measure our tokenizer against tokenizers, fastokens and gigatoken on one core
 	go build -o $(TOKENIZER_PEERS_DIR)/ours ./test/peers/tokenizers
 	PYTHONPATH=test/parity $(<D)/bin/python test/peers/tokenizers/compare.py $(TOKENIZER_PEERS_DIR) $(PARITY_DIR) $(FAMILIES)
+
+.PHONY: fuzz-tokenizer
+fuzz-tokenizer: ## fuzz the tokenizer's encoder and its reader of files, for 30 seconds each
+	go test -run '^$$' -fuzz FuzzEncode -fuzztime 30s ./internal/tokenizer
+	go test -run '^$$' -fuzz FuzzParse -fuzztime 30s -fuzzminimizetime 1x ./internal/tokenizer

@@ -90,7 +90,7 @@ func TestRoutingOnOtherFleetsAndWorkloads(t *testing.T) {
 // printTable returns the geometric mean of cost's capacity over overlap's.
 func printTable(t *testing.T, settings []setting) float64 {
 	fmt.Println("| Trace | Workers | Cache | Capacity: cost | overlap | least-requests | round-robin | cost / overlap " +
-		"| Hit %: pooled, cost, overlap | Mean TTFT s: cost, overlap | Mean TPOT ms: cost, overlap | Long prompts in SLO %: cost, overlap | At cost's capacity: hit %, long % |")
+		"| Hit %: pooled, cost, overlap | Mean TTFT s: cost, overlap | Mean TPOT ms: cost, overlap | Long prompts in SLO: cost, overlap | At cost's capacity: hit %, long prompts in SLO |")
 	fmt.Println("|---|---|---|---|---|---|---|---|---|---|---|---|---|")
 	logLead := 0.0
 	for _, s := range settings {
@@ -112,11 +112,11 @@ func printTable(t *testing.T, settings []setting) float64 {
 				t.Errorf("%s on %d workers of %d: %s is ahead of cost", s.name, s.workers, s.cacheTokens, p.Policy)
 			}
 		}
-		fmt.Printf(" %.2f | %.1f, %.1f, %.1f | %.2f, %.2f | %.0f, %.0f | %.1f, %.1f | %.1f, %.1f |\n", report.Capacity/theirs.Rate,
+		fmt.Printf(" %.2f | %.1f, %.1f, %.1f | %.2f, %.2f | %.0f, %.0f | %s, %s | %.1f, %s |\n", report.Capacity/theirs.Rate,
 			100*report.PooledHitRate, 100**ours.HitRate, 100**theirs.HitRate, ours.TTFTMean, theirs.TTFTMean,
-			1000*ours.TPOTMean, 1000*theirs.TPOTMean, 100*valueOr0(ours.LongGoalMet), 100*valueOr0(theirs.LongGoalMet),
-			100**report.AtCapacity.HitRate, 100*valueOr0(report.AtCapacity.LongGoalMet))
-		if hit := min(*ours.HitRate, *report.AtCapacity.HitRate); hit < 0.9*report.PooledHitRate {
+			1000*ours.TPOTMean, 1000*theirs.TPOTMean, percent(ours.LongGoalMet), percent(theirs.LongGoalMet),
+			100**report.AtCapacity.HitRate, percent(report.AtCapacity.LongGoalMet))
+		if hit := min(*report.HitRate, *ours.HitRate, *report.AtCapacity.HitRate); hit < 0.9*report.PooledHitRate {
 			t.Errorf("%s on %d workers of %d: cost hits %.3f, under 90%% of the pooled cache's %.3f", s.name, s.workers, s.cacheTokens, hit, report.PooledHitRate)
 		}
 		logLead += math.Log(report.Capacity / theirs.Rate)

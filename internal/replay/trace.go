@@ -189,12 +189,17 @@ func (p *parser) add(number int, text []byte) error {
 	return nil
 }
 
+// parseNumber also takes a number in quotes, as converters from CSV write it.
+func parseNumber(raw []byte) (float64, error) {
+	return strconv.ParseFloat(string(bytes.Trim(raw, `"`)), 64)
+}
+
 func milliseconds(name string, raw []byte) (float64, error) {
 	if raw == nil {
 		return 0, fmt.Errorf("%s is missing", name)
 	}
-	value, err := strconv.ParseFloat(string(raw), 64)
-	if err != nil || value < 0 {
+	value, err := parseNumber(raw)
+	if err != nil || !(value >= 0) {
 		return 0, fmt.Errorf("%s is %.40s, and must be a number of milliseconds, 0 or more", name, raw)
 	}
 	return value, nil
@@ -204,7 +209,7 @@ func tokenCount(name string, raw []byte, least int) (int, error) {
 	if raw == nil {
 		return 0, fmt.Errorf("%s is missing", name)
 	}
-	value, err := strconv.ParseFloat(string(raw), 64)
+	value, err := parseNumber(raw)
 	if err != nil || value != math.Trunc(value) || value < float64(least) || value > maxTokens {
 		return 0, fmt.Errorf("%s is %.40s, and must be a whole number from %d to %d", name, raw, least, maxTokens)
 	}

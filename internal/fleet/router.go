@@ -87,7 +87,8 @@ func (l *RouterLink) deliverGossip(r *router.Router, gossip *fleetpb.Gossip) {
 	case *fleetpb.Gossip_State:
 		r.PeerState(decodeState(gossip.Replica, kind.State))
 	case *fleetpb.Gossip_Prediction:
-		r.PeerPrediction(index.Source{Worker: kind.Prediction.Worker, Rank: int(kind.Prediction.Rank)}, asKeys(kind.Prediction.Keys))
+		p := kind.Prediction
+		r.PeerPrediction(index.Source{Worker: p.Worker, Rank: int(p.Rank)}, asKeys(p.Keys), p.Guessed)
 	case *fleetpb.Gossip_StoredResponse:
 		r.PeerResponse(kind.StoredResponse.Key, kind.StoredResponse.Worker)
 	}
@@ -185,9 +186,9 @@ func (l *RouterLink) ShareState(state router.ReplicaState) {
 }
 
 // SharePrediction implements router.Fleet. Of a prompt too long for one message, it shares the start.
-func (l *RouterLink) SharePrediction(source index.Source, keys []block.Key) {
+func (l *RouterLink) SharePrediction(source index.Source, keys []block.Key, guessed bool) {
 	l.gossip(&fleetpb.Gossip{Kind: &fleetpb.Gossip_Prediction{Prediction: &fleetpb.Prediction{
-		Worker: source.Worker, Rank: uint32(source.Rank), Keys: asNumbers(keys[:min(len(keys), l.conn.maxKeys())]),
+		Worker: source.Worker, Rank: uint32(source.Rank), Keys: asNumbers(keys[:min(len(keys), l.conn.maxKeys())]), Guessed: guessed,
 	}}})
 }
 

@@ -178,9 +178,9 @@ func (r *Router) sumPeerLoads() {
 }
 
 // PeerPrediction takes a prompt that another replica sent to a worker whose events will not tell of it.
-func (r *Router) PeerPrediction(source index.Source, keys []block.Key) {
+func (r *Router) PeerPrediction(source index.Source, keys []block.Key, guessed bool) {
 	if w := r.member(source.Worker); w != nil && uint(source.Rank) < uint(len(w.Ranks)) {
-		w.model.locked(func() { w.model.pool.Remember(r.now(), w.Ranks[source.Rank], keys) })
+		w.model.locked(func() { w.model.pool.Remember(r.now(), w.Ranks[source.Rank], keys, guessed) })
 	}
 }
 

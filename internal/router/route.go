@@ -187,7 +187,7 @@ func (v *Reservation) Finish(verdict Verdict, usage openai.Usage) {
 	computed := verdict == Served || (verdict == Abandoned && v.prefilled)
 	for _, keys := range m.pool.Release(now, v.booking, computed, usage.Output) {
 		if r.replicas.hasPeers() {
-			r.config.Fleet.SharePrediction(index.Source{Worker: v.booking.Worker, Rank: v.booking.Rank}, keys)
+			r.config.Fleet.SharePrediction(index.Source{Worker: v.booking.Worker, Rank: v.booking.Rank}, keys, v.plan.request.Guessed)
 		}
 	}
 }

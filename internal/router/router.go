@@ -36,7 +36,7 @@ type Fleet interface {
 	Hint(workerID string, hint worker.ScopeHint)
 
 	ShareState(ReplicaState)
-	SharePrediction(source index.Source, keys []block.Key)
+	SharePrediction(source index.Source, keys []block.Key, guessed bool)
 	ShareStoredResponse(key uint64, workerID string)
 }
 

@@ -38,12 +38,12 @@ func (f *countingFleet) LoadAdapter(context.Context, string, lora.Version) (work
 	f.calls.Add(1)
 	return worker.Adapter{}, io.EOF
 }
-func (f *countingFleet) Distrust(string, int)                      { f.calls.Add(1) }
-func (f *countingFleet) Pin(string, []string)                      { f.calls.Add(1) }
-func (f *countingFleet) Hint(string, worker.ScopeHint)             { f.calls.Add(1) }
-func (f *countingFleet) ShareState(ReplicaState)                   { f.calls.Add(1) }
-func (f *countingFleet) SharePrediction(index.Source, []block.Key) { f.calls.Add(1) }
-func (f *countingFleet) ShareStoredResponse(uint64, string)        { f.calls.Add(1) }
+func (f *countingFleet) Distrust(string, int)                            { f.calls.Add(1) }
+func (f *countingFleet) Pin(string, []string)                            { f.calls.Add(1) }
+func (f *countingFleet) Hint(string, worker.ScopeHint)                   { f.calls.Add(1) }
+func (f *countingFleet) ShareState(ReplicaState)                         { f.calls.Add(1) }
+func (f *countingFleet) SharePrediction(index.Source, []block.Key, bool) { f.calls.Add(1) }
+func (f *countingFleet) ShareStoredResponse(uint64, string)              { f.calls.Add(1) }
 
 // bench is a router on a clock that only the test moves, so nothing in it changes by itself.
 type bench struct {

@@ -1677,10 +1677,12 @@ func (x *Drain) GetUnixNanos() int64 {
 }
 
 type Prediction struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Worker        string                 `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
-	Rank          uint32                 `protobuf:"varint,2,opt,name=rank,proto3" json:"rank,omitempty"`
-	Keys          []uint64               `protobuf:"fixed64,3,rep,packed,name=keys,proto3" json:"keys,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Worker string                 `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
+	Rank   uint32                 `protobuf:"varint,2,opt,name=rank,proto3" json:"rank,omitempty"`
+	Keys   []uint64               `protobuf:"fixed64,3,rep,packed,name=keys,proto3" json:"keys,omitempty"`
+	// The keys are not of the engine's tokens, so even an exact worker's events will not tell of them.
+	Guessed       bool `protobuf:"varint,4,opt,name=guessed,proto3" json:"guessed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1734,6 +1736,13 @@ func (x *Prediction) GetKeys() []uint64 {
 		return x.Keys
 	}
 	return nil
+}
+
+func (x *Prediction) GetGuessed() bool {
+	if x != nil {
+		return x.Guessed
+	}
+	return false
 }
 
 // StoredResponse says which worker holds a response that a later request may continue.
@@ -2022,12 +2031,13 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x1a\n" +
 	"\bdraining\x18\x02 \x01(\bR\bdraining\x12\x1d\n" +
 	"\n" +
-	"unix_nanos\x18\x03 \x01(\x03R\tunixNanos\"L\n" +
+	"unix_nanos\x18\x03 \x01(\x03R\tunixNanos\"f\n" +
 	"\n" +
 	"Prediction\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\rR\x04rank\x12\x12\n" +
-	"\x04keys\x18\x03 \x03(\x06R\x04keys\":\n" +
+	"\x04keys\x18\x03 \x03(\x06R\x04keys\x12\x18\n" +
+	"\aguessed\x18\x04 \x01(\bR\aguessed\":\n" +
 	"\x0eStoredResponse\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x06R\x03key\x12\x16\n" +
 	"\x06worker\x18\x02 \x01(\tR\x06worker\"8\n" +

@@ -122,7 +122,7 @@ func (p *Pool) walk(now time.Time) {
 func (p *Pool) remember(now time.Time, b *Booking) (remembered [][]block.Key) {
 	for i := range b.request.scoredPrompts() {
 		if keys := b.keys(i); len(keys) > 0 {
-			p.Remember(now, b.rank, keys)
+			p.Remember(now, b.rank, keys, b.request.Guessed)
 			remembered = append(remembered, keys)
 		}
 	}

@@ -84,6 +84,9 @@ func (p *Pool) Tick(now time.Time) {
 	for _, w := range p.workers {
 		for _, rank := range w.Ranks {
 			p.scheduler.Advance(now, rank.slot)
+			if rank.hasStopgaps && rank.Mode() == worker.Exact {
+				p.Forget(rank)
+			}
 		}
 	}
 	p.predictions.Expire(now)
@@ -102,13 +105,15 @@ func (p *Pool) Tick(now time.Time) {
 	p.walk(now)
 }
 
-// Remember predicts that a rank holds a finished prompt.
-func (p *Pool) Remember(now time.Time, rank *Rank, keys []block.Key) {
+// Remember predicts that a rank holds a finished prompt. Unless its keys are guessed, that is
+// only a stopgap until the rank is exact: no eviction ends a prediction, so it would overrule the events.
+func (p *Pool) Remember(now time.Time, rank *Rank, keys []block.Key, guessed bool) {
 	// About what an 8B model leaves on an 80 GB GPU.
 	const assumedCacheTokens = 400_000
-	if rank.Worker.removed {
+	if rank.Worker.removed || (!guessed && rank.Mode() == worker.Exact) {
 		return
 	}
+	rank.hasStopgaps = rank.hasStopgaps || !guessed
 	info := &rank.Worker.Status.Info
 	capacity := info.CacheBlocks
 	if capacity == 0 {
@@ -119,7 +124,7 @@ func (p *Pool) Remember(now time.Time, rank *Rank, keys []block.Key) {
 
 // Forget drops what is predicted of a rank's finished prompts.
 func (p *Pool) Forget(rank *Rank) {
-	if !rank.Worker.removed {
+	if rank.hasStopgaps = false; !rank.Worker.removed {
 		p.predictions.Forget(rank.column)
 	}
 }

@@ -49,6 +49,8 @@ type Rank struct {
 	slot     *scheduler.Slot
 	epoch    uint64
 	reported worker.Mode
+
+	hasStopgaps bool // some of its predictions stand in for events
 }
 
 // InstanceID is the number that stands for a worker's id. It is the same on every

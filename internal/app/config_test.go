@@ -88,6 +88,7 @@ func TestABadConfigFileNamesTheLineAndTheFix(t *testing.T) {
 		"\npolcy: cost":                              `line 2: unknown key "polcy"; did you mean "policy"?`,
 		"policy: cost\npolicy: overlap":              `line 2: "policy" is given twice`,
 		"policy: [cost]":                             "line 1: policy takes one value",
+		"worker:\n\t- http://h:1":                    "line 2 is indented with a tab",
 		"policy: fastest":                            `--policy must be one of`,
 		"queue-wait: 5":                              "--queue-wait",
 		"models: [{name: a, tokeniser: x}]":          `did you mean "tokenizer"?`,

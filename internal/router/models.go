@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/prompt"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
@@ -29,6 +31,7 @@ type model struct {
 	encoderPending atomic.Bool  // the first attempt to load it has not ended
 	tokensDiffer   atomic.Bool  // a worker counts other tokens than the encoder does
 	renderAfter    atomic.Int64 // Unix nanoseconds before which the engines are not asked to render
+	complaints     rate.Sometimes
 
 	mu        sync.RWMutex // guards the pool, and its members' fields
 	pool      *pool.Pool
@@ -50,7 +53,7 @@ func (r *Router) ensureModel(name string, aliases []string) *model {
 		return m
 	}
 	m := &model{
-		name: name, config: r.configFor(name, aliases), created: r.now(),
+		name: name, config: r.configFor(name, aliases), created: r.now(), complaints: rate.Sometimes{Interval: 10 * time.Minute},
 		pool: pool.New(r.config.Pool), members: map[string]*member{},
 	}
 	m.background, m.stopTasks = context.WithCancel(r.background)

@@ -104,7 +104,10 @@ func (r *Router) encode(ctx context.Context, m *model, body *openai.Request, sco
 	}
 	prompts, err := encoder.Encode(body, scope)
 	if err != nil {
-		return nil // a template's message may quote the prompt, so only the metric tells of it
+		m.complaints.Do(func() {
+			r.log.Info("a request cannot be tokenized here, so the engine or its bytes stand in", zap.String("model", m.name), zap.Error(err))
+		})
+		return nil
 	}
 	return prompts
 }

@@ -24,7 +24,7 @@ func Root(data []byte) (*yaml.Node, error) {
 		case errors.Is(err, io.EOF):
 			return root, nil
 		case err != nil:
-			return nil, err
+			return nil, withLikelyCause(err, data)
 		case IsNull(document.Content[0]):
 		case root != nil:
 			return nil, At(&document, "a second YAML document starts here; the file must hold one")
@@ -32,6 +32,25 @@ func Root(data []byte) (*yaml.Node, error) {
 			root = document.Content[0]
 		}
 	}
+}
+
+// withLikelyCause names what pasting and editors leave in a file, since the parser's own words do not.
+func withLikelyCause(err error, data []byte) error {
+	for number, line := range strings.Split(string(data), "\n") {
+		cause := ""
+		switch start := strings.TrimLeft(line, " "); {
+		case strings.HasPrefix(start, "\t"):
+			cause = "is indented with a tab; use spaces"
+		case strings.HasPrefix(start, "```"):
+			cause = "is a Markdown code fence; delete it"
+		case strings.ContainsRune(line, '\u00a0'):
+			cause = "has a no-break space; use a plain one"
+		}
+		if cause != "" {
+			return fmt.Errorf("%w (line %d %s)", err, number+1, cause)
+		}
+	}
+	return err
 }
 
 // Fields returns a mapping's values by key, and refuses a key that is unknown or repeated.

@@ -20,20 +20,20 @@ import (
 
 // startObservers sets up all that is told of each finished request.
 func (r *Router) startObservers() error {
-	r.metrics = prometheus.NewRegistry()
-	r.metrics.MustRegister(
+	r.Registry = prometheus.NewRegistry()
+	r.Registry.MustRegister(
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		telemetry.Fleet{Router: r.Core, NATSConnected: r.conn.Connected, BytesInFlight: func() int64 { return r.Frontend.BytesInFlight() }},
 	)
-	r.history = explain.New(r.Core, r.metrics)
+	r.history = explain.New(r.Core, r.Registry)
 	r.run(r.history.Run)
-	r.observers = append(r.observers, telemetry.NewRequests(r.metrics).Observe, r.history.Observe)
+	r.observers = append(r.observers, telemetry.NewRequests(r.Registry).Observe, r.history.Observe)
 	if path := r.options.RequestLog; path != "" {
 		file, err := r.appendTo(path)
 		if err != nil {
 			return flagError("request-log", err)
 		}
-		requestLog := telemetry.NewRequestLog(file, r.metrics, r.log)
+		requestLog := telemetry.NewRequestLog(file, r.Registry, r.log)
 		r.onClose(requestLog.Close)
 		r.observers = append(r.observers, requestLog.Observe)
 	}
@@ -71,7 +71,7 @@ func (r *Router) adminHandler() (http.Handler, error) {
 	mux := http.NewServeMux()
 	handleProbes(mux, r.Core.Ready)
 	mux.Handle("/v1/", rest)
-	mux.Handle("GET /metrics", r.forReaders(promhttp.HandlerFor(r.metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 16})))
+	mux.Handle("GET /metrics", r.forReaders(promhttp.HandlerFor(r.Registry, promhttp.HandlerOpts{MaxRequestsInFlight: 16})))
 	mux.Handle("GET /openapi.json", r.forReaders(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = w.Write(api.OpenAPI) // nothing is left to do for a client that has gone

@@ -45,6 +45,8 @@ type Router struct {
 	Doctor *doctor.Doctor
 	// Frontend is the handler of its client port.
 	Frontend *frontend.Server
+	// Registry has its metrics.
+	Registry *prometheus.Registry
 
 	options ServeOptions
 	tenants *access.Tenants
@@ -54,7 +56,6 @@ type Router struct {
 	listeners struct{ http, admin, grpc net.Listener }
 	link      *fleet.RouterLink
 	catalog   *lora.Catalog
-	metrics   *prometheus.Registry
 	history   *explain.History
 	observers []func(*router.Record)
 	service   *rpc.Service

@@ -39,8 +39,8 @@ func NewRequests(registry prometheus.Registerer) *Requests {
 		tokenized: counter("kvrouter_tokenized_requests_total", "Placed requests, by where their tokens came from: tokenizer, caller, engine or bytes.", "model", "source"),
 
 		prompt:    counter("kvrouter_prompt_tokens_total", "Prompt tokens of served requests, as the router counts them.", "model"),
-		available: counter("kvrouter_available_cached_tokens_total", "Of those, the most that any worker had cached.", "model"),
-		predicted: counter("kvrouter_predicted_cached_tokens_total", "Of those, what the chosen worker was predicted to have cached.", "model"),
+		available: counter("kvrouter_available_cached_tokens_total", "Prompt tokens of served requests that the best-stocked worker had cached.", "model"),
+		predicted: counter("kvrouter_predicted_cached_tokens_total", "Prompt tokens of served requests that the chosen worker was predicted to have cached.", "model"),
 
 		reportedPrompt: counter("kvrouter_reported_prompt_tokens_total", "Prompt tokens of the responses that report cached tokens.", "model"),
 		reportedCached: counter("kvrouter_reported_cached_tokens_total", "Cached tokens that the engines reported.", "model"),

@@ -109,6 +109,21 @@ func BenchmarkIndex(b *testing.B) {
 			benchIndex(b, steps, operations, size, func() changeSource { return (&benchAgents{expander: expander{size: size}}).changes })
 		})
 	}
+	// One worker after another, so that each mirror has the CPU's cache to itself, as in a process of its own.
+	b.Run("mirrors-in-turn", func(b *testing.B) {
+		byWorker := slices.SortedStableFunc(slices.Values(steps), func(a, b benchStep) int { return a.worker - b.worker })
+		runtime.GC()
+		before := cpuSeconds(b)
+		for b.Loop() {
+			agents := &benchAgents{expander: expander{size: 1}}
+			for _, step := range byWorker {
+				for _, batch := range step.batches {
+					agents.changes(step.worker, batch)
+				}
+			}
+		}
+		b.ReportMetric(float64(b.N*operations)/1e6/(cpuSeconds(b)-before), "Mblocks/cpu-s")
+	})
 	b.Run("index", func(b *testing.B) {
 		var recorded [][]index.Change
 		agents := &benchAgents{expander: expander{size: 1}}

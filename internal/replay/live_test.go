@@ -57,10 +57,14 @@ func TestAHitRateThatIsNotReportedIsUnknownAndNotZero(t *testing.T) {
 
 func TestALiveRunSaysWhyItFailed(t *testing.T) {
 	for want, spoil := range map[string]func(*sim.Server, *Live){
-		"401":                  func(_ *sim.Server, l *Live) { l.APIKey = "wrong" },
-		"404":                  func(_ *sim.Server, l *Live) { l.Model = "absent" },
-		"every request failed": func(s *sim.Server, _ *Live) { s.SetFaults(sim.Faults{CutAfterTokens: 3}) },
-		"deadline":             func(s *sim.Server, l *Live) { t.Cleanup(s.Hold(0)); l.Timeout = 50 * time.Millisecond },
+		"401": func(_ *sim.Server, l *Live) { l.APIKey = "wrong" },
+		"404": func(_ *sim.Server, l *Live) { l.Model = "absent" },
+		"every request failed": func(s *sim.Server, _ *Live) {
+			if err := s.SetFaults(sim.Faults{CutAfterTokens: 3}); err != nil {
+				t.Fatal(err)
+			}
+		},
+		"deadline": func(s *sim.Server, l *Live) { t.Cleanup(s.Hold(0)); l.Timeout = 50 * time.Millisecond },
 	} {
 		server, live := startTarget(t, sim.Config{APIKey: "secret"})
 		spoil(server, live)

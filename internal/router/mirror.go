@@ -102,9 +102,9 @@ func (r *Router) pullIfBehind(now time.Time, w *member) {
 			s.behindSince = now
 		case !s.pulling && !now.Before(s.notBefore) && !w.isSilent(now):
 			s.pulling = true
-			id, agent := w.Status.ID, w.Status.Agent
+			id := w.Status.ID
 			r.tasks.Go(func() {
-				err := r.pull(w, agent, number)
+				err := r.pull(w, number)
 				if err != nil && w.background.Err() == nil {
 					r.log.Warn("snapshot failed", zap.String("worker", id), zap.Int("rank", number), zap.Error(err))
 				}
@@ -118,7 +118,7 @@ func (r *Router) pullIfBehind(now time.Time, w *member) {
 	}
 }
 
-func (r *Router) pull(w *member, agent string, rank int) error {
+func (r *Router) pull(w *member, rank int) error {
 	select {
 	case r.pulls <- struct{}{}:
 		defer func() { <-r.pulls }()
@@ -127,9 +127,20 @@ func (r *Router) pull(w *member, agent string, rank int) error {
 	}
 	ctx, cancel := context.WithTimeout(w.background, snapshotTimeout)
 	defer cancel()
+	agent, before := w.speaker(rank)
 	snapshot, err := r.config.Fleet.Snapshot(ctx, agent, rank)
 	if err != nil {
 		return err
 	}
+	if _, epoch := w.speaker(rank); epoch != before && epoch != snapshot.Epoch {
+		return nil // a restart overtook it
+	}
 	return w.Ranks[rank].Follower.Restore(snapshot)
+}
+
+// speaker returns a rank's agent and epoch, as of the latest status.
+func (w *member) speaker(rank int) (agent string, epoch uint64) {
+	w.model.mu.RLock()
+	defer w.model.mu.RUnlock()
+	return w.Status.Agent, w.Status.Ranks[rank].Epoch
 }

@@ -16,6 +16,8 @@ const (
 	maxInboxWeight      = 1 << 18
 	concurrentSnapshots = 4
 	snapshotTimeout     = 30 * time.Second
+	// A snapshot that takes longer than this makes way for the next, so that hung agents hold up no other.
+	snapshotTurn = 2 * time.Second
 )
 
 // inbox keeps one worker's messages in order, so that a busy worker holds up no other.
@@ -121,7 +123,9 @@ func (r *Router) pullIfBehind(now time.Time, w *member) {
 func (r *Router) pull(w *member, rank int) error {
 	select {
 	case r.pulls <- struct{}{}:
-		defer func() { <-r.pulls }()
+		makeWay := sync.OnceFunc(func() { <-r.pulls })
+		defer makeWay()
+		defer time.AfterFunc(snapshotTurn, makeWay).Stop()
 	case <-w.background.Done():
 		return w.background.Err()
 	}

@@ -200,6 +200,26 @@ func (r *Router) isGone(now time.Time, w *member) bool {
 		!r.ownAgents[w.Status.Agent] && r.config.Fleet.Connected()
 }
 
+// removeDisplaced removes silent workers whose address a later one has taken, since
+// their probes pass for ever. It needs r.membership.
+func (r *Router) removeDisplaced(now time.Time) {
+	var silent []*member
+	takenAt := map[string]time.Time{} // by URL
+	// Only holders of r.membership write what is read here.
+	for _, w := range r.members {
+		if w.isSilent(now) {
+			silent = append(silent, w)
+		} else if w.joined.After(takenAt[w.Status.URL]) {
+			takenAt[w.Status.URL] = w.joined
+		}
+	}
+	for _, w := range silent {
+		if takenAt[w.Status.URL].After(w.heard) && !r.ownAgents[w.Status.Agent] {
+			r.remove(w, "its agent is silent, and another worker has its address")
+		}
+	}
+}
+
 // remove needs r.membership.
 func (r *Router) remove(w *member, reason string) {
 	m := w.model

@@ -187,6 +187,7 @@ func (r *Router) sweep(now time.Time) {
 	r.expireReplicas(now)
 	r.membership.Lock()
 	defer r.membership.Unlock()
+	r.removeDisplaced(now)
 	for _, m := range r.names.Load().models {
 		var gone []*member
 		m.mu.Lock()

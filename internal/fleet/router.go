@@ -54,10 +54,11 @@ func (l *RouterLink) Serve(r *router.Router, answer Answerer) error {
 			c.publish(replyTo, &fleetpb.CallReply{Refusal: encodeRefusal(errBusy)})
 		}
 	})
+	_, err4 := subscribe(c, c.subject("rollcall"), func(*emptypb.Empty, string) { r.RollCall() })
 	rollCall := func() { c.publish(c.subject("rollcall"), &emptypb.Empty{}) }
 	c.onConnect(rollCall)
 	rollCall()
-	return errors.Join(err1, err2, err3)
+	return errors.Join(err1, err2, err3, err4)
 }
 
 func (l *RouterLink) deliverReport(r *router.Router, report *fleetpb.Report) {

@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/engine/dialects"
+	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
@@ -130,6 +131,7 @@ func (r *Router) add(now time.Time, status worker.Status) *member {
 	w.Worker = m.pool.Add(status, dialects.Named(status.Engine))
 	for _, rank := range w.Ranks {
 		rank.Follower.Watch(r.noteEviction)
+		rank.Slot().SetPeers(r.replicas.loadOn(index.Source{Worker: status.ID, Rank: rank.Number}))
 	}
 	w.health.since = now
 	w.Draining = r.replicas.isDraining(status.ID)

@@ -51,6 +51,7 @@ type replicas struct {
 	mu       sync.Mutex // taken after any other lock
 	peers    map[string]*peer
 	drains   map[string]Drain
+	sums     map[index.Source]scheduler.Load // of all peers; replaced, never changed
 
 	// These belong to Run's goroutine.
 	version  uint64
@@ -65,6 +66,15 @@ func (t *replicas) isDraining(id string) bool {
 	defer t.mu.Unlock()
 	return t.drains[id].Draining
 }
+
+func (t *replicas) loadOn(source index.Source) scheduler.Load {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.sums[source]
+}
+
+// RollCall has the router's state shared at the next tick, for a replica that has just connected.
+func (r *Router) RollCall() { r.replicas.urgent.Store(true) }
 
 // Peers lists the other replicas that are alive.
 func (r *Router) Peers() []string {
@@ -165,6 +175,7 @@ func (r *Router) sumPeerLoads() {
 			sums[source] = sum
 		}
 	}
+	t.sums = sums
 	t.mu.Unlock()
 	for _, m := range r.names.Load().models {
 		m.locked(func() {

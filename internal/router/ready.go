@@ -9,8 +9,12 @@ import (
 	"go.uber.org/zap"
 )
 
-// Agents answer a roll call at once, so a quiet spell this long means that all have.
-const rollCallQuiet = 250 * time.Millisecond
+const (
+	// Agents answer a roll call at once, so a quiet spell this long means that all have.
+	rollCallQuiet = 250 * time.Millisecond
+	// If none has, they may still be reconnecting to a NATS that restarted with the router.
+	emptyFleetQuiet = 1500 * time.Millisecond
+)
 
 type readiness struct {
 	deadline    time.Time
@@ -95,7 +99,8 @@ func (r *Router) checkReadiness(now time.Time) {
 		s.connectedAt = now
 	}
 	r.membership.Lock()
-	quiet := min(now.Sub(s.connectedAt), now.Sub(r.lastJoin)) >= rollCallQuiet
+	quiet := min(now.Sub(s.connectedAt), now.Sub(r.lastJoin)) >= rollCallQuiet &&
+		(len(r.members) > 0 || now.Sub(s.connectedAt) >= emptyFleetQuiet)
 	r.membership.Unlock()
 	switch lacking := r.lacking(); {
 	case lacking == "" && quiet:

@@ -82,6 +82,10 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 	x.record.ID, x.record.Start = s.requestID(request), time.Now()
 	x.record.Endpoint = endpoints[request.URL.Path]
 	w.Header()[requestIDHeader] = []string{x.record.ID}
+	if s.Router.Leaving() {
+		// Otherwise the client's next request could race with the closing of this connection.
+		w.Header().Set("Connection", "close")
+	}
 	defer x.end()
 	if err := x.dispatch(); err != nil {
 		x.refuse(err)

@@ -47,6 +47,9 @@ func (r *Router) Started() <-chan struct{} { return r.readiness.ready }
 // Leave makes the router unready for good. It goes on serving what still comes.
 func (r *Router) Leave() { r.readiness.leaving.Store(true) }
 
+// Leaving reports whether Leave has been called.
+func (r *Router) Leaving() bool { return r.readiness.leaving.Load() }
+
 func (s *readiness) isReady() bool {
 	select {
 	case <-s.ready:

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/agent/feed"
+	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
@@ -61,7 +62,8 @@ func (s *session) hiddenScope(info worker.Info) (part string, since time.Time) {
 func (s *session) adapters() []worker.Adapter {
 	adapters := slices.Clone(s.loaded)
 	for _, name := range s.listed {
-		if !slices.ContainsFunc(s.loaded, func(a worker.Adapter) bool { return a.EngineName == name }) {
+		// The loader alone speaks for the registry's: one that it leaves out may be about to go.
+		if !lora.IsEngineName(name) && !slices.ContainsFunc(s.loaded, func(a worker.Adapter) bool { return a.EngineName == name }) {
 			adapters = append(adapters, worker.Adapter{EngineName: name, State: worker.AdapterReady})
 		}
 	}

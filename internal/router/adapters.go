@@ -63,7 +63,8 @@ func (w *member) noteAdapterUse(s subject) {
 
 // pinAdapters tells a worker's agent what it must not unload. It needs the model's lock.
 func (r *Router) pinAdapters(w *member) {
-	if !w.Status.LoadsAdapters || len(w.Status.Adapters)+len(w.usedAdapters) == 0 && !slices.ContainsFunc(w.Ranks, isBusy) {
+	// An empty list is sent too: an agent that hears nothing takes itself for cut off, and unloads nothing.
+	if !w.Status.LoadsAdapters {
 		return
 	}
 	names := slices.Collect(maps.Keys(w.usedAdapters))

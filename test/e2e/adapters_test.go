@@ -335,6 +335,9 @@ func TestAHungWorkerHoldsUpNoOtherWorkersAdapters(t *testing.T) {
 	wantAdapterRefusal(t, r.Post(openai.Completions, adapterPrompt("next"), "x-kvrouter-worker", "a"), http.StatusGatewayTimeout, "did not load")
 	rig.Eventually(t, "b has unloaded the idle adapter", func() bool { return len(workers[1].Adapters()) == 0 })
 	r.Served(openai.Completions, adapterPrompt("next"), "x-kvrouter-worker", "b")
+	rig.Eventually(t, "a no longer offers the adapter that its engine still lists", func() bool {
+		return !slices.ContainsFunc(r.State("a").Adapters, func(a worker.Adapter) bool { return a.State == worker.AdapterReady })
+	})
 }
 
 func TestUnknownAdapterNamesCanBeLeftToTheEngine(t *testing.T) {

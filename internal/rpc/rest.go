@@ -25,10 +25,10 @@ const bodyTimeout = time.Minute
 // REST returns the handler of the routes under /v1.
 func (s *Service) REST() (http.Handler, error) {
 	mux := runtime.NewServeMux(
-		runtime.WithMarshalerOption(runtime.MIMEWildcard, &runtime.JSONPb{
+		runtime.WithMarshalerOption(runtime.MIMEWildcard, promptJSON{&runtime.JSONPb{
 			// Unknown fields are refused, since a misspelt cache_salt would silently ask about another scope.
 			MarshalOptions: protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true},
-		}),
+		}}),
 		runtime.WithErrorHandler(writeError),
 		runtime.WithRoutingErrorHandler(func(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, code int) {
 			writeError(ctx, mux, m, w, r, openai.Refuse(code, "", "there is no route %s %.200q; /openapi.json lists them", r.Method, r.URL.Path))
@@ -102,10 +102,14 @@ func (c localCalls) Invoke(ctx context.Context, method string, in, out any, _ ..
 		token = outgoing["authorization"][0]
 	}
 	result, err := c.service.guard(ctx, token, method, in, func(ctx context.Context, in any) (any, error) {
-		return handlers[method](c.service, ctx, func(empty any) error { moveFields(empty, in); return nil }, nil)
+		// The generated handler would decode a request of its own; this hands it ours, without a copy.
+		return handlers[method](c.service, ctx, func(any) error { return nil },
+			func(ctx context.Context, _ any, _ *grpc.UnaryServerInfo, call grpc.UnaryHandler) (any, error) {
+				return call(ctx, in)
+			})
 	})
 	if err == nil {
-		moveFields(out, result)
+		proto.Merge(out.(proto.Message), result.(proto.Message))
 	}
 	return err
 }
@@ -113,5 +117,3 @@ func (c localCalls) Invoke(ctx context.Context, method string, in, out any, _ ..
 func (localCalls) NewStream(context.Context, *grpc.StreamDesc, string, ...grpc.CallOption) (grpc.ClientStream, error) {
 	return nil, status.Error(codes.Unimplemented, "the service has no streams")
 }
-
-func moveFields(to, from any) { proto.Merge(to.(proto.Message), from.(proto.Message)) }

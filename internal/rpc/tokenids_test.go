@@ -1,0 +1,64 @@
+package rpc
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+)
+
+// decodeAsGateway returns the message, or the text of the error that the caller would get.
+func decodeAsGateway(m runtime.Marshaler, body io.Reader, into proto.Message) (proto.Message, string) {
+	decoder := m.NewDecoder(body)
+	if err := decoder.Decode(into); err != nil {
+		return nil, err.Error()
+	}
+	token, err := decoder.(interface{ Token() (json.Token, error) }).Token()
+	return into, fmt.Sprint("then ", token, err)
+}
+
+func FuzzShortCutReadsAsProtojsonDoes(f *testing.F) {
+	for _, list := range []string{
+		"1,2,3", "1, 22, 333", "0", "", " ", "1,", ",1", "1,,2", "1 2", "1 ,2", "1,  2", "01", "00", "-1", "-0", "1.0", "1e2", `"7"`, "null", "[1]",
+		"4294967295", "4294967296", "18446744073709551617", "1234567,12345678,123456789,5", "12345678x,1111111", "1,2,3,4,5,06,7,8,9,10", "1:2,3/4,5,6,7",
+	} {
+		f.Add(`{"model":"m","token_ids":[` + list + `],"cache_salt":"s"}`)
+	}
+	for _, body := range []string{
+		``, `{"token_ids": [1]}`, `{"token_ids" : [1]}`, `{"tokenIds":[1]}`, `{"token_ids":null}`, `{"token_ids":[1`, `{"token_ids":[1]`,
+		`{"token_ids":[1],"token_ids":[2]}`, `{"tokenIds":[1],"token_ids":[2]}`, `{"token_ids":[1],"tokenIds":[]}`, `{"token_ids":[1],"ttl_seconds":5}`,
+		`{"token_ids":[1]} {}`, `{"model":"m"} "token_ids":[1]`, `{"a\"token_ids":[1]}`, `{"prompt":"\"token_ids\":[1]"}`, `{"prompt":"\"token_ids":[1]}`,
+		`{"model":{"token_ids":[1]}}`, `[{"token_ids":[1]}]`, `{"token_ids":[1],"salt":"s"}`, `{"worker_ids":["a"],"token_ids":[x]}`, "{\"model\":\"\xff\",\"token_ids\":[1]}",
+	} {
+		f.Add(body)
+	}
+	f.Fuzz(func(t *testing.T, body string) {
+		for _, empty := range []proto.Message{&pb.QueryRequest{}, &pb.ReserveRequest{}, &pb.ReleaseRequest{}} {
+			for _, end := range []error{io.EOF, io.ErrClosedPipe} {
+				source := func() io.Reader { return io.MultiReader(strings.NewReader(body), iotest.ErrReader(end)) }
+				want, wantText := decodeAsGateway(&runtime.JSONPb{}, source(), proto.Clone(empty))
+				got, gotText := decodeAsGateway(promptJSON{&runtime.JSONPb{}}, source(), proto.Clone(empty))
+				if gotText != wantText || !proto.Equal(got, want) {
+					t.Errorf("%q as %T: got %v, %s; want %v, %s", body, empty, got, gotText, want, wantText)
+				}
+			}
+		}
+	})
+}
+
+func TestListsFromGoAndPythonTakeTheShortCut(t *testing.T) {
+	for _, body := range []string{`{"model":"m","token_ids":[0,17,151643,4294967295]}`, `{"token_ids": [0, 17, 151643, 4294967295], "model": "m"}`} {
+		var in pb.QueryRequest
+		if !decodePlain([]byte(body), &in, &in.TokenIds) || in.Model != "m" || !slices.Equal(in.TokenIds, []uint32{0, 17, 151643, 4294967295}) {
+			t.Errorf("%s gave %v", body, &in)
+		}
+	}
+}

@@ -1,0 +1,190 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// The namespace is ours alone, so ports can be fixed.
+const (
+	clientPort, adminPort = "8080", "8081"
+	clientURL, adminURL   = "http://127.0.0.1:" + clientPort, "http://127.0.0.1:" + adminPort
+
+	ours     = "kvrouter"
+	noRouter = "no router"
+)
+
+// A contender is a router with its settings. start returns once it can serve from every worker.
+type contender struct {
+	name  string
+	start func(*turn) error
+	// chats makes the quality comparison send text, for a router that does worse with token ids.
+	chats bool
+}
+
+// withRouter runs measure against fresh workers and a fresh router.
+func (b *bench) withRouter(ctx context.Context, c contender, workers int, speedup float64, measure func(*turn) error) error {
+	t, err := b.newTurn(ctx, c.name)
+	if err != nil {
+		return err
+	}
+	defer t.close()
+	defer client.CloseIdleConnections()
+	if err := t.startFleet(workers, speedup); err != nil {
+		return err
+	}
+	if err := c.start(t); err != nil {
+		return err
+	}
+	return measure(t)
+}
+
+func (t *turn) python(peer string) string { return filepath.Join(t.dir, peer, "bin", "python") }
+
+// awaitAnswer waits until a GET's answer holds a text so many times.
+func (t *turn) awaitAnswer(url, text string, times int) error {
+	return t.await(func() error {
+		answer, err := call(t.alive, http.MethodGet, url, nil)
+		if err == nil && strings.Count(string(answer), text) < times {
+			return fmt.Errorf("%s still answers %.300q", url, answer)
+		}
+		return err
+	})
+}
+
+func (t *turn) awaitCompletion() error {
+	return t.await(func() error {
+		_, err := call(t.alive, http.MethodPost, clientURL+"/v1/completions", marshal(object{"model": model, "prompt": "Hello", "max_tokens": 1}))
+		return err
+	})
+}
+
+func kvrouter(flags ...string) func(*turn) error {
+	return func(t *turn) error {
+		command := []string{filepath.Join(t.dir, "kvrouter"), "serve", "--http", "127.0.0.1:" + clientPort, "--admin", "127.0.0.1:" + adminPort}
+		for _, w := range t.fleet.workers {
+			command = append(command, "--worker", w.Spec())
+		}
+		if err := t.startRouter(nil, slices.Concat(command, []string{"--tokenizer", t.tokenizer}, flags)...); err != nil {
+			return err
+		}
+		return errors.Join(
+			t.awaitAnswer(adminURL+"/v1/router/workers", `"exact"`, len(t.fleet.workers)),
+			t.await(t.fleet.subscribed), t.awaitCompletion(),
+		)
+	}
+}
+
+func smg(flags ...string) func(*turn) error {
+	return func(t *turn) error {
+		command := strings.Fields(`launch --host 127.0.0.1 --prometheus-host 127.0.0.1 --policy cache_aware --backend vllm
+			--disable-tokenizer-autoload --history-backend none --disable-retries --log-level warn
+			--worker-startup-check-interval 1 --load-monitor-interval 1 --port ` + clientPort + ` --prometheus-port ` + adminPort)
+		command = slices.Concat([]string{filepath.Join(t.dir, "smg", "bin", "smg")}, command, flags, []string{"--worker-urls"}, t.fleet.urls())
+		if err := t.startRouter(nil, command...); err != nil {
+			return err
+		}
+		return errors.Join(t.awaitAnswer(clientURL+"/workers", `"is_healthy":true`, len(t.fleet.workers)), t.awaitCompletion())
+	}
+}
+
+func vllmRouter(flags ...string) func(*turn) error {
+	return func(t *turn) error {
+		command := strings.Fields(`--host 127.0.0.1 --prometheus-host 127.0.0.1 --disable-retries --log-level warning
+			--worker-startup-check-interval 1 --port ` + clientPort + ` --prometheus-port ` + adminPort)
+		command = slices.Concat([]string{filepath.Join(t.dir, "vllm-router", "bin", "vllm-router")}, command, flags, []string{"--worker-urls"}, t.fleet.urls())
+		if err := t.startRouter(nil, command...); err != nil {
+			return err
+		}
+		return t.awaitCompletion()
+	}
+}
+
+// dynamoEnvironment keeps Dynamo on loopback, and gives it jemalloc, as its documentation advises.
+func (t *turn) dynamoEnvironment() []string {
+	environment := []string{
+		"DYN_LOG=warn", "DYN_FILE_KV=" + filepath.Join(t.scratch, "discovery"),
+		"DYN_TCP_RPC_HOST=127.0.0.1", "DYN_TCP_RESPONSE_STREAM_HOST=127.0.0.1", "DYN_EVENT_PLANE_HOST=127.0.0.1",
+	}
+	found, _ := filepath.Glob("/usr/lib/*/libjemalloc.so.2") // the pattern is well formed
+	if len(found) == 0 {
+		fmt.Fprintln(os.Stderr, "Dynamo runs without jemalloc; install libjemalloc2 for its best result")
+		return environment
+	}
+	return append(environment, "LD_PRELOAD="+found[0])
+}
+
+// dynamoFrontend leaves the fleet idle: the frontend speaks only to workers on Dynamo's runtime, so it gets Dynamo's own mocker.
+func dynamoFrontend(tokenizer string) func(*turn) error {
+	return func(t *turn) error {
+		folder, err := t.modelFolder()
+		if err != nil {
+			return err
+		}
+		workers, environment := strconv.Itoa(len(t.fleet.workers)), t.dynamoEnvironment()
+		_, err = t.start("mocker", environment, t.python("dynamo"), "-m", "dynamo.mocker", "--discovery-backend", "file",
+			"--model-path", folder, "--model-name", model, "--num-workers", workers, "--kv-bytes-per-token", "131072",
+			"--block-size", strconv.Itoa(blockSize), "--num-gpu-blocks-override", strconv.Itoa(cacheTokens/blockSize),
+			"--speedup-ratio", fmt.Sprint(min(t.fleet.speedup, 1e6)))
+		if err != nil {
+			return err
+		}
+		err = t.startRouter(environment, t.python("dynamo"), "-m", "dynamo.frontend", "--discovery-backend", "file",
+			"--http-host", "127.0.0.1", "--http-port", clientPort, "--router-mode", "kv", "--router-min-initial-workers", workers,
+			"--tokenizer", tokenizer, "--no-tokenizer-fallback")
+		if err != nil {
+			return err
+		}
+		return t.awaitCompletion()
+	}
+}
+
+// modelFolder is the tokenizer with the config.json that Dynamo demands. The end token is Qwen 3's.
+func (t *turn) modelFolder() (string, error) {
+	folder := filepath.Join(t.scratch, "model")
+	if err := os.CopyFS(folder, os.DirFS(t.tokenizer)); err != nil {
+		return "", err
+	}
+	config := object{"architectures": []string{"Qwen3ForCausalLM"}, "model_type": "qwen3", "max_position_embeddings": 131_072, "eos_token_id": 151_645}
+	return folder, os.WriteFile(filepath.Join(folder, "config.json"), marshal(config), 0o644)
+}
+
+// dynamoSelector starts the selection service on the admin port. Its id for a worker is the worker's place in the fleet.
+func dynamoSelector(environment ...string) func(*turn) error {
+	return func(t *turn) error {
+		err := t.startRouter(append(t.dynamoEnvironment(), environment...), t.python("dynamo"), "-m", "dynamo.select_service", "--port", adminPort, "--threads", "1")
+		if err == nil {
+			err = t.awaitAnswer(adminURL+"/health", "", 0)
+		}
+		for id, url := range t.fleet.urls() {
+			if err == nil {
+				err = t.tellSelector(id, url)
+			}
+		}
+		if err != nil {
+			return err
+		}
+		return errors.Join(t.awaitAnswer(adminURL+"/ready", "", 0), t.await(t.fleet.subscribed))
+	}
+}
+
+func (t *turn) tellSelector(id int, url string) error {
+	events, err := eventSource(t.alive, url)
+	if err != nil {
+		return err
+	}
+	_, err = call(t.alive, http.MethodPost, adminURL+"/workers", marshal(object{
+		"worker_id": id, "model_name": model, "endpoint": url, "block_size": blockSize, "kv_events_endpoints": object{"0": events},
+		"data_parallel_start_rank": 0, "data_parallel_size": 1, "max_num_batched_tokens": 8192, "total_kv_blocks": cacheTokens / blockSize,
+	}))
+	return err
+}

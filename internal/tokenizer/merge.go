@@ -115,7 +115,7 @@ func (g *merger) mergeByHeap(m *model, symbols []uint32) (lastRank uint32) {
 		}
 		lastRank = rank
 		absorbed := &g.nodes[node.next]
-		node.id, node.next, absorbed.rank = m.merged[rank], absorbed.next, noRank
+		node.id, node.next, absorbed.rank = m.mergedID(rank), absorbed.next, noRank
 		if int(node.next) < len(g.nodes) {
 			g.nodes[node.next].previous = i
 		}

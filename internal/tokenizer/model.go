@@ -22,8 +22,7 @@ type model struct {
 	highRuneIDs  map[rune]uint32
 
 	pairs     pairTable
-	merged    []uint32 // the id that each rank makes
-	inOrder   bool     // merged counts up by one, as it does in most trained vocabularies
+	merged    []uint32 // the id that each rank makes; nil if that is the rank itself
 	byteRanks []uint32 // the ranks of pairs of bytes, in a byte-level model
 	junctions *junctions
 
@@ -67,6 +66,7 @@ func newModel(spec *modelSpec, byteLevel bool) (*model, error) {
 	if byteLevel {
 		m.indexCharacters(merges, texts)
 	}
+	m.rankByID()
 	return m, nil
 }
 
@@ -149,10 +149,7 @@ func (m *model) indexMerges(merges []merge, texts []string) {
 		keys[rank], m.merged[rank] = pairKey(merge.left, merge.right), merge.both
 		m.junctions.add(texts[merge.left], texts[merge.right])
 	}
-	m.pairs, m.inOrder = newPairTable(keys), true
-	for rank, id := range m.merged {
-		m.inOrder = m.inOrder && id == m.merged[0]+uint32(rank)
-	}
+	m.pairs = newPairTable(keys)
 	if m.byteLevel {
 		m.byteRanks = make([]uint32, 1<<16)
 		for i := range m.byteRanks {
@@ -161,10 +158,30 @@ func (m *model) indexMerges(merges []merge, texts []string) {
 	}
 }
 
-// mergedID is merged[rank], if possible without a wait for memory.
+// rankByID makes the id that a merge gives its rank, if the two are in the same order, as they are in
+// most vocabularies. That saves each merge a wait for memory.
+func (m *model) rankByID() {
+	for rank := 1; rank < len(m.merged); rank++ {
+		if m.merged[rank-1] >= m.merged[rank] {
+			return
+		}
+	}
+	for i, entry := range m.pairs.slots {
+		if entry != emptyPair {
+			m.pairs.slots[i] = entry&^noRank | uint64(m.merged[entry&noRank])
+		}
+	}
+	for i, rank := range m.byteRanks {
+		if rank != noRank {
+			m.byteRanks[i] = m.merged[rank]
+		}
+	}
+	m.merged = nil
+}
+
 func (m *model) mergedID(rank uint32) uint32 {
-	if m.inOrder {
-		return m.merged[0] + rank
+	if m.merged == nil {
+		return rank
 	}
 	return m.merged[rank]
 }

@@ -1,5 +1,8 @@
 version: "2"
 
+run:
+  build-tags: [chaos]
+
 linters:
   default: standard
   enable: [bodyclose, copyloopvar, depguard, errorlint, forbidigo, misspell, nilerr, revive, unconvert, unparam, usestdlibvars]

@@ -8,7 +8,7 @@ dist: ## build static binaries for Linux and macOS, the packaged chart and check
 	rm -rf dist
 	set -e; for platform in $(PLATFORMS); do \
 		name=kvrouter-$(VERSION)-$$(echo $$platform | tr / -); \
-		CGO_ENABLED=0 GOOS=$${platform%/*} GOARCH=$${platform#*/} \
+		GOOS=$${platform%/*} GOARCH=$${platform#*/} \
 			go build -trimpath -ldflags '-s -w -X main.version=$(VERSION)' -o dist/$$name/kvrouter ./cmd/kvrouter; \
 		cp -R LICENSE README.md docs dist/$$name/; \
 		tar -C dist -czf dist/$$name.tar.gz $$name; \

@@ -1,0 +1,21 @@
+SEEDS ?= 10000
+FUZZTIME ?= 30s
+
+.PHONY: test-simulation test-chaos bench-scale fuzz
+
+test-simulation: ## run SEEDS (10,000) simulated fleets through lost messages and restarts
+	go test -count 1 -timeout 1h -v -run TestAfterQuiet ./test/simulation -seeds $(SEEDS)
+
+test-chaos: ## kill workers, agents, routers and NATS servers under load, as real processes
+	go test -count 1 -tags chaos -v ./test/chaos
+
+bench-scale: ## measure a router's memory, start-up and queries with 100 and 1,000 workers
+	go test -run '^$$' -bench . -benchtime 1x -timeout 30m ./test/scale
+
+fuzz: ## run every fuzz target for FUZZTIME (30s)
+	@set -e; for dir in $$(go list -f '{{.Dir}}' ./...); do \
+		for target in $$(sed -n 's/^func \(Fuzz[A-Za-z0-9_]*\)(.*/\1/p' $$dir/*.go); do \
+			echo "==> $$target in $${dir#$(CURDIR)/}"; \
+			go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) $$dir; \
+		done; \
+	done

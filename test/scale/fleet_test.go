@@ -1,0 +1,110 @@
+package scale
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/test/rig"
+)
+
+const (
+	blockSize       = 16
+	blocksPerWorker = 27_000
+	// Each conversation is a system prompt that other workers hold too, and a tail of its own.
+	systemBlocks     = 32
+	systemPrompts    = 64
+	systemsPerWorker = 8
+)
+
+var (
+	scope = block.NewScope("demo", "", "")
+
+	fleetWorkers = flag.Int("fleet.workers", -1, "be the benchmarks' child process, with this many workers")
+	fleetTail    = flag.Int("fleet.tail", 0, "the mean length of their conversations' own part, in blocks")
+)
+
+// A conversation's tokens follow from its three numbers.
+type conversation struct{ system, id, tailBlocks int }
+
+func (c conversation) tokens(buffer []uint32) []uint32 {
+	buffer = append(buffer[:0], make([]uint32, (systemBlocks+c.tailBlocks)*blockSize+1)...)
+	buffer[0], buffer[systemBlocks*blockSize] = uint32(c.system), uint32(c.id)
+	return buffer
+}
+
+// conversationsOf fills a worker's cache with exactly blocksPerWorker.
+func conversationsOf(worker, meanTail int) (held []conversation) {
+	random := rand.New(rand.NewPCG(uint64(worker), 0))
+	systems := random.Perm(systemPrompts)[:systemsPerWorker]
+	for room := blocksPerWorker - systemsPerWorker*systemBlocks; room > 0; {
+		c := conversation{systems[len(held)%systemsPerWorker], worker*blocksPerWorker + len(held), min(1+random.IntN(2*meanTail-1), room)}
+		held, room = append(held, c), room-c.tailBlocks
+	}
+	return held
+}
+
+// snapshotOf has the stores that an agent's mirror would give: parents first, and each child from an anchor.
+func snapshotOf(worker, meanTail int) (stores []index.Change) {
+	var buffer []uint32
+	for i, c := range conversationsOf(worker, meanTail) {
+		buffer = c.tokens(buffer)
+		store := index.Change{Keys: scope.AppendKeys(nil, buffer, blockSize)}
+		if i >= systemsPerWorker {
+			store.Depth = index.AnchorFor(systemBlocks - 1)
+			store.Keys = store.Keys[store.Depth:]
+		}
+		stores = append(stores, store)
+	}
+	return stores
+}
+
+func workerID(number int) string { return fmt.Sprint("worker-", number) }
+
+// startEngine answers health probes.
+func startEngine(t testing.TB) (url string) {
+	engine := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	t.Cleanup(engine.Close)
+	return engine.URL
+}
+
+const fleetIsUp = "the fleet is at "
+
+// runFleet starts the child process, and returns the URL of its NATS.
+func runFleet(b *testing.B, workers, meanTail int) string {
+	child := rig.Run(b, os.Args[0], "-test.run=^$", "-test.bench=ChildProcess", "-test.benchtime=1x",
+		fmt.Sprint("-fleet.workers=", workers), fmt.Sprint("-fleet.tail=", meanTail))
+	return child.AwaitLine(fleetIsUp)[len(fleetIsUp):]
+}
+
+// BenchmarkChildProcess measures nothing. It is the fleet, until its parent ends it or dies.
+func BenchmarkChildProcess(b *testing.B) {
+	if *fleetWorkers < 0 {
+		b.SkipNow()
+	}
+	parent, nats := os.Getppid(), rig.StartNATS(b, server.Options{})
+	snapshots := make([][]index.Change, *fleetWorkers)
+	for i := range snapshots {
+		snapshots[i] = snapshotOf(i, *fleetTail)
+	}
+	for i, stores := range snapshots {
+		snapshot := func() ([]index.Change, error) { return stores, nil }
+		if _, err := rig.StartStandIn(rig.Connect(b, nats.URL, zap.NewNop()), workerID(i), startEngine(b), 1, snapshot); err != nil {
+			b.Fatal(err)
+		}
+	}
+	fmt.Println("\n" + fleetIsUp + nats.URL)
+	for os.Getppid() == parent {
+		time.Sleep(time.Second)
+	}
+}

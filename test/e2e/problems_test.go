@@ -56,13 +56,13 @@ func (p *patient) suffer(faults sim.Faults) {
 }
 
 // ask sends new prompts in turn with ones that it sent a little earlier, half of them streamed.
-func (p *patient) ask() rig.Reply {
+func (p *patient) ask() {
 	seed := p.sent
 	if seed%2 == 1 {
 		seed = max(seed-5, 0)
 	}
 	p.sent++
-	return p.router.Served(openai.Chat, rig.Chat(p.name, rig.Prose(seed, 100)).With("stream", p.sent%4 < 2))
+	p.router.Served(openai.Chat, rig.Chat(p.name, rig.Prose(seed, 100)).With("stream", p.sent%4 < 2))
 }
 
 func (p *patient) shows(kind worker.ProblemKind) bool {

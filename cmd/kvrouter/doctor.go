@@ -19,7 +19,8 @@ type doctorCommand struct {
 	IDs   []string   `arg:"" optional:"" name:"worker-id" help:"Only the workers with these ids. By default all."`
 	Flags adminFlags `embed:""`
 
-	Worker        []string `group:"Without a running router" sep:"none" placeholder:"SPEC" help:"A worker, as for serve; repeatable."`
+	// A router's own KVROUTER_WORKER must not turn a question to it into a second router.
+	Worker        []string `group:"Without a running router" env:"-" sep:"none" placeholder:"SPEC" help:"A worker, as for serve; repeatable."`
 	Model         string   `group:"Without a running router" placeholder:"NAME" help:"As for serve."`
 	Tokenizer     string   `group:"Without a running router" placeholder:"DIR|HUB_ID" help:"As for serve. By default the one that the engine names."`
 	ChatTemplate  string   `group:"Without a running router" placeholder:"FILE" help:"As for serve."`

@@ -129,6 +129,16 @@ func TestALostSubscriptionIsNamedAndTheMirrorOutlastsIt(t *testing.T) {
 	r.awaitPrediction(tokens(30_100, 18), place{}, 16)
 }
 
+func TestAnEngineThatIsDownIsNotBlamedOnItsFlags(t *testing.T) {
+	t.Parallel()
+	r := startEngine(t, sim.Config{})
+	r.startAgent().subscribed().catchUp(0)
+	r.engine.Kill()
+	r.awaitMode(worker.Predicted)
+	r.awaitBeats(2 * graceBeats)
+	r.awaitMode(worker.Predicted)
+}
+
 func TestAChangeInTheEnginesDetailsKeepsTheMirror(t *testing.T) {
 	t.Parallel()
 	r := startEngine(t, sim.Config{Faults: sim.Faults{NoReplay: true}})

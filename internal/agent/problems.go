@@ -79,6 +79,8 @@ func (r *rank) whySilent(now time.Time, state feed.State) (cause, fix string) {
 		return "the engine's prefix caching is off", ""
 	case r.source() == "":
 		return s.facts.NoEvents, ""
+	case state.Doubt == feed.Disconnected && s.down:
+		return "", "" // its flags are not at fault, and routers' probes tell that it is down
 	case state.Doubt == feed.Disconnected && r.linkError != nil && (r.connection == 0 || s.lasted(now, r.doubtSince)):
 		return fmt.Sprintf("no events can be had from %s: %v", r.source(), r.linkError), ""
 	case r.neverHeard(state) && s.lasted(now, r.doubtSince):

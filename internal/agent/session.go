@@ -32,6 +32,7 @@ type session struct {
 	recheck chan struct{} // asks for a look at the engine now
 
 	looked     bool
+	down       bool    // the last look failed
 	started    float64 // the engine's process, as last seen
 	listed     []string
 	restarted  bool // the loader has yet to hear of a restart
@@ -185,6 +186,7 @@ func (s *session) look(ctx context.Context) (suspect bool, err error) {
 	vitals, err := s.observe(ctx)
 	if err != nil {
 		s.locked(func(time.Time) {
+			s.down = true
 			for _, r := range s.ranks {
 				r.requests = 0
 			}
@@ -195,7 +197,7 @@ func (s *session) look(ctx context.Context) (suspect bool, err error) {
 	var restarted bool
 	s.locked(func(now time.Time) {
 		replaced := s.started != 0 && vitals.Started != 0 && vitals.Started != s.started
-		s.started, s.listed, s.looked = vitals.Started, vitals.Adapters, true
+		s.started, s.listed, s.looked, s.down = vitals.Started, vitals.Adapters, true, false
 		for i, r := range s.ranks {
 			var own engine.RankVitals
 			if i < len(vitals.Ranks) {

@@ -1,0 +1,127 @@
+//go:build chaos
+
+package chaos
+
+import (
+	"net/http"
+	"strings"
+	"syscall"
+	"testing"
+
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/test/rig"
+)
+
+func TestOnlyRequestsOpenOnAKilledProcessFail(t *testing.T) {
+	f := startFleet(t)
+	l := startLoad(t, f.routers[:])
+	step := func(name string, do func()) (cutOff int) {
+		do()
+		l.flow()
+		return l.judge(name)
+	}
+	bounceWorker := func() {
+		i := f.busiestWorker()
+		l.killWorker(rig.Name(i), f.workers[i])
+		l.flow()
+		f.workers[i].restart()
+	}
+
+	step("no fault", func() {})
+	cutByWorkers := step("3 workers are killed in turn", func() {
+		for range 3 {
+			bounceWorker()
+			f.awaitMode("exact")
+		}
+	})
+	step("an agent is killed", func() {
+		i := f.busiestWorker()
+		f.agents[i].Kill()
+		f.awaitAll("its worker is predicted", func(w *pb.Worker) bool { return w.Id != rig.Name(i) || w.Mode == "predicted" })
+		f.agents[i].restart()
+		f.awaitMode("exact")
+	})
+	cutByRouters := step("each router is killed in turn", func() {
+		for i := range f.routers {
+			l.killRouter(f.routers[i])
+			l.flow()
+			f.startRouter(i)
+			l.takeIn(f.routers[i])
+			l.flow()
+		}
+	})
+	step("a router gets SIGTERM", func() {
+		r := f.routers[0]
+		r.Signal(syscall.SIGTERM)
+		rig.Eventually(t, "it is unready", func() bool { return r.Do(http.MethodGet, r.AdminURL+"/readyz", nil).Status != http.StatusOK })
+		if l.takeOut(r); r.ExitCode() != 0 {
+			t.Error("it did not exit cleanly")
+		}
+		f.startRouter(0)
+		l.takeIn(f.routers[0])
+	})
+	step("each NATS server is killed in turn", func() {
+		for _, n := range f.nats {
+			n.Kill()
+			l.flow()
+			f.awaitMode("exact")
+			n.restart()
+			n.AwaitLine("Server is ready")
+		}
+	})
+	step("all of NATS freezes and thaws", func() {
+		for _, n := range f.nats {
+			n.Signal(syscall.SIGSTOP)
+		}
+		f.awaitMode("predicted")
+		l.flow()
+		for _, n := range f.nats {
+			n.Signal(syscall.SIGCONT)
+		}
+		f.awaitMode("exact")
+	})
+	step("all of NATS is killed", func() {
+		for _, n := range f.nats {
+			n.Kill()
+		}
+		f.awaitMode("predicted")
+	})
+	cutByWorkers += step("a worker is killed while NATS is down", bounceWorker)
+	step("NATS returns", func() {
+		for _, n := range f.nats {
+			n.restart()
+		}
+		f.awaitMode("exact")
+	})
+	l.stop()
+	l.judge("the load ends")
+	if cutByWorkers == 0 || cutByRouters == 0 {
+		t.Error("a kill met no open request, so the load proves nothing")
+	}
+
+	f.awaitAll("nothing is booked", func(w *pb.Worker) bool { return w.ActiveRequests == 0 })
+	for _, r := range f.routers {
+		rig.Eventually(t, "the router lacks nothing", func() bool {
+			return strings.TrimSpace(string(r.Do(http.MethodGet, r.AdminURL+"/readyz", nil).Body)) == "ready"
+		})
+	}
+	f.checkPredictions(l.lastSent)
+}
+
+// checkPredictions holds every router's answer for a worker's last prompt against the engine's own.
+func (f *fleet) checkPredictions(prompts map[string][]uint32) {
+	for _, w := range workersOf(f.routers[0]) {
+		prompt := prompts[w.Id]
+		var promised []int
+		for _, r := range f.routers {
+			promised = append(promised, r.Cached(rig.Body{"token_ids": prompt})[w.Id])
+		}
+		reply := f.routers[0].Do(http.MethodPost, w.Url+string(openai.Completions), rig.Body{"model": "demo", "prompt": prompt, "max_tokens": 1})
+		for _, tokens := range promised {
+			if reply.Status != http.StatusOK || tokens != reply.Usage.Cached {
+				f.t.Errorf("the routers promise %v tokens on %s, which answers %v", promised, w.Id, reply)
+			}
+		}
+	}
+}

@@ -218,7 +218,7 @@ func TestAHubThatNeverAnswersHoldsUpNoRequestOrProbe(t *testing.T) {
 	rig.Eventually(t, "the router is degraded", func() bool {
 		return asked.Load() > 0 && strings.HasPrefix(readyz(router.Client), "200 degraded: the tokenizer of m")
 	})
-	long := rig.Chat("m", rig.Prose(1, 30_000))
+	long := rig.Chat("m", strings.Repeat(rig.Prose(1, 100), 300))
 	router.Served(openai.Chat, long)
 	if reply := router.Served(openai.Chat, long); reply.Predicted() <= 0 || router.Do(http.MethodGet, router.URL+"/health", nil).Status != http.StatusOK {
 		t.Errorf("a repeated prompt has %d tokens predicted, or the router is unhealthy", reply.Predicted())

@@ -13,8 +13,15 @@ import (
 
 // followPreviousResponse sends a request that continues a stored response to the worker that stores it.
 func (x *exchange) followPreviousResponse(request *router.Request) error {
+	if x.record.Endpoint != openai.Responses {
+		return nil
+	}
+	// Engines make request_id the response's id, with which a tenant could claim or replace another's.
+	if chosen := x.body.Field("request_id"); x.tenant != nil && chosen != nil && string(chosen) != "null" {
+		return openai.Invalid("request_id", "a tenant cannot choose a response's id; leave request_id out, or send the header x-request-id")
+	}
 	id, _ := openai.String(x.body.Field("previous_response_id"))
-	if x.record.Endpoint != openai.Responses || id == "" {
+	if id == "" {
 		return nil
 	}
 	holder, _, known := x.server.Router.ResponseHolder(x.record.Tenant, id)

@@ -231,3 +231,14 @@ func (x *exchange) write(data []byte) error {
 	}
 	return nil
 }
+
+// flush sends what has been written, before a wait for more.
+func (x *exchange) flush() error {
+	err := x.controller.Flush()
+	// Over HTTP/2 a deadline ends the stream even while nothing is being written.
+	if x.client.ProtoMajor > 1 {
+		x.writeDeadline = time.Time{}
+		_ = x.controller.SetWriteDeadline(x.writeDeadline) // fails only once the connection has
+	}
+	return err
+}

@@ -85,7 +85,7 @@ func (x *exchange) copyRest(body io.Reader) {
 	defer giveBack(buffer)
 	for piece := (*buffer)[:cap(*buffer)]; ; {
 		n, err := body.Read(piece)
-		if x.write(piece[:n]) != nil || x.controller.Flush() != nil || err == io.EOF {
+		if x.write(piece[:n]) != nil || x.flush() != nil || err == io.EOF {
 			return
 		}
 		if err != nil {

@@ -145,7 +145,7 @@ func (a *attempt) sendEvents(header http.Header, events []byte, s *stream) bool 
 		a.writer.Header().Set("X-Accel-Buffering", "no") // or nginx in front of us holds the stream back
 		a.commitWorker(http.StatusOK, header)
 	}
-	if a.write(events) != nil || a.controller.Flush() != nil {
+	if a.write(events) != nil || a.flush() != nil {
 		return false
 	}
 	if s.firstToken {

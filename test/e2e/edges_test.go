@@ -4,8 +4,12 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strings"
 	"testing"
+	"time"
 
+	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/access/accesstest"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
@@ -31,5 +35,25 @@ func TestATenantCannotClaimAnothersResponseByChoosingItsID(t *testing.T) {
 		if reply := router.Post(openai.Responses, body.With("previous_response_id", "resp_1"), "x-tenant", tenant); reply.Status != want {
 			t.Errorf("%s continues the response: %v", tenant, reply)
 		}
+	}
+}
+
+func TestAWorkersPauseIsNotBlamedOnAnHTTP2Client(t *testing.T) {
+	t.Parallel()
+	const patience = time.Second
+	cert, key := accesstest.Certificate(t)
+	certFile := keyFile(t, cert)
+	router := serveMocks(t, []*mock{startMock(t, "a", func(w http.ResponseWriter, _ *http.Request) {
+		send(w, chunk("one"))
+		time.Sleep(2 * patience)
+		send(w, chunk("two")+done)
+	})}, "--tls-cert", certFile, "--tls-key", keyFile(t, key), "--slow-client-timeout", patience.String())
+	client := router.Client
+	client.HTTP = &http.Client{Transport: &http.Transport{TLSClientConfig: orPanic(access.ClientTLS(certFile)), ForceAttemptHTTP2: true}}
+	defer client.HTTP.CloseIdleConnections()
+	response := orPanic(client.Open(t.Context(), http.MethodPost, "https://"+router.Ports.HTTP+string(openai.Chat), hello.With("stream", true)))
+	defer response.Body.Close()
+	if got, err := io.ReadAll(response.Body); err != nil || response.ProtoMajor != 2 || !strings.HasSuffix(string(got), done) {
+		t.Errorf("%s gave %q: %v", response.Proto, got, err)
 	}
 }

@@ -86,6 +86,10 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 		// Otherwise the client's next request could race with the closing of this connection.
 		w.Header().Set("Connection", "close")
 	}
+	if request.ContentLength != 0 {
+		// Before it sends a refusal, the server reads the body that the handler left.
+		_ = x.controller.SetReadDeadline(x.record.Start.Add(s.Limits.SlowClient)) // fails only once the connection has
+	}
 	defer x.end()
 	if err := x.dispatch(); err != nil {
 		x.refuse(err)

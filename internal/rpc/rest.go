@@ -40,6 +40,10 @@ func (s *Service) REST() (http.Handler, error) {
 		return nil, err
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		controller := http.NewResponseController(w)
+		if r.ContentLength != 0 { // this also bounds the server's wait for a refused body
+			_ = controller.SetReadDeadline(time.Now().Add(bodyTimeout)) // fails only once the connection has
+		}
 		// Every route needs some token, so a stranger's body is not even read.
 		err := s.Tokens.Authorize(r.Header.Get("Authorization"), access.Read)
 		if err == nil && r.ContentLength > s.MaxBytes {
@@ -50,8 +54,6 @@ func (s *Service) REST() (http.Handler, error) {
 			return
 		}
 		if r.ContentLength != 0 {
-			controller := http.NewResponseController(w)
-			_ = controller.SetReadDeadline(time.Now().Add(bodyTimeout)) // fails only once the connection has
 			r.Body = timedBody{http.MaxBytesReader(w, r.Body, s.MaxBytes), controller}
 		}
 		mux.ServeHTTP(w, r)

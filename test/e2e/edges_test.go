@@ -1,8 +1,10 @@
 package e2e
 
 import (
+	"bufio"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -55,5 +57,17 @@ func TestAWorkersPauseIsNotBlamedOnAnHTTP2Client(t *testing.T) {
 	defer response.Body.Close()
 	if got, err := io.ReadAll(response.Body); err != nil || response.ProtoMajor != 2 || !strings.HasSuffix(string(got), done) {
 		t.Errorf("%s gave %q: %v", response.Proto, got, err)
+	}
+}
+
+func TestARefusalDoesNotWaitForEverForABodyThatNeverComes(t *testing.T) {
+	t.Parallel()
+	router := serveMocks(t, nil, "--tenant-header", "x-tenant", "--slow-client-timeout", "200ms")
+	conn := orPanic(net.Dial("tcp", router.Ports.HTTP))
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(rig.Patience / 5))
+	fmt.Fprint(conn, "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 100\r\n\r\n{")
+	if status, err := bufio.NewReader(conn).ReadString('\n'); !strings.Contains(status, "401") {
+		t.Errorf("a stranger with half a body is answered %q: %v", status, err)
 	}
 }

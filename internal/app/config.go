@@ -32,7 +32,7 @@ func (o *ServeOptions) setModels(models []router.ModelConfig) { o.Models = model
 
 // Parse fills in a kong grammar from flags, then KVROUTER_* variables, then the config file, then defaults.
 func Parse(grammar any, args []string, options ...kong.Option) (*kong.Context, error) {
-	options = append(options, kong.DefaultEnvars("KVROUTER"))
+	options = append(options, kong.DefaultEnvars("KVROUTER"), kong.PostBuild(ignoreEmptyVariables))
 	parse := func(more ...kong.Option) (*kong.Context, error) {
 		parser, err := kong.New(grammar, slices.Concat(options, more)...)
 		if err != nil {
@@ -58,6 +58,19 @@ func Parse(grammar any, args []string, options ...kong.Option) (*kong.Context, e
 		return nil, fmt.Errorf("--config %s: %w", configured.configFile(), err)
 	}
 	return parse(kong.Resolvers(file))
+}
+
+// ignoreEmptyVariables takes an empty variable for an absent one, as Compose files and templates mean it.
+func ignoreEmptyVariables(parser *kong.Kong) error {
+	return kong.Visit(parser.Model, func(node kong.Visitable, next kong.Next) error {
+		if value, ok := node.(*kong.Value); ok {
+			value.Tag.Envs = slices.DeleteFunc(slices.Clone(value.Tag.Envs), func(name string) bool {
+				text, set := os.LookupEnv(name)
+				return set && text == ""
+			})
+		}
+		return next(nil)
+	})
 }
 
 // readConfig hands a command its models, and returns a resolver of its flags.

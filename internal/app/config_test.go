@@ -83,6 +83,19 @@ func TestFlagsWinOverVariablesAndVariablesOverTheFile(t *testing.T) {
 	}
 }
 
+func TestAnEmptyVariableSetsNothing(t *testing.T) {
+	for _, name := range []string{"ADMIN", "POLICY", "QUEUE_WAIT", "INSECURE_ADMIN", "MAX_BODY_BYTES", "WORKER", "LORA_ROOT", "CONFIG"} {
+		t.Setenv("KVROUTER_"+name, "")
+	}
+	o, err := parseServe()
+	if err != nil || o.Admin != "127.0.0.1:8081" || o.Policy != "cost" || len(o.Worker)+len(o.LoraRoot) > 0 {
+		t.Errorf("%+v: %v", o, err)
+	}
+	if o, err := parseServe("--config", writeFile(t, "c.yaml", sampleConfig)); err != nil || o.Policy != "overlap" {
+		t.Errorf("with a file, the policy is %q: %v", o.Policy, err)
+	}
+}
+
 func TestABadConfigFileNamesTheLineAndTheFix(t *testing.T) {
 	for text, want := range map[string]string{
 		"\npolcy: cost":                              `line 2: unknown key "polcy"; did you mean "policy"?`,

@@ -131,6 +131,7 @@ func TestABadFlagNamesItselfAndTheFix(t *testing.T) {
 		"--chat-template missing.jinja":            "--chat-template:",
 		"--nats x --nats-listen y":                 "exclude each other",
 		"--admin 0.0.0.0:0":                        "--insecure-admin",
+		"--admin=":                                 "--admin is empty",
 		"--nats-listen 0.0.0.0:0":                  "--insecure-nats",
 		"--grpc " + taken.Addr().String():          "--grpc " + taken.Addr().String(),
 		"--nats-listen " + taken.Addr().String():   "address already in use",

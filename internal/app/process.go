@@ -182,6 +182,9 @@ func (p *process) run(task func(context.Context)) {
 }
 
 func (p *process) listen(flag, address string) (net.Listener, error) {
+	if address == "" { // which to net.Listen means every interface
+		return nil, fmt.Errorf("--%s is empty; give a free HOST:PORT", flag)
+	}
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return nil, fmt.Errorf("--%s %s: %w; give a free HOST:PORT", flag, address, err)

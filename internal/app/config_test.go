@@ -96,6 +96,19 @@ func TestAnEmptyVariableSetsNothing(t *testing.T) {
 	}
 }
 
+func TestTheTokenizerFlagReachesAModelThatTheFileOnlyGivesAliases(t *testing.T) {
+	config := writeFile(t, "c.yaml", "models: [{name: a, aliases: [x]}, {name: b, tokenizer: org/b}]")
+	for _, model := range []string{"", "a", "x"} {
+		o, err := parseServe("--config", config, "--tokenizer", "org/a", "--model="+model)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if models, err := o.modelConfigs(); err != nil || models[0].Source.Tokenizer != "org/a" || models[1].Source.Tokenizer != "org/b" {
+			t.Errorf("--model %q gives %+v: %v", model, models, err)
+		}
+	}
+}
+
 func TestABadConfigFileNamesTheLineAndTheFix(t *testing.T) {
 	for text, want := range map[string]string{
 		"\npolcy: cost":                              `line 2: unknown key "polcy"; did you mean "policy"?`,

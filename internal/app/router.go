@@ -191,17 +191,21 @@ func (r *Router) startCore(ownWorkers int) error {
 	return nil
 }
 
-// modelConfigs adds the flags' model to the file's. Flags win, and also stand for any model without an entry.
+// modelConfigs adds the flags' model to the file's. Flags win, and without --model stand for any model that names no tokenizer.
 func (o *ServeOptions) modelConfigs() ([]router.ModelConfig, error) {
 	models := slices.Clone(o.Models)
-	named := slices.IndexFunc(models, func(m router.ModelConfig) bool { return m.Name == o.Model })
+	named := slices.IndexFunc(models, func(m router.ModelConfig) bool { return m.Name == o.Model || slices.Contains(m.Aliases, o.Model) })
 	if named < 0 {
 		named, models = len(models), append(models, router.ModelConfig{Name: o.Model})
 	}
 	source := &models[named].Source
 	source.Tokenizer, source.ChatTemplate = cmp.Or(o.Tokenizer, source.Tokenizer), cmp.Or(o.ChatTemplate, source.ChatTemplate)
-	for _, model := range models {
-		if err := checkLocalFiles(model.Source); err != nil {
+	for i := range models {
+		source := &models[i].Source
+		if o.Model == "" && source.Tokenizer == "" {
+			source.Tokenizer, source.ChatTemplate = o.Tokenizer, cmp.Or(source.ChatTemplate, o.ChatTemplate)
+		}
+		if err := checkLocalFiles(*source); err != nil {
 			return nil, err
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/frontend/direct"
 )
 
 // engineTransports are the ways to reach engines. None uses a proxy or follows a redirect.
@@ -34,8 +35,9 @@ func newEngineTransports(options *CommonOptions, log *zap.Logger) (*engineTransp
 	}
 	fresh := pooled.Clone()
 	fresh.DisableKeepAlives = true
-	t := &engineTransports{pooled: keyed{pooled, key}, fresh: keyed{fresh, key}, close: pooled.CloseIdleConnections}
-	t.client = &http.Client{Transport: t.pooled, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+	relay := direct.New(pooled)
+	t := &engineTransports{pooled: keyed{relay, key}, fresh: keyed{fresh, key}, close: relay.CloseIdleConnections}
+	t.client = &http.Client{Transport: keyed{pooled, key}, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 	return t, nil
 }
 

@@ -1,0 +1,9 @@
+//go:build !unix
+
+package direct
+
+import "net"
+
+const canTellIfQuiet = false
+
+func isQuiet(net.Conn) bool { return false }

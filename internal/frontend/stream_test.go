@@ -85,7 +85,7 @@ func relayEvents(count int) *countingWriter {
 	writer := &countingWriter{}
 	x := &exchange{
 		server: New(Config{Limits: Limits{StreamIdle: time.Hour, SlowClient: time.Hour}}),
-		writer: writer, controller: http.NewResponseController(writer), committed: true,
+		writer: writer, controller: http.NewResponseController(writer), client: &http.Request{ProtoMajor: 1}, committed: true,
 	}
 	x.record.FirstToken = 1
 	a := &attempt{exchange: x, ctx: context.Background(), watchdog: time.AfterFunc(time.Hour, func() {})}

@@ -129,3 +129,16 @@ func BenchmarkParseChatOf35KB(b *testing.B) {
 		}
 	}
 }
+
+func TestABatchOfTokenPromptsIsReadOnlyUpToALimit(t *testing.T) {
+	full := strings.Repeat("[],", maxTokenPrompts-1) + "[1]"
+	for list, want := range map[string]int{" ": 1, " 1,2": 1, " [1] , [2] ": 2, full: maxTokenPrompts, "[]," + full: 0, "[1],2": 0, "1,[2]": 0, `"a"`: 0} {
+		r, err := Parse(Completions, []byte(`{"prompt":[`+list+`]}`))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if prompts, ok := TokenPrompts(r); ok != (want > 0) || (ok && len(prompts) != want) {
+			t.Errorf("%.20q gives %d prompts and %v, want %d", list, len(prompts), ok, want)
+		}
+	}
+}

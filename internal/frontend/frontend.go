@@ -139,6 +139,9 @@ func (x *exchange) dispatch() (err error) {
 	case x.record.Endpoint != "":
 		x.writer.Header().Set("Allow", http.MethodPost)
 		return openai.Refuse(http.StatusMethodNotAllowed, "method_not_allowed", "%s takes POST", path)
+	case !reads && (path == "/v1/models" || path == "/health"):
+		x.writer.Header().Set("Allow", "GET, HEAD")
+		return openai.Refuse(http.StatusMethodNotAllowed, "method_not_allowed", "%s takes GET", path)
 	case reads && (path == "/v1/models" || strings.HasPrefix(path, "/v1/models/")):
 		return x.models(strings.TrimPrefix(strings.TrimPrefix(path, "/v1/models"), "/"))
 	case strings.HasPrefix(path, "/v1/responses/"):

@@ -131,6 +131,7 @@ var statusCodes = map[int]codes.Code{
 	http.StatusUnauthorized:          codes.Unauthenticated,
 	http.StatusForbidden:             codes.PermissionDenied,
 	http.StatusNotFound:              codes.NotFound,
+	http.StatusMethodNotAllowed:      codes.Unimplemented,
 	http.StatusConflict:              codes.FailedPrecondition,
 	http.StatusRequestEntityTooLarge: codes.ResourceExhausted,
 	http.StatusUnprocessableEntity:   codes.InvalidArgument,

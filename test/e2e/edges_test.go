@@ -71,3 +71,14 @@ func TestARefusalDoesNotWaitForEverForABodyThatNeverComes(t *testing.T) {
 		t.Errorf("a stranger with half a body is answered %q: %v", status, err)
 	}
 }
+
+func TestAWrongMethodIsCalledThat(t *testing.T) {
+	t.Parallel()
+	router := serveMocks(t, []*mock{startMock(t, "a", answerOK)})
+	for _, path := range []string{"/v1/models", "/health"} {
+		requireRefusal(t, router.Do(http.MethodPost, router.URL+path, nil), http.StatusMethodNotAllowed, "takes GET")
+	}
+	if reply := router.Do(http.MethodGet, router.AdminURL+"/v1/router/query", nil); string(openai.Member(reply.Body, "code")) != "12" {
+		t.Errorf("a query by GET is answered %v, which is not UNIMPLEMENTED", reply)
+	}
+}

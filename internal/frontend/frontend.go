@@ -97,10 +97,11 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 }
 
 // requestID keeps the id that a client or its gateway chose, so that their logs and ours agree.
+// It must be able to stand in a path, where it is looked up.
 func (s *Server) requestID(request *http.Request) string {
 	id := request.Header.Get(requestIDHeader)
 	isOdd := func(c rune) bool { return c <= ' ' || c > '~' || c == '/' }
-	if id == "" || len(id) > 128 || strings.ContainsFunc(id, isOdd) {
+	if id == "" || len(id) > 128 || id == "." || id == ".." || strings.ContainsFunc(id, isOdd) {
 		return s.Router.NewID()
 	}
 	return id

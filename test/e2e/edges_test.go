@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"strings"
 	"testing"
 	"time"
@@ -80,5 +81,18 @@ func TestAWrongMethodIsCalledThat(t *testing.T) {
 	}
 	if reply := router.Do(http.MethodGet, router.AdminURL+"/v1/router/query", nil); string(openai.Member(reply.Body, "code")) != "12" {
 		t.Errorf("a query by GET is answered %v, which is not UNIMPLEMENTED", reply)
+	}
+}
+
+func TestEveryRequestCanBeExplainedByTheIDInItsResponse(t *testing.T) {
+	t.Parallel()
+	router := serveMocks(t, []*mock{startMock(t, "a", answerOK)})
+	for _, chosen := range []string{"..", ".", "a/b", "50%", "a%41", "x:y", "a?b"} {
+		id := router.Served(openai.Chat, hello, "x-request-id", chosen).Header.Get("X-Request-Id")
+		rig.Eventually(t, "the request "+chosen+" is explained", func() bool {
+			reply := router.Do(http.MethodGet, router.AdminURL+"/v1/router/requests/"+url.PathEscape(id), nil)
+			got, _ := openai.String(openai.Member(reply.Body, "request_id"))
+			return got == id
+		})
 	}
 }

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"io"
@@ -54,10 +55,23 @@ func (s *Service) REST() (http.Handler, error) {
 			return
 		}
 		if r.ContentLength != 0 {
-			r.Body = timedBody{http.MaxBytesReader(w, r.Body, s.MaxBytes), controller}
+			r.Body = timedBody{http.MaxBytesReader(w, withoutBOM(r.Body), s.MaxBytes), controller}
 		}
 		mux.ServeHTTP(w, r)
 	}), nil
+}
+
+// withoutBOM skips the mark that some editors put before JSON, as the client port does.
+func withoutBOM(body io.ReadCloser) io.ReadCloser {
+	const bom = "\ufeff"
+	reader := bufio.NewReaderSize(body, len(bom))
+	if start, _ := reader.Peek(len(bom)); string(start) == bom { // a body that failed fails again
+		_, _ = reader.Discard(len(bom))
+	}
+	return struct {
+		io.Reader
+		io.Closer
+	}{reader, body}
 }
 
 // timedBody lifts the read deadline at the body's end, where it would cut off a slow call, such as loading an adapter.

@@ -96,3 +96,11 @@ func TestEveryRequestCanBeExplainedByTheIDInItsResponse(t *testing.T) {
 		})
 	}
 }
+
+func TestBothPortsTakeABodyThatStartsWithABOM(t *testing.T) {
+	t.Parallel()
+	router := serveMocks(t, []*mock{startMock(t, "a", answerOK)})
+	const body = "\ufeff" + `{"prompt":"hello"}`
+	router.Served(openai.Completions, body)
+	router.Call(http.MethodPost, "/v1/router/query", body, nil)
+}

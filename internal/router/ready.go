@@ -102,9 +102,13 @@ func (r *Router) checkReadiness(now time.Time) {
 		s.connectedAt = now
 	}
 	r.membership.Lock()
-	quiet := min(now.Sub(s.connectedAt), now.Sub(r.lastJoin)) >= rollCallQuiet &&
-		(len(r.members) > 0 || now.Sub(s.connectedAt) >= emptyFleetQuiet)
+	empty, lastJoin := len(r.members) == 0, r.lastJoin
 	r.membership.Unlock()
+	if empty && !r.config.Fleet.Connected() {
+		// Being ready would only draw requests away from replicas that can serve them.
+		s.deadline = now.Add(r.config.ReadyTimeout)
+	}
+	quiet := min(now.Sub(s.connectedAt), now.Sub(lastJoin)) >= rollCallQuiet && (!empty || now.Sub(s.connectedAt) >= emptyFleetQuiet)
 	switch lacking := r.lacking(); {
 	case lacking == "" && quiet:
 		r.log.Info("ready")

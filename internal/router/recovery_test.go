@@ -166,6 +166,16 @@ func TestAWorkerJoinsWithTheLoadThatPeersHaveToldOf(t *testing.T) {
 	}
 }
 
+func TestARollCallIsAnsweredAtTheNextTick(t *testing.T) {
+	b := newBench(t, scheduler.Config{})
+	b.tick(b.now())
+	b.tick(b.now())
+	b.RollCall()
+	if b.tick(b.now()); b.fleet.calls.Load() != 2 {
+		t.Errorf("the state was shared %d times, want once at the start and once for the roll call", b.fleet.calls.Load())
+	}
+}
+
 func TestAnExactWorkerKeepsOnlyThePredictionsThatEventsCannotTell(t *testing.T) {
 	b := newBench(t, scheduler.Config{})
 	b.join("a", worker.Exact)

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -228,6 +229,22 @@ func TestARouterThatStartsWithoutNATSServesItsOwnWorkers(t *testing.T) {
 	cable.Mend()
 	router.AwaitMode("a", worker.Exact)
 	router.AwaitCached(byTokens(blocksOf(1, 8)), "a", 128)
+}
+
+func TestARouterWithNoWorkerIsNotReadyUntilAgentsCouldHaveReachedIt(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 0, sim.Config{})
+	cable, start := s.nats.Cable(t), time.Now()
+	cable.Cut()
+	cutOff := rig.Start(t, "--nats", cable.URL, "--ready-timeout", "10ms")
+	if s.replica(); time.Since(start) < time.Second {
+		t.Error("a router turned ready before an agent could have reconnected")
+	}
+	if state := readyz(cutOff.Client); state != "503 starting: NATS is not connected\n" {
+		t.Errorf("a router that can know of no worker says %q", state)
+	}
+	cable.Mend()
+	cutOff.AwaitReady()
 }
 
 func TestReadinessWaitsForSnapshotsUpToADeadline(t *testing.T) {

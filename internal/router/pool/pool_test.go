@@ -246,6 +246,10 @@ func TestARefusalCountsWhyEachWorkerIsOut(t *testing.T) {
 	if err := r.submit(request).Err; code(err) != "no_worker" || !strings.Contains(err.Error(), "1 down, 1 draining, 1 unable to serve the adapter") {
 		t.Errorf("got %v", err)
 	}
+	request.AdapterSource = Registry
+	if err := r.submit(request).Err; code(err) != "no_worker" || !strings.Contains(err.Error(), "--enable-lora") {
+		t.Errorf("for a registered adapter, got %v", err)
+	}
 }
 
 func TestTheQueueRefusesWhenFullOrLateAndFollowsTheFleet(t *testing.T) {

@@ -68,7 +68,7 @@ func (v view) shortlist(request *Request, s *scratch) error {
 		}
 	}
 	if len(s.ranks) == 0 {
-		return explainBars(barred[:])
+		return explainBars(request, barred[:])
 	}
 	s.mirroredTokens = zeroed(s.mirroredTokens, len(s.ranks))
 	return nil
@@ -107,7 +107,7 @@ func barFor(request *Request, w *Worker, adapter worker.AdapterState) bar {
 	return lacksAdapter
 }
 
-func explainBars(barred []int) error {
+func explainBars(request *Request, barred []int) error {
 	var reasons []string
 	for reason, count := range barred {
 		if count > 0 {
@@ -117,5 +117,10 @@ func explainBars(barred []int) error {
 	if reasons == nil {
 		return errNoWorker("the model has no workers at present")
 	}
-	return errNoWorker("no worker can take the request: %s", strings.Join(reasons, ", "))
+	advice := ""
+	if barred[lacksAdapter] > 0 && request.AdapterSource == Registry {
+		advice = "; an engine must allow adapters to be loaded while it runs " +
+			"(--enable-lora, and for vLLM also VLLM_ALLOW_RUNTIME_LORA_UPDATING=True)"
+	}
+	return errNoWorker("no worker can take the request: %s%s", strings.Join(reasons, ", "), advice)
 }

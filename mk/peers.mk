@@ -19,7 +19,7 @@ bench-peers-quality: ## only hit rate and time to first token; needs Mooncake's 
 
 # Some peers listen on every interface, so all of it runs in a network namespace that has only loopback.
 $(PEERS_COMPARISONS): bench-peers-%: peers-binaries $(PEERS_READY) $(PEERS_DIR)/inputs.ready
-	unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh taskset --cpu-list 0 $(PEERS_DIR)/peers \
+	unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) sh -c 'ip link set lo up && exec "$$@"' sh taskset --cpu-list 0 $(PEERS_DIR)/peers \
 		-dir $(PEERS_DIR) -tokenizer $(PEERS_TOKENIZER) -text $(PEERS_TEXT) -trace $(PEERS_TRACE) $(PEERS_FLAGS) $*
 
 peers-binaries:

@@ -23,13 +23,24 @@ func (b *bench) qualityContenders() []contender {
 		{name: "Dynamo's selection service", start: selectorBehindProxy()},
 		{name: "SMG", start: smg(), chats: true},
 		{name: "vllm-router, cache_aware", start: vllmRouter("--policy", "cache_aware"), chats: true},
-		{name: "vllm-router, kv_aware", start: vllmRouterWithEvents},
+		{name: "vllm-router, kv_aware", start: vllmRouterWithEvents, check: vllmRouterUsedItsIndex},
 		{name: "round robin", start: kvrouter("--policy", "round-robin")},
 	}
 	if !b.sweep {
 		return all
 	}
-	return all
+	for _, threshold := range []string{"4", "16", "64"} {
+		for input, chats := range map[string]bool{"chats": true, "token ids": false} {
+			flags, name := []string{"--policy", "cache_aware", "--balance-abs-threshold", threshold}, ", balance "+threshold+", "+input
+			all = append(all,
+				contender{name: "SMG" + name, start: smg(flags...), chats: chats},
+				contender{name: "vllm-router" + name, start: vllmRouter(flags...), chats: chats})
+		}
+	}
+	return append(all,
+		contender{name: "Dynamo, predicted", start: selectorBehindProxy("DYN_ROUTER_PREDICTED_TTL_SECS=1")},
+		contender{name: "Dynamo, prefill scale 4", start: selectorBehindProxy("DYN_ROUTER_PREFILL_LOAD_SCALE=4")},
+	)
 }
 
 func (b *bench) quality(ctx context.Context) error {
@@ -42,6 +53,9 @@ func (b *bench) quality(ctx context.Context) error {
 		return b.withRouter(ctx, c, qualityWorkers, qualitySpeedup, func(t *turn) error {
 			live := replay.Live{URL: clientURL, Model: model, Text: c.chats, Seed: uint64(round + 1), Timeout: time.Minute, Progress: func(string) {}}
 			result, err := live.Run(t.alive, trace, replay.DefaultGoal, b.rate*qualitySpeedup)
+			if err == nil && c.check != nil {
+				err = c.check(t)
+			}
 			if err != nil {
 				return err
 			}

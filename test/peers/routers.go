@@ -9,9 +9,12 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/kvrouter/kvrouter/internal/engine/zmq"
 )
 
 // The namespace is ours alone, so ports can be fixed.
@@ -29,6 +32,8 @@ type contender struct {
 	start func(*turn) error
 	// chats makes the quality comparison send text, for a router that does worse with token ids.
 	chats bool
+	// check, if set, fails when the router has silently fallen back on another policy.
+	check func(*turn) error
 }
 
 // withRouter runs measure against fresh workers and a fresh router.
@@ -86,7 +91,7 @@ func kvrouter(flags ...string) func(*turn) error {
 
 func smg(flags ...string) func(*turn) error {
 	return func(t *turn) error {
-		command := strings.Fields(`launch --host 127.0.0.1 --prometheus-host 127.0.0.1 --policy cache_aware --backend vllm
+		command := strings.Fields(`launch --host 127.0.0.1 --prometheus-host 127.0.0.1 --backend vllm
 			--disable-tokenizer-autoload --history-backend none --disable-retries --log-level warn
 			--worker-startup-check-interval 1 --load-monitor-interval 1 --port ` + clientPort + ` --prometheus-port ` + adminPort)
 		command = slices.Concat([]string{filepath.Join(t.dir, "smg", "bin", "smg")}, command, flags, []string{"--worker-urls"}, t.fleet.urls())
@@ -99,7 +104,7 @@ func smg(flags ...string) func(*turn) error {
 
 func vllmRouter(flags ...string) func(*turn) error {
 	return func(t *turn) error {
-		command := strings.Fields(`--host 127.0.0.1 --prometheus-host 127.0.0.1 --disable-retries --log-level warning
+		command := strings.Fields(`--host 127.0.0.1 --prometheus-host 127.0.0.1 --disable-retries --log-level error
 			--worker-startup-check-interval 1 --port ` + clientPort + ` --prometheus-port ` + adminPort)
 		command = slices.Concat([]string{filepath.Join(t.dir, "vllm-router", "bin", "vllm-router")}, command, flags, []string{"--worker-urls"}, t.fleet.urls())
 		if err := t.startRouter(nil, command...); err != nil {
@@ -107,6 +112,67 @@ func vllmRouter(flags ...string) func(*turn) error {
 		}
 		return t.awaitCompletion()
 	}
+}
+
+func vllmRouterWithEvents(t *turn) error {
+	flags := []string{"--policy", "kv_aware", "--kv-event-model", model, "--kv-event-block-size", strconv.Itoa(blockSize)}
+	var publishers []*zmq.Publisher
+	for _, url := range t.fleet.urls() {
+		publisher, err := t.republish(url)
+		if err != nil {
+			return err
+		}
+		publishers, flags = append(publishers, publisher), append(flags, "--kv-event-source", url+"="+publisher.Endpoint())
+	}
+	if err := vllmRouter(flags...)(t); err != nil {
+		return err
+	}
+	return t.await(func() error {
+		if slices.ContainsFunc(publishers, func(p *zmq.Publisher) bool { return p.Subscribers() == 0 }) {
+			return errors.New("it does not follow every worker's events")
+		}
+		return t.fleet.subscribed()
+	})
+}
+
+// republish passes a worker's events on with no topic, the only kind that vllm-router takes from a source named by flag.
+func (t *turn) republish(url string) (*zmq.Publisher, error) {
+	endpoint, err := eventSource(t.alive, url)
+	if err != nil {
+		return nil, err
+	}
+	source, err := zmq.Subscribe(t.alive, endpoint)
+	if err != nil {
+		return nil, err
+	}
+	t.onClose(func() { source.Close() })
+	publisher, err := zmq.ListenPublisher("tcp://127.0.0.1:0")
+	if err != nil {
+		return nil, err
+	}
+	t.onClose(func() { publisher.Close() })
+	go func() {
+		frames, err := source.Receive()
+		for ; err == nil; frames, err = source.Receive() {
+			publisher.Publish(nil, frames[1:]...)
+		}
+		t.end(err)
+	}()
+	return publisher, nil
+}
+
+var vllmRouterLookups = regexp.MustCompile(`kv_placement_lookups_total\{result="(\w+)"\} (\d+)`)
+
+func vllmRouterUsedItsIndex(t *turn) error {
+	metrics, err := call(t.alive, http.MethodGet, adminURL+"/metrics", nil)
+	counts := map[string]string{}
+	for _, match := range vllmRouterLookups.FindAllStringSubmatch(string(metrics), -1) {
+		counts[match[1]] = match[2]
+	}
+	if err == nil && strings.Trim(counts["hit"], "0") == "" {
+		return fmt.Errorf("its index never hit: %v", counts)
+	}
+	return err
 }
 
 // dynamoEnvironment keeps Dynamo on loopback, and gives it jemalloc, as its documentation advises.

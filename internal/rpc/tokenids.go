@@ -2,9 +2,10 @@ package rpc
 
 import (
 	"bytes"
+	"encoding/binary"
 	"encoding/json"
 	"io"
-	"math"
+	"math/bits"
 	"slices"
 	"sync"
 
@@ -15,8 +16,8 @@ import (
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 )
 
-// promptJSON is the gateway's JSON with a short cut for token_ids, which are nearly all of a
-// query's bytes, and which protojson reads far slower than a plain loop.
+// promptJSON is the gateway's JSON with short cuts for a query's token_ids and for its answer,
+// on which protojson would spend most of the query's time.
 // Anything unusual is left to the gateway, so it alone decides what is an error.
 type promptJSON struct{ *runtime.JSONPb }
 
@@ -77,23 +78,35 @@ func decodePlain(body []byte, message proto.Message, ids *[]uint32) bool {
 	return *ids != nil
 }
 
-// parseIDs reads "1,2, 3]", and returns nil for any other way to write numbers.
+// parseIDs reads "1,2, 3]", and returns nil for any other way to write numbers, or one of over 7 digits.
+// It takes a number as one word, since a loop over its digits would guess its length wrong half the time.
 func parseIDs(list []byte) []uint32 {
-	// A hostile list of commas must not get four bytes for each.
+	const ones = 0x0101010101010101
+	// A list of bare commas must not get four bytes for each.
 	ids := make([]uint32, 0, min(bytes.Count(list, []byte(","))+1, len(list)/2))
-	for i := 0; i < len(list); i++ {
-		if list[i] == ' ' {
-			i++
+	for at := 0; at < len(list); at++ {
+		if list[at] == ' ' {
+			at++
 		}
-		start, id := i, uint64(0)
-		for ; list[i]-'0' < 10; i++ {
-			id = id*10 + uint64(list[i]-'0')
-		}
-		digits := i - start
-		if digits == 0 || digits > 10 || id > math.MaxUint32 || (list[start] == '0' && digits > 1) || (list[i] != ',' && list[i] != ']') {
+		word := wordAt(list, at) ^ (ones * '0') // a digit becomes its value, and all else 10 or more
+		digits := bits.TrailingZeros64((word|(word+ones*(0x80-10)))&(ones*0x80)) / 8
+		if at += digits; digits == 0 || digits == 8 || (byte(word) == 0 && digits > 1) || (list[at] != ',' && list[at] != ']') {
 			return nil
 		}
-		ids = append(ids, uint32(id))
+		word <<= 64 - 8*digits
+		word = (word*10 + word>>8) & 0x00ff00ff00ff00ff
+		word = (word*100 + word>>16) & 0x0000ffff0000ffff
+		ids = append(ids, uint32(word*10_000+word>>32))
 	}
 	return ids
+}
+
+// wordAt returns the next 8 bytes, first byte lowest, and zeros past the end.
+func wordAt(data []byte, at int) uint64 {
+	if at+8 <= len(data) {
+		return binary.LittleEndian.Uint64(data[at:])
+	}
+	var last [8]byte
+	copy(last[:], data[at:])
+	return binary.LittleEndian.Uint64(last[:])
 }

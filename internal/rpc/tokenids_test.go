@@ -29,6 +29,7 @@ func FuzzShortCutReadsAsProtojsonDoes(f *testing.F) {
 	for _, list := range []string{
 		"1,2,3", "1, 22, 333", "0", "", " ", "1,", ",1", "1,,2", "1 2", "1 ,2", "1,  2", "01", "00", "-1", "-0", "1.0", "1e2", `"7"`, "null", "[1]",
 		"4294967295", "4294967296", "18446744073709551617", "1234567,12345678,123456789,5", "12345678x,1111111", "1,2,3,4,5,06,7,8,9,10", "1:2,3/4,5,6,7",
+		"7,86,975,8642,97531,864209,9999999,1", "1\xff2,3333333", "\xb1,2222222", "12\xba,3333333",
 	} {
 		f.Add(`{"model":"m","token_ids":[` + list + `],"cache_salt":"s"}`)
 	}
@@ -55,9 +56,9 @@ func FuzzShortCutReadsAsProtojsonDoes(f *testing.F) {
 }
 
 func TestListsFromGoAndPythonTakeTheShortCut(t *testing.T) {
-	for _, body := range []string{`{"model":"m","token_ids":[0,17,151643,4294967295]}`, `{"token_ids": [0, 17, 151643, 4294967295], "model": "m"}`} {
+	for _, body := range []string{`{"model":"m","token_ids":[0,17,151643,9999999]}`, `{"token_ids": [0, 17, 151643, 9999999], "model": "m"}`} {
 		var in pb.QueryRequest
-		if !decodePlain([]byte(body), &in, &in.TokenIds) || in.Model != "m" || !slices.Equal(in.TokenIds, []uint32{0, 17, 151643, 4294967295}) {
+		if !decodePlain([]byte(body), &in, &in.TokenIds) || in.Model != "m" || !slices.Equal(in.TokenIds, []uint32{0, 17, 151643, 9999999}) {
 			t.Errorf("%s gave %v", body, &in)
 		}
 	}

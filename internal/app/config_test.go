@@ -14,8 +14,8 @@ import (
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 )
 
-func writeFile(t *testing.T, name, text string) string {
-	path := filepath.Join(t.TempDir(), name)
+func writeConfig(t *testing.T, text string) string {
+	path := filepath.Join(t.TempDir(), "c.yaml")
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
@@ -51,7 +51,7 @@ func TestTheConfigFileReadsTheSameHoweverItWasSaved(t *testing.T) {
 		"plain": sampleConfig, "CRLF": strings.ReplaceAll(sampleConfig, "\n", "\r\n"), "BOM": "\ufeff" + sampleConfig,
 		"markers": "\n\n---\n" + sampleConfig + "---\n\n",
 	} {
-		o, err := parseServe("--config", writeFile(t, "c.yaml", text))
+		o, err := parseServe("--config", writeConfig(t, text))
 		if err != nil {
 			t.Fatal(name, err)
 		}
@@ -67,7 +67,7 @@ func TestTheConfigFileReadsTheSameHoweverItWasSaved(t *testing.T) {
 }
 
 func TestFlagsWinOverVariablesAndVariablesOverTheFile(t *testing.T) {
-	t.Setenv("KVROUTER_CONFIG", writeFile(t, "c.yaml", sampleConfig))
+	t.Setenv("KVROUTER_CONFIG", writeConfig(t, sampleConfig))
 	t.Setenv("KVROUTER_POLICY", "round-robin")
 	t.Setenv("KVROUTER_QUEUE_LENGTH", "8")
 	t.Setenv("KVROUTER_WORKER", "http://h:1,name=a http://h:2,name=b;http://h:3,http://h:4")
@@ -91,13 +91,13 @@ func TestAnEmptyVariableSetsNothing(t *testing.T) {
 	if err != nil || o.Admin != "127.0.0.1:8081" || o.Policy != "cost" || len(o.Worker)+len(o.LoraRoot) > 0 {
 		t.Errorf("%+v: %v", o, err)
 	}
-	if o, err := parseServe("--config", writeFile(t, "c.yaml", sampleConfig)); err != nil || o.Policy != "overlap" {
+	if o, err := parseServe("--config", writeConfig(t, sampleConfig)); err != nil || o.Policy != "overlap" {
 		t.Errorf("with a file, the policy is %q: %v", o.Policy, err)
 	}
 }
 
 func TestTheTokenizerFlagReachesAModelThatTheFileOnlyGivesAliases(t *testing.T) {
-	config := writeFile(t, "c.yaml", "models: [{name: a, aliases: [x]}, {name: b, tokenizer: org/b}]")
+	config := writeConfig(t, "models: [{name: a, aliases: [x]}, {name: b, tokenizer: org/b}]")
 	for _, model := range []string{"", "a", "x"} {
 		o, err := parseServe("--config", config, "--tokenizer", "org/a", "--model="+model)
 		if err != nil {
@@ -121,7 +121,7 @@ func TestABadConfigFileNamesTheLineAndTheFix(t *testing.T) {
 		"models: [{tokenizer: x}]":                   "a model needs a name",
 		"models: [{name: a}, {name: b, aliases: a}]": `the name "a" is used twice`,
 	} {
-		if _, err := parseServe("--config", writeFile(t, "c.yaml", text)); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := parseServe("--config", writeConfig(t, text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gives %v, want %q", text, err, want)
 		}
 	}

@@ -54,7 +54,10 @@ func TestAWorkersPauseIsNotBlamedOnAnHTTP2Client(t *testing.T) {
 	client := router.Client
 	client.HTTP = &http.Client{Transport: &http.Transport{TLSClientConfig: orPanic(access.ClientTLS(certFile)), ForceAttemptHTTP2: true}}
 	defer client.HTTP.CloseIdleConnections()
-	response := orPanic(client.Open(t.Context(), http.MethodPost, "https://"+router.Ports.HTTP+string(openai.Chat), hello.With("stream", true)))
+	response, err := client.Open(t.Context(), http.MethodPost, "https://"+router.Ports.HTTP+string(openai.Chat), hello.With("stream", true))
+	if err != nil {
+		t.Fatal(err)
+	}
 	defer response.Body.Close()
 	if got, err := io.ReadAll(response.Body); err != nil || response.ProtoMajor != 2 || !strings.HasSuffix(string(got), done) {
 		t.Errorf("%s gave %q: %v", response.Proto, got, err)

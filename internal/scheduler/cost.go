@@ -2,7 +2,6 @@ package scheduler
 
 import (
 	"math"
-	"slices"
 	"time"
 )
 
@@ -13,14 +12,6 @@ func PrefillWork(promptTokens int, cachedTokens float64) float64 {
 	length := float64(promptTokens)
 	return (length - cachedTokens) * (1 + (length+cachedTokens)/attentionTokens)
 }
-
-// Charges for an adapter, in units of prefill work.
-const (
-	freeSlotCharge = 4096  // it must be copied to the GPU
-	fullSlotCharge = 16384 // it must also push another out
-	busySlotCharge = 65536 // on top, for each adapter whose requests must all finish first
-	fetchCharge    = 16384 // on top, when the worker must first fetch and load it
-)
 
 // Candidate is one slot as one request sees it.
 type Candidate struct {
@@ -65,7 +56,7 @@ type Scorer interface {
 
 // Score implements Scorer.
 func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate) int {
-	price := recomputePrice(demand, candidates)
+	price, adapter := recomputePrice(demand, candidates), surveyAdapter(now, demand.Adapter, candidates)
 	best := 0
 	for i := range candidates {
 		c := &candidates[i]
@@ -73,6 +64,7 @@ func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate)
 		switch s.config.Policy {
 		case PolicyCost:
 			c.Cost = s.cost(now, demand, c, price)
+			c.Cost.Adapter = adapter.charge(now, c)
 		case PolicyOverlap:
 			c.Cost = s.overlapCost(demand, c)
 		case PolicyLeastRequests:
@@ -115,33 +107,13 @@ func (s *Scheduler) cost(now time.Time, demand *Demand, c *Candidate, price floa
 	context := float64(slot.own.Context+slot.peers.Context) + float64(slot.foreign)*s.meanPrompt
 	suffered := context * float64(demand.Prompts*demand.Choices)
 	caused := sequences * float64(demand.PromptTokens*demand.Choices)
-	stalls := slot.recentPrefill(now) * sequences / (sequences + 4) // an idle slot's past does not count
+	recentWork, _ := slot.recent(now)
+	stalls := recentWork * sequences / (sequences + 4) // an idle slot's past does not count
 	return Cost{
 		Queue:   s.queued(now, slot),
 		Prefill: price * c.Prefill,
 		Decode:  s.meanOutput*(sufferedRate*suffered+causedRate*caused) + stallRate*stalls,
-		Adapter: adapterCharge(demand.Adapter, c),
 	}
-}
-
-func adapterCharge(adapter string, c *Candidate) float64 {
-	slot := c.Slot
-	if _, inUse := slices.BinarySearch(slot.busyAdapters, adapter); adapter == "" || inUse || slices.Contains(slot.adapters, adapter) {
-		return 0 // it is there, or a request just before this one is bringing it
-	}
-	charge := float64(freeSlotCharge)
-	if slot.adaptersFull() {
-		charge = fullSlotCharge
-	} else if c.CachedTokens > 0 && !c.NeedsFetch {
-		charge = 0 // it has run there, for another replica or client, and nothing has pushed it out
-	}
-	if slot.adapterSlots > 0 {
-		charge += busySlotCharge * float64(max(len(slot.busyAdapters)+1-slot.adapterSlots, 0))
-	}
-	if c.NeedsFetch {
-		charge += fetchCharge
-	}
-	return charge
 }
 
 // overlapCost is Dynamo's rule, in tokens.

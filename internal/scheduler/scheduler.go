@@ -131,7 +131,8 @@ func (s *Scheduler) Book(now time.Time, demand *Demand, chosen *Candidate) *Rese
 	s.bookings++
 	s.meanPrompt += (float64(demand.PromptTokens/demand.Prompts) - s.meanPrompt) * max(averageWeight, 1/float64(s.bookings))
 	slot.lastBooking = s.bookings
-	slot.recent, slot.recentAt = slot.recentPrefill(now)+chosen.Prefill, now
+	work, requests := slot.recent(now)
+	slot.recentWork, slot.recentCount, slot.recentAt = work+chosen.Prefill, requests+1, now
 	slot.reservations = append(slot.reservations, r)
 	slot.touchAdapter(demand.Adapter)
 	slot.derive()

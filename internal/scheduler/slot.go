@@ -33,9 +33,9 @@ type Slot struct {
 	lastBooking   uint64
 	unkeyedTokens int // of the reservations
 
-	// recent is the prefill work that this replica has booked, fading, as of recentAt.
-	recent   float64
-	recentAt time.Time
+	// The prefill work and the requests that this replica has booked, fading, as of recentAt.
+	recentWork, recentCount float64
+	recentAt                time.Time
 
 	peers Load
 	// foreign counts requests that the engine reports and no replica booked.
@@ -92,6 +92,23 @@ func (s *Slot) AdaptersInUse(dst []string) []string {
 	return dst
 }
 
+func (s *Slot) isBusyWith(adapter string) bool {
+	_, busy := slices.BinarySearch(s.busyAdapters, adapter)
+	return busy
+}
+
+func (s *Slot) usersOf(adapter string) (users int) {
+	if !s.isBusyWith(adapter) {
+		return 0
+	}
+	for _, r := range s.reservations {
+		if r.adapter == adapter {
+			users++
+		}
+	}
+	return users
+}
+
 func (s *Slot) derive() {
 	s.own, s.unkeyedTokens = Load{}, 0
 	for _, r := range s.reservations {
@@ -107,12 +124,13 @@ func (s *Slot) deriveBusyAdapters() {
 	s.busyAdapters = slices.Compact(s.busyAdapters)
 }
 
-func (s *Slot) recentPrefill(now time.Time) float64 {
+func (s *Slot) recent(now time.Time) (work, requests float64) {
 	const fadeSeconds = 16
-	if s.recent == 0 {
-		return 0
+	if s.recentCount == 0 {
+		return 0, 0
 	}
-	return s.recent * math.Exp(-max(now.Sub(s.recentAt).Seconds(), 0)/fadeSeconds)
+	left := math.Exp(-max(now.Sub(s.recentAt).Seconds(), 0) / fadeSeconds)
+	return s.recentWork * left, s.recentCount * left
 }
 
 func (s *Slot) notePeak() { s.peaks[0] = max(s.peaks[0], s.own.Sequences+s.peers.Sequences) }

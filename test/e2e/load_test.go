@@ -266,3 +266,22 @@ func closeWorkers(t *testing.T, router *rig.Router, ids ...string) (unblock func
 		}
 	}
 }
+
+func TestAHotAdapterSpreadsEvenWithShortPrompts(t *testing.T) {
+	t.Parallel()
+	workers := rig.Workers(t, 3, sim.Config{})
+	router := rig.Serve(t, workers)
+	addAdapter(router, "hot", adapterFolder(t, "weights"))
+	release, requests := holdAll(t, workers, 1), newCrowd(t)
+	for i := range 60 {
+		requests.send(i, router, openai.Completions, completion(rig.Tokens(i, 100)).With("model", "hot").With("stream", true).With("max_tokens", 2))
+		if open := awaitOpen(t, workers, i+1); i == 3 && slices.Max(open) != 4 {
+			t.Errorf("four requests already took the adapter elsewhere: %v", open)
+		}
+	}
+	if open := awaitOpen(t, workers, 60); slices.Min(open) < 10 {
+		t.Errorf("the shares are %v", open)
+	}
+	release()
+	requests.served()
+}

@@ -84,6 +84,7 @@ type checks struct {
 	tokens, reporting, delivery check
 	promises                    []promise // in the order of their responses, from the first unjudged miss on
 	distrustedAt                time.Time
+	silence                     silence
 	modeLogged                  bool
 }
 
@@ -111,6 +112,7 @@ func (r *Router) compare(now time.Time, v *Reservation, usage openai.Usage) {
 	// Of a batch, an engine reports one prompt's cached tokens.
 	if len(v.plan.prompts) == 1 && v.plan.body.Endpoint.IsCompletion() && !v.plan.body.SkipsCache() {
 		c.compareReuse(now, v, usage)
+		c.silence.count(now, v, usage)
 	}
 	if c.tokens.raised != tokens || c.reporting.raised != reporting {
 		r.review(now, v.member)
@@ -241,6 +243,10 @@ func (w *member) reviewLink(now time.Time, raise raiser) {
 		raise(worker.EventsSilent, worker.Predicted, "nothing has come from its agent over NATS for some seconds",
 			"check that the agent runs, and that it and the router reach the same NATS with the same --cluster")
 		return
+	}
+	if w.checks.silence.holds(w.heard, w.Status.Events) {
+		raise(worker.EventsSilent, worker.Predicted, "the engine computes new prompts, but its agent has read no event for them",
+			Advice(w.Addressing, worker.EventsSilent))
 	}
 	for _, s := range w.syncs {
 		if !s.behindSince.IsZero() && now.Sub(s.behindSince) > catchUpLimit {

@@ -390,6 +390,35 @@ func TestASilentAgentLowersTheModeAndOnlyFailedProbesRemoveTheWorker(t *testing.
 	}
 }
 
+func TestEventsThatStopUnderCacheMissesAreNoticedFromResponses(t *testing.T) {
+	b := newBench(t, scheduler.Config{})
+	status := b.join("a", worker.Exact)
+	isSilent := func(seed, cached int, events uint64) bool {
+		for i := range silentMisses {
+			b.route(Request{Body: completionOf(t, promptOf(seed+i, 100))}).
+				Finish(Served, openai.Usage{Prompt: 100, Cached: cached, HasPrompt: true, HasCached: true})
+		}
+		status.Events.Applied += events
+		b.pass(2*silenceGrace, time.Second)
+		state, _ := b.Worker("a")
+		return state.Mode == worker.Predicted && hasProblem(state.Problems, worker.EventsSilent)
+	}
+	if isSilent(0, 96, 0) || isSilent(10, 0, 8) {
+		t.Fatal("hits need no events, and misses had theirs")
+	}
+	if !isSilent(20, 0, 0) || isSilent(30, 0, 8) {
+		t.Fatal("silence must show, and end with the next event")
+	}
+}
+
+func completionOf(t *testing.T, tokens []uint32) *openai.Request {
+	body, err := openai.Parse(openai.Completions, []byte(`{"prompt":`+strings.ReplaceAll(fmt.Sprint(tokens), " ", ",")+`}`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return body
+}
+
 func TestHealthTakesARunToChange(t *testing.T) {
 	var h health
 	step := func(after func(Verdict) pool.Health, verdicts ...Verdict) pool.Health {

@@ -107,14 +107,14 @@ func TestASnapshotThatARestartOvertookIsDropped(t *testing.T) {
 		<-late
 		return index.Snapshot{Epoch: 1, Sequence: 1, Changes: []index.Change{{Keys: keysOf(promptOf(1, 100))}}}
 	}}
-	status := b.join("a", worker.Exact)
-	b.loseUpdate("a")
+	status := b.join("w", worker.Exact)
+	b.loseUpdate("w")
 	b.tickUntil("a snapshot is asked for", asked.Load)
 	status.Ranks[0] = worker.Rank{Epoch: 2, Mode: worker.Exact}
 	b.beat(status)
-	b.store("a", promptOf(2, 100))
+	b.store("w", promptOf(2, 100))
 	close(late)
-	b.tickUntil("the snapshot has come", func() bool { return b.worker("a").Snapshots == 1 })
+	b.tickUntil("the snapshot has come", func() bool { return b.worker("w").Snapshots == 1 })
 	if before, after := b.cached(promptOf(1, 100)), b.cached(promptOf(2, 100)); before != 0 || after != 96 {
 		t.Errorf("%d tokens are cached from before the restart, and %d from after it", before, after)
 	}
@@ -160,9 +160,9 @@ func TestASilentWorkerLeavesWhenAnotherTakesItsAddress(t *testing.T) {
 
 func TestAWorkerJoinsWithTheLoadThatPeersHaveToldOf(t *testing.T) {
 	b := newBench(t, scheduler.Config{})
-	b.PeerState(ReplicaState{Replica: "peer", Version: 1, Loads: map[index.Source]scheduler.Load{{Worker: "a"}: {Requests: 30, Sequences: 30}}})
-	if b.join("a", worker.Exact); b.requests("a") != 30 {
-		t.Errorf("%d requests are counted", b.requests("a"))
+	b.PeerState(ReplicaState{Replica: "peer", Version: 1, Loads: map[index.Source]scheduler.Load{{Worker: "w"}: {Requests: 30, Sequences: 30}}})
+	if b.join("w", worker.Exact); b.requests("w") != 30 {
+		t.Errorf("%d requests are counted", b.requests("w"))
 	}
 }
 
@@ -178,8 +178,8 @@ func TestARollCallIsAnsweredAtTheNextTick(t *testing.T) {
 
 func TestAnExactWorkerKeepsOnlyThePredictionsThatEventsCannotTell(t *testing.T) {
 	b := newBench(t, scheduler.Config{})
-	b.join("a", worker.Exact)
-	source := index.Source{Worker: "a"}
+	b.join("w", worker.Exact)
+	source := index.Source{Worker: "w"}
 	b.PeerPrediction(source, keysOf(promptOf(1, 100)), false)
 	b.PeerPrediction(source, keysOf(promptOf(2, 100)), true)
 	if b.pass(time.Second, time.Second); b.cached(promptOf(1, 100)) != 0 || b.cached(promptOf(2, 100)) != 96 {

@@ -88,10 +88,16 @@ func TestOnlyRequestsOpenOnAKilledProcessFail(t *testing.T) {
 		f.awaitMode("predicted")
 	})
 	cutByWorkers += step("a worker is killed while NATS is down", bounceWorker)
+	cutByRouters += step("a router is killed while NATS is down", func() {
+		l.killRouter(f.routers[0])
+		f.routers[0] = rig.RunRouter(t, f.binary, "--nats", f.natsURL)
+	})
 	step("NATS returns", func() {
 		for _, n := range f.nats {
 			n.restart()
 		}
+		f.awaitReady(f.routers[0])
+		l.takeIn(f.routers[0])
 		f.awaitMode("exact")
 	})
 	l.stop()

@@ -93,9 +93,12 @@ func (f *fleet) startNATS(binary string) {
 
 // startRouter returns once a load balancer would take it in.
 func (f *fleet) startRouter(i int) {
-	r := rig.RunRouter(f.t, f.binary, "--nats", f.natsURL, "--drain-pause", "1s")
+	f.routers[i] = rig.RunRouter(f.t, f.binary, "--nats", f.natsURL)
+	f.awaitReady(f.routers[i])
+}
+
+func (f *fleet) awaitReady(r *rig.RouterProcess) {
 	rig.Eventually(f.t, "a router is ready", func() bool { return r.Do(http.MethodGet, r.AdminURL+"/readyz", nil).Status == http.StatusOK })
-	f.routers[i] = r
 }
 
 func workersOf(r *rig.RouterProcess) []*pb.Worker {

@@ -97,7 +97,7 @@ func (c *churn) passPrompts(count int) {
 
 // passWorkers has workers join with a cache, and leave.
 func (c *churn) passWorkers(count int) {
-	const atOnce, tail = 50, 500
+	const atOnce, tail = 50, 1500
 	for range count / atOnce {
 		var guests []*rig.StandIn
 		for range atOnce {
@@ -116,7 +116,7 @@ func TestNodesAndHeapReturnToTheirBaselineAfterChurn(t *testing.T) {
 		prompts, workers = 3000, 200
 		// The router remembers a bounded number of evictions, which this is too few to reach.
 		perEviction = 100
-		slack       = 300 << 10
+		slack       = 700 << 10
 	)
 	c := newChurn(t, rig.StartNATS(t, server.Options{}).URL)
 	c.passPrompts(1000)

@@ -5,11 +5,11 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"slices"
-	"syscall"
 	"testing"
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/app"
@@ -44,10 +44,10 @@ func liveHeap() float64 {
 	return float64(stats.HeapAlloc)
 }
 
-func cpuSeconds() float64 {
-	var usage syscall.Rusage
-	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // it fails only for bad arguments
-	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano()).Seconds()
+func read(clock int32) time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(clock, &now) // it fails only for an unknown clock
+	return time.Duration(now.Nano())
 }
 
 func BenchmarkFleet(b *testing.B) {
@@ -60,11 +60,11 @@ func BenchmarkFleet(b *testing.B) {
 
 func measureFleet(b *testing.B, workers, meanTail int) {
 	natsURL := runFleet(b, workers, meanTail)
-	heapBefore, cpuBefore, start := liveHeap(), cpuSeconds(), time.Now()
+	heapBefore, cpuBefore, start := liveHeap(), read(unix.CLOCK_PROCESS_CPUTIME_ID), time.Now()
 	r := startRouter(b, natsURL)
 	<-r.Core.Started()
 	b.ReportMetric(time.Since(start).Seconds(), "s-to-ready")
-	b.ReportMetric(cpuSeconds()-cpuBefore, "cpu-s-to-ready")
+	b.ReportMetric((read(unix.CLOCK_PROCESS_CPUTIME_ID) - cpuBefore).Seconds(), "cpu-s-to-ready")
 	blocks := 0
 	for _, w := range r.Core.Workers() {
 		blocks += w.CachedBlocks
@@ -76,12 +76,17 @@ func measureFleet(b *testing.B, workers, meanTail int) {
 	b.ReportMetric(heap/mebibyte, "heap-MiB")
 	b.ReportMetric(heap/float64(blocks), "B/block")
 
-	measureQueries(b, "query", workers, meanTail, func(tokens []uint32) (int, error) {
+	query := func(tokens []uint32) (int, error) {
 		decision, err := r.Core.Query(b.Context(), router.Request{TokenIDs: tokens, Candidates: 32})
 		return decision.CachedTokens, err
-	})
+	}
+	measureQueries(b, "query", unix.CLOCK_MONOTONIC, workers, meanTail, query)
+	// The thread's own time leaves out waits for locks, but also what else the machine runs.
+	runtime.LockOSThread()
+	measureQueries(b, "query-cpu", unix.CLOCK_THREAD_CPUTIME_ID, workers, meanTail, query)
+	runtime.UnlockOSThread()
 	client := pb.NewRouterClient(rig.NewClient(b, r.Ports).Dial())
-	measureQueries(b, "grpc", workers, meanTail, func(tokens []uint32) (int, error) {
+	measureQueries(b, "grpc", unix.CLOCK_MONOTONIC, workers, meanTail, func(tokens []uint32) (int, error) {
 		reply, err := client.Query(b.Context(), &pb.QueryRequest{TokenIds: tokens})
 		return int(reply.GetCachedTokens()), err
 	})
@@ -89,15 +94,15 @@ func measureFleet(b *testing.B, workers, meanTail int) {
 }
 
 // measureQueries asks, one at a time, for conversations that some worker holds, and checks each answer.
-func measureQueries(b *testing.B, unit string, workers, meanTail int, query func([]uint32) (cached int, err error)) {
+func measureQueries(b *testing.B, unit string, clock int32, workers, meanTail int, query func([]uint32) (cached int, err error)) {
 	random, times := rand.New(rand.NewPCG(1, 1)), make([]time.Duration, 10_000)
 	var tokens []uint32
 	for i := range times {
 		held := conversationsOf(random.IntN(workers), meanTail)
 		tokens = held[random.IntN(len(held))].tokens(tokens)
-		start := time.Now()
+		start := read(clock)
 		cached, err := query(tokens)
-		if times[i] = time.Since(start); err != nil || cached != len(tokens)-1 {
+		if times[i] = read(clock) - start; err != nil || cached != len(tokens)-1 {
 			b.Fatalf("%d tokens of %d are cached: %v", cached, len(tokens), err)
 		}
 	}

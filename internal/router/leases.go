@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"net/http"
-	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -20,9 +19,8 @@ const ReplicaLength = 10
 func NewReplica() string { return strings.ToLower(rand.Text()[:ReplicaLength]) }
 
 // NewID returns an id that names this replica, so that any other can forward to it.
-func (r *Router) NewID() string {
-	return r.config.Replica + "-" + strconv.FormatUint(r.ids.Add(1), 36)
-}
+// The rest is random, so that it shows nothing of other clients' traffic and cannot be guessed.
+func (r *Router) NewID() string { return r.config.Replica + "-" + strings.ToLower(rand.Text()[:16]) }
 
 // ReplicaOf returns the replica that made an id, or "" if it is no id of ours.
 func ReplicaOf(id string) string {
@@ -70,8 +68,7 @@ func (r *Router) Reserve(ctx context.Context, request Request, ttl time.Duration
 		v.Finish(Abandoned, openai.Usage{})
 		return Lease{}, ctx.Err()
 	}
-	// The random part keeps one scheduler from guessing at another's reservations.
-	granted := Lease{Decision: v.Decision, ID: r.NewID() + "-" + strings.ToLower(rand.Text()[:16]), Expires: r.now().Add(ttl)}
+	granted := Lease{Decision: v.Decision, ID: r.NewID(), Expires: r.now().Add(ttl)}
 	// A lease can last an hour, and needs only the keys.
 	p.body, p.prompts, v.Tokens = nil, nil, nil
 	r.leases.mu.Lock()

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/lora"
@@ -156,6 +157,10 @@ func (r *Router) orForwarded(name string, s subject, err error) (subject, error)
 	if !errors.Is(err, lora.ErrUnknown) {
 		return s, err
 	}
+	if !r.config.Catalog.Synced() && !r.config.Fleet.Connected() {
+		return subject{}, openai.Refuse(http.StatusServiceUnavailable, "registry_unavailable",
+			"%q is not a base model, and the adapter registry cannot be read while NATS is down", name)
+	}
 	// An engine-side name would reach a registered adapter past its owner's permissions.
 	if m := r.names.Load().only(); m != nil && r.config.ForwardUnknown && !lora.IsEngineName(name) && !r.config.Catalog.Deleted(name) {
 		return subject{model: m, adapter: name, source: pool.Forwarded}, nil
@@ -210,11 +215,15 @@ func (r *Router) Query(ctx context.Context, request Request) (Decision, error) {
 	if err != nil {
 		return Decision{}, err
 	}
-	s.model.mu.RLock()
-	defer s.model.mu.RUnlock()
-	d, err := s.model.pool.Query(r.now(), &p.request)
+	d, err := s.model.query(r.now(), &p.request)
 	if err != nil {
 		return Decision{}, err
 	}
 	return p.decision(&d), nil
+}
+
+func (m *model) query(now time.Time, request *pool.Request) (pool.Decision, error) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.pool.Query(now, request)
 }

@@ -98,8 +98,7 @@ type Router struct {
 	evictions evictions
 	retries   retryBudget
 
-	open       atomic.Int64 // reservations
-	ids        atomic.Uint64
+	open       atomic.Int64  // reservations
 	pulls      chan struct{} // holds a token for each snapshot being fetched
 	tokenizing chan struct{} // and for each large prompt being tokenized
 }

@@ -117,9 +117,7 @@ func (r *Router) render(ctx context.Context, m *model, body *openai.Request) [][
 	if !body.Endpoint.IsCompletion() || !m.mayRender(r.now()) {
 		return nil
 	}
-	m.mu.RLock()
-	renderer, err := m.pool.Query(r.now(), &pool.Request{Prompts: []pool.Prompt{{Length: 1}}, Hash: uint64(len(body.Body))})
-	m.mu.RUnlock()
+	renderer, err := m.query(r.now(), &pool.Request{Prompts: []pool.Prompt{{Length: 1}}, Hash: uint64(len(body.Body))})
 	if err != nil {
 		return nil
 	}

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nats-io/nats-server/v2/server"
+
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim"
 	"github.com/kvrouter/kvrouter/test/rig"
@@ -79,6 +81,15 @@ func TestARouterWithNoWorkersSaysSo(t *testing.T) {
 	router := rig.Start(t)
 	router.AwaitReady()
 	requireRefusal(t, router.Post(openai.Chat, hello), 503, "no worker has joined")
+}
+
+func TestAnUnreadRegistryIsNotTakenForAnEmptyOne(t *testing.T) {
+	t.Parallel()
+	bus := rig.StartNATS(t, server.Options{})
+	bus.Stop()
+	router := rig.Start(t, "--nats", bus.URL, "--ready-timeout", "1ms", "--worker", rig.Worker(t, sim.Config{}).Spec())
+	router.AwaitWorkers(1)
+	requireRefusal(t, router.Post(openai.Chat, rig.Chat("an-adapter", "hi")), 503, "registry cannot be read")
 }
 
 func TestUnknownModelNamesAddNoSeries(t *testing.T) {

@@ -3,6 +3,7 @@ package demo
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"strconv"
@@ -19,11 +20,10 @@ const workers = 4
 // Run sends the same conversations through round-robin and through the default
 // policy, and prints what it measured. With keepServing, it then serves until ctx ends.
 func Run(ctx context.Context, out io.Writer, ports app.Ports, keepServing bool) error {
-	err := run(ctx, out, ports, keepServing)
-	if ctx.Err() != nil {
-		return nil
+	if err := run(ctx, out, ports, keepServing); !errors.Is(err, context.Canceled) {
+		return err
 	}
-	return err
+	return nil
 }
 
 func run(ctx context.Context, out io.Writer, ports app.Ports, keepServing bool) error {

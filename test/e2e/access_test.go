@@ -161,16 +161,16 @@ func TestEveryAdminRouteAndRPCRefusesAMissingWrongOrLowToken(t *testing.T) {
 }
 
 // anyEndpointBody returns a body that is valid for the endpoint.
-func anyEndpointBody(endpoint openai.Endpoint, model, text string) rig.Body {
+func anyEndpointBody(endpoint openai.Endpoint, text string) rig.Body {
 	switch endpoint {
 	case openai.Chat, openai.Messages, openai.CountTokens:
-		return rig.Chat(model, text)
+		return rig.Chat("demo", text)
 	case openai.Responses, openai.Embeddings:
-		return rig.Body{"model": model, "input": text}
+		return rig.Body{"model": "demo", "input": text}
 	case openai.Rerank:
-		return rig.Body{"model": model, "query": text, "documents": []string{text}}
+		return rig.Body{"model": "demo", "query": text, "documents": []string{text}}
 	}
-	return rig.Body{"model": model, "prompt": text}
+	return rig.Body{"model": "demo", "prompt": text}
 }
 
 func TestEveryClientRouteRefusesAMissingWrongOrUnderPrivilegedKey(t *testing.T) {
@@ -193,7 +193,7 @@ func TestEveryClientRouteRefusesAMissingWrongOrUnderPrivilegedKey(t *testing.T) 
 	}
 	for _, endpoint := range openai.Endpoints {
 		routes = append(routes, "POST "+string(endpoint))
-		body := anyEndpointBody(endpoint, "demo", "hello")
+		body := anyEndpointBody(endpoint, "hello")
 		expect(fmt.Sprint(endpoint, " for another's adapter"), r.Post(endpoint, body.With("model", "secret"), bearer("plain")...), 404)
 		expect(fmt.Sprint(endpoint, " pinned"), r.Post(endpoint, body, bearer("plain", "x-kvrouter-worker", "a")...), 403)
 		expect(fmt.Sprint(endpoint, " with a priority"), r.Post(endpoint, body, bearer("plain", "x-kvrouter-priority", "1")...), 403)
@@ -275,7 +275,7 @@ func TestTenantsWithTheSamePromptAndSaltGetNoOverlap(t *testing.T) {
 		}
 		salts := map[string]bool{"": true, "same": true}
 		for _, key := range []string{"first", "second"} {
-			r.Served(endpoint, anyEndpointBody(endpoint, "demo", "hello").With("cache_salt", "same"), bearer(key)...)
+			r.Served(endpoint, anyEndpointBody(endpoint, "hello").With("cache_salt", "same"), bearer(key)...)
 			salt, _ := openai.String(openai.Member(lastRequestTo(t, w, endpoint).Body, "cache_salt"))
 			if salts[salt] {
 				t.Errorf("on %s, the engine got the salt %q for %s", endpoint, salt, key)

@@ -149,7 +149,7 @@ func TestTheOtherRoutesAreSaltedAndFollowTheirPrefix(t *testing.T) {
 	workers := rig.Workers(t, 3, sim.Config{})
 	router := rig.Serve(t, workers)
 	for i, endpoint := range []openai.Endpoint{openai.Responses, openai.Messages, openai.Embeddings, openai.Rerank} {
-		body := anyEndpointBody(endpoint, "demo", rig.Prose(i, 200)).With("cache_salt", "pepper")
+		body := anyEndpointBody(endpoint, rig.Prose(i, 200)).With("cache_salt", "pepper")
 		router.Served(endpoint, body, "X-Kvrouter-Worker", "c")
 		if sent := lastRequestTo(t, workers[2], endpoint).Body; string(openai.Member(sent, "cache_salt")) != `"pepper"` {
 			t.Errorf("%s reached the engine as %.200s", endpoint, sent)
@@ -162,7 +162,7 @@ func TestTheOtherRoutesAreSaltedAndFollowTheirPrefix(t *testing.T) {
 		}
 	}
 	for _, endpoint := range []openai.Endpoint{openai.Tokenize, openai.CountTokens} {
-		body := anyEndpointBody(endpoint, "demo", rig.Prose(9, 200))
+		body := anyEndpointBody(endpoint, rig.Prose(9, 200))
 		router.Served(endpoint, body)
 		if cached := router.Cached(rig.Chat("demo", rig.Prose(9, 200)).AsQuery()); !maps.Equal(cached, map[string]int{}) {
 			t.Errorf("%s computes nothing, and left the prediction %v", endpoint, cached)

@@ -114,7 +114,7 @@ func TestAbortsAtEveryStageLeaveNothingBooked(t *testing.T) {
 	}
 	// Reservations that never finish their prefill close both workers, and the rest must queue.
 	rig.Eventually(t, "a request reaches each worker", func() bool { return workers[0].Stats().Received > 0 && workers[1].Stats().Received > 0 })
-	unblock := closeWorkers(t, router, "a", "b")
+	unblock := closeWorkers(router, "a", "b")
 	rig.Eventually(t, "a request is queued", sawQueue.Load)
 	unblock()
 	clients.Wait()
@@ -253,7 +253,7 @@ func TestOneCostWeighsCacheAgainstLoad(t *testing.T) {
 }
 
 // closeWorkers books a prefill that never ends on each worker, so that client requests must queue.
-func closeWorkers(t *testing.T, router *rig.Router, ids ...string) (unblock func()) {
+func closeWorkers(router *rig.Router, ids ...string) (unblock func()) {
 	var paths []string
 	for _, id := range ids {
 		var booked pb.ReserveResponse

@@ -42,7 +42,7 @@ func TestAFullQueueRefusesTheLowestPriorityAndServesTheHighestFirst(t *testing.T
 	t.Parallel()
 	workers := rig.Workers(t, 1, sim.Config{})
 	router := rig.Serve(t, workers, "--queue-length", "2")
-	unblock, requests := closeWorkers(t, router, "a"), newCrowd(t)
+	unblock, requests := closeWorkers(router, "a"), newCrowd(t)
 	// Each is long enough to keep the next in the queue.
 	enqueue := func(number, priority int) {
 		requests.send(number, router, openai.Completions, completion(rig.Tokens(number, 6000)).With("stream", true),
@@ -75,7 +75,7 @@ func TestTheWaitInTheQueueAndOpenReservationsAreBounded(t *testing.T) {
 	t.Parallel()
 	workers := rig.Workers(t, 1, sim.Config{})
 	router, body := rig.Serve(t, workers, "--queue-wait", "100ms", "--max-reservations", "2"), completion(rig.Tokens(1, 10))
-	unblock := closeWorkers(t, router, "a")
+	unblock := closeWorkers(router, "a")
 	requireOverloaded(t, router.Post(openai.Completions, body), "waited 100ms in the queue")
 
 	second := reservationOn(router, blocksOf(1, 1))

@@ -10,6 +10,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"math"
 	"net"
@@ -101,7 +102,7 @@ func (b *body) Read(p []byte) (n int, err error) {
 	if b.connection == nil {
 		return 0, cmp.Or(b.err, http.ErrBodyReadAfterClose)
 	}
-	if n, b.err = b.source.Read(p); b.err == io.EOF && b.reusable && b.connection.reader.Buffered() == 0 && b.unwatch() {
+	if n, b.err = b.source.Read(p); errors.Is(b.err, io.EOF) && b.reusable && b.connection.reader.Buffered() == 0 && b.unwatch() {
 		b.transport.keep(b.connection)
 		b.connection = nil
 	}

@@ -24,9 +24,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/agent"
 	"github.com/kvrouter/kvrouter/internal/agent/adapters"
 	"github.com/kvrouter/kvrouter/internal/fleet"
-	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/internal/lora"
-	"github.com/kvrouter/kvrouter/internal/router"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
@@ -51,7 +49,6 @@ type process struct {
 	engines   *engineTransports
 	natsToken *access.Secret
 	conn      *fleet.Conn
-	alone     bool // its NATS is embedded, and listens nowhere
 	sources   *lora.Sources
 	files     *lora.FileStore
 
@@ -129,8 +126,8 @@ func (p *process) connect(name string, embedded *fleet.Embedded) error {
 	return nil
 }
 
-// startAgent runs a worker's agent and adapter loader until the process closes. core is nil for a sidecar.
-func (p *process) startAgent(spec worker.Spec, advertise string, core *router.Router) (*agent.Agent, error) {
+// startAgent runs a worker's agent and adapter loader until the process closes. announce is nil for a sidecar.
+func (p *process) startAgent(spec worker.Spec, advertise string, announce func(worker.Status)) (*agent.Agent, error) {
 	o, link := p.options, fleet.NewAgentLink(p.conn)
 	var a *agent.Agent
 	loader := adapters.New(adapters.Config{
@@ -138,17 +135,14 @@ func (p *process) startAgent(spec worker.Spec, advertise string, core *router.Ro
 		SkipBaseCheck: o.LoraSkipBaseCheck, Notify: func() { a.Notify() }, Log: p.log.With(zap.String("worker", spec.ID(advertise))),
 	})
 	config := agent.Config{
-		Spec: spec, Advertise: advertise, Model: o.Model, InRouter: core != nil,
+		Spec: spec, Advertise: advertise, Model: o.Model, InRouter: announce != nil,
 		HTTP: p.engines.client, Uplink: link, Adapters: loader, Log: p.log,
 	}
 	if o.StateDir != "" {
 		config.StateDir = filepath.Join(o.StateDir, "checkpoints")
 	}
-	switch {
-	case core != nil && p.alone:
-		config.Uplink = soleUplink{link, core, func() string { return a.Instance() }}
-	case core != nil:
-		config.Uplink = ownUplink{link, core.Announce}
+	if announce != nil {
+		config.Uplink = ownUplink{link, announce}
 	}
 	a = agent.New(config)
 	leave, err := link.Serve(a, loader)
@@ -174,21 +168,6 @@ type ownUplink struct {
 func (u ownUplink) PublishStatus(status worker.Status) {
 	u.announce(status)
 	u.AgentLink.PublishStatus(status)
-}
-
-// soleUplink spares updates the trip through a NATS that nobody else can reach. Statuses
-// take the same way, since they must keep their place among the updates.
-type soleUplink struct {
-	*fleet.AgentLink
-	core     *router.Router
-	instance func() string
-}
-
-func (u soleUplink) PublishUpdate(update index.Update) { u.core.Update(u.instance(), update) }
-
-func (u soleUplink) PublishStatus(status worker.Status) {
-	u.core.Announce(status)
-	u.core.Heartbeat(status)
 }
 
 // run keeps a task going until the process closes, and then waits for it.

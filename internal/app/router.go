@@ -157,7 +157,7 @@ func (r *Router) joinNATS() error {
 		return fmt.Errorf("the embedded NATS server (--nats-listen, --state-dir): %w", err)
 	}
 	r.onClose(embedded.Close)
-	r.NATSAddress, r.alone = embedded.Address(), r.options.NATSListen == ""
+	r.NATSAddress = embedded.Address()
 	if r.options.StateDir == "" {
 		r.log.Info("no --state-dir, so registered adapters are forgotten when the router stops")
 	}
@@ -239,7 +239,7 @@ func (r *Router) startService(specs []worker.Spec) error {
 
 func (r *Router) startOwnAgents(specs []worker.Spec) error {
 	for _, spec := range specs {
-		if _, err := r.startAgent(spec, spec.URL, r.Core); err != nil {
+		if _, err := r.startAgent(spec, spec.URL, r.Core.Announce); err != nil {
 			return err
 		}
 	}

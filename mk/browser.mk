@@ -17,7 +17,7 @@ $(TOOLS)/promtool:
 	cd .tools/prometheus && apt-get download -qq prometheus && dpkg -x prometheus_*.deb . && mv usr/bin/promtool $@
 	rm -r .tools/prometheus
 
-.PHONY: chromium test-browser screenshot test-alerts test-soak test-eviction-races
+.PHONY: chromium test-browser screenshot test-alerts test-soak
 chromium:
 	@test -n "$$CHROMIUM" || command -v chromium >/dev/null || \
 		{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core; }
@@ -31,6 +31,5 @@ screenshot: chromium $(BROWSER_DIR)/.installed build ## take docs/images/status-
 test-alerts: $(PROMTOOL) ## run the alert rules on made-up series, in promtool
 	$(PROMTOOL) test rules deploy/prometheus/alerts_test.yaml
 
-test-soak: test-eviction-races
-test-eviction-races: ## send 10,000 requests through a healthy fleet under eviction pressure, which must raise no problem
+test-soak: ## send 10,000 requests through a healthy fleet under eviction pressure, which must raise no problem
 	KVROUTER_SOAK=1 go test -count=1 -run TestEvictionRaces -v ./test/e2e

@@ -30,8 +30,3 @@ $(TOKENIZER_PEERS_DIR)/venv/ready: test/peers/tokenizers/requirements.txt
 bench-peers-tokenizers: $(TOKENIZER_PEERS_DIR)/venv/ready ## measure our tokenizer against tokenizers, fastokens and gigatoken on one core
 	go build -o $(TOKENIZER_PEERS_DIR)/ours ./test/peers/tokenizers
 	PYTHONPATH=test/parity $(<D)/bin/python test/peers/tokenizers/compare.py $(TOKENIZER_PEERS_DIR) $(PARITY_DIR) $(FAMILIES)
-
-.PHONY: fuzz-tokenizer
-fuzz-tokenizer: ## fuzz the tokenizer's encoder and its reader of files, for 30 seconds each
-	go test -run '^$$' -fuzz FuzzEncode -fuzztime 30s ./internal/tokenizer
-	go test -run '^$$' -fuzz FuzzParse -fuzztime 30s -fuzzminimizetime 1x ./internal/tokenizer

@@ -19,26 +19,30 @@ import (
 
 const (
 	model       = "bench"
-	blockSize   = 16
 	cacheTokens = 430_000
 )
 
-// fleet is a turn's simulated vLLM workers.
-type fleet struct {
-	workers []*sim.Server
-	speedup float64
+type fleetShape struct {
+	size, blockSize int
+	speedup         float64
 }
 
-func (t *turn) startFleet(workers int, speedup float64) error {
+// fleet is a turn's simulated vLLM workers.
+type fleet struct {
+	fleetShape
+	workers []*sim.Server
+}
+
+func (t *turn) startFleet(shape fleetShape) error {
 	encoder, err := prompt.Load(t.alive, prompt.Source{Tokenizer: t.tokenizer})
 	if err != nil {
 		return err
 	}
-	t.fleet = &fleet{speedup: speedup}
-	for i := range workers {
+	t.fleet = &fleet{fleetShape: shape}
+	for i := range shape.size {
 		w, err := sim.Start(sim.Config{
 			Name: fmt.Sprint("w", i), Model: model, Tokenizer: t.tokenizer, Encoder: encoder,
-			Speedup: speedup, BlockSize: blockSize, CacheTokens: cacheTokens,
+			Speedup: shape.speedup, BlockSize: shape.blockSize, CacheTokens: cacheTokens,
 		})
 		if err != nil {
 			return err
@@ -73,13 +77,6 @@ func (f *fleet) tokens() (prompt, cached float64) {
 		prompt, cached = prompt+float64(stats.PromptTokens), cached+float64(stats.CachedTokens)
 	}
 	return prompt, cached
-}
-
-// eventSource asks a worker where it publishes.
-func eventSource(ctx context.Context, url string) (string, error) {
-	var ranks map[string]struct{ Endpoint string }
-	err := callJSON(ctx, http.MethodGet, url+"/kv_event_sources", nil, &ranks)
-	return ranks["0"].Endpoint, err
 }
 
 var client = &http.Client{

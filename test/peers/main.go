@@ -52,7 +52,7 @@ func run(ctx context.Context) error {
 	flag.TextVar(b.cases, "cases", b.cases, "run only the cases whose names match")
 	flag.IntVar(&b.routerCore, "router-core", 1, "the core that routers run on")
 	flag.BoolVar(&b.profile, "profile", false, "record each case with perf, under the folder's logs/")
-	flag.BoolVar(&b.sweep, "sweep", false, "for quality, also try the peers' other settings")
+	flag.BoolVar(&b.sweep, "sweep", false, "for quality, try a range of the peers' settings instead")
 	flag.Parse()
 	if err := checkIsolation(); err != nil {
 		return err

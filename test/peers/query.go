@@ -12,7 +12,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/sim"
 )
 
-const queryWorkers, queriesAtOnce = 8, 8
+const queryWorkers, queryBlockSize, queriesAtOnce = 8, 16, 8
 
 // A queryCase asks about prompts that a worker holds, but for their last tenth.
 type queryCase struct {
@@ -37,7 +37,7 @@ func (b *bench) query(ctx context.Context) error {
 		{name: "Dynamo's selection service", start: dynamoSelector()},
 	}, func(c contender, round int) error {
 		random := rand.New(rand.NewPCG(2, uint64(round)))
-		return b.withRouter(ctx, c, queryWorkers, sim.Instant, func(t *turn) error {
+		return b.withRouter(ctx, c, fleetShape{queryWorkers, queryBlockSize, sim.Instant}, func(t *turn) error {
 			for _, c := range queryCases {
 				if !b.cases.MatchString(c.name) {
 					continue
@@ -63,7 +63,7 @@ func (t *turn) queryRate(c queryCase, text *corpus, random *rand.Rand) (float64,
 	if t.name == ours {
 		url, modelField = adminURL+"/v1/router/query", "model"
 	}
-	held, bodies := c.tokens*9/10/blockSize*blockSize, make([][]byte, c.prompts)
+	held, bodies := c.tokens*9/10/queryBlockSize*queryBlockSize, make([][]byte, c.prompts)
 	for i := range bodies {
 		ids := text.tokenizer.Encode(nil, text.passage(random, c.tokens*3/2), false)[:c.tokens]
 		cached := marshal(object{"model": model, "prompt": slices.Clip(ids[:held]), "max_tokens": 1})

@@ -13,8 +13,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-
-	"github.com/kvrouter/kvrouter/internal/engine/zmq"
 )
 
 // The namespace is ours alone, so ports can be fixed.
@@ -30,21 +28,21 @@ const (
 type contender struct {
 	name  string
 	start func(*turn) error
-	// chats makes the quality comparison send text, for a router that does worse with token ids.
+	// chats makes the quality comparison send text, for a router that refuses token ids.
 	chats bool
 	// check, if set, fails when the router has silently fallen back on another policy.
 	check func(*turn) error
 }
 
 // withRouter runs measure against fresh workers and a fresh router.
-func (b *bench) withRouter(ctx context.Context, c contender, workers int, speedup float64, measure func(*turn) error) error {
+func (b *bench) withRouter(ctx context.Context, c contender, shape fleetShape, measure func(*turn) error) error {
 	t, err := b.newTurn(ctx, c.name)
 	if err != nil {
 		return err
 	}
 	defer t.close()
 	defer client.CloseIdleConnections()
-	if err := t.startFleet(workers, speedup); err != nil {
+	if err := t.startFleet(shape); err != nil {
 		return err
 	}
 	if err := c.start(t); err != nil {
@@ -115,50 +113,18 @@ func vllmRouter(flags ...string) func(*turn) error {
 }
 
 func vllmRouterWithEvents(t *turn) error {
-	flags := []string{"--policy", "kv_aware", "--kv-event-model", model, "--kv-event-block-size", strconv.Itoa(blockSize)}
-	var publishers []*zmq.Publisher
-	for _, url := range t.fleet.urls() {
-		publisher, err := t.republish(url)
-		if err != nil {
-			return err
-		}
-		publishers, flags = append(publishers, publisher), append(flags, "--kv-event-source", url+"="+publisher.Endpoint())
+	endpoints, followed, err := t.peerEvents()
+	if err != nil {
+		return err
+	}
+	flags := []string{"--policy", "kv_aware", "--kv-event-model", model, "--kv-event-block-size", strconv.Itoa(t.fleet.blockSize)}
+	for i, url := range t.fleet.urls() {
+		flags = append(flags, "--kv-event-source", url+"="+endpoints[i])
 	}
 	if err := vllmRouter(flags...)(t); err != nil {
 		return err
 	}
-	return t.await(func() error {
-		if slices.ContainsFunc(publishers, func(p *zmq.Publisher) bool { return p.Subscribers() == 0 }) {
-			return errors.New("it does not follow every worker's events")
-		}
-		return t.fleet.subscribed()
-	})
-}
-
-// republish passes a worker's events on with no topic, the only kind that vllm-router takes from a source named by flag.
-func (t *turn) republish(url string) (*zmq.Publisher, error) {
-	endpoint, err := eventSource(t.alive, url)
-	if err != nil {
-		return nil, err
-	}
-	source, err := zmq.Subscribe(t.alive, endpoint)
-	if err != nil {
-		return nil, err
-	}
-	t.onClose(func() { source.Close() })
-	publisher, err := zmq.ListenPublisher("tcp://127.0.0.1:0")
-	if err != nil {
-		return nil, err
-	}
-	t.onClose(func() { publisher.Close() })
-	go func() {
-		frames, err := source.Receive()
-		for ; err == nil; frames, err = source.Receive() {
-			publisher.Publish(nil, frames[1:]...)
-		}
-		t.end(err)
-	}()
-	return publisher, nil
+	return t.await(followed)
 }
 
 var vllmRouterLookups = regexp.MustCompile(`kv_placement_lookups_total\{result="(\w+)"\} (\d+)`)
@@ -199,7 +165,7 @@ func dynamoFrontend(tokenizer string) func(*turn) error {
 		workers, environment := strconv.Itoa(len(t.fleet.workers)), t.dynamoEnvironment()
 		_, err = t.start("mocker", environment, t.python("dynamo"), "-m", "dynamo.mocker", "--discovery-backend", "file",
 			"--model-path", folder, "--model-name", model, "--num-workers", workers, "--kv-bytes-per-token", "131072",
-			"--block-size", strconv.Itoa(blockSize), "--num-gpu-blocks-override", strconv.Itoa(cacheTokens/blockSize),
+			"--block-size", strconv.Itoa(t.fleet.blockSize), "--num-gpu-blocks-override", strconv.Itoa(cacheTokens/t.fleet.blockSize),
 			"--speedup-ratio", fmt.Sprint(min(t.fleet.speedup, 1e6)))
 		if err != nil {
 			return err
@@ -224,33 +190,39 @@ func (t *turn) modelFolder() (string, error) {
 	return folder, os.WriteFile(filepath.Join(folder, "config.json"), marshal(config), 0o644)
 }
 
-// dynamoSelector starts the selection service on the admin port. Its id for a worker is the worker's place in the fleet.
-func dynamoSelector(environment ...string) func(*turn) error {
+// dynamoSelector starts the selection service on the admin port.
+func dynamoSelector(settings ...string) func(*turn) error {
 	return func(t *turn) error {
-		err := t.startRouter(append(t.dynamoEnvironment(), environment...), t.python("dynamo"), "-m", "dynamo.select_service", "--port", adminPort, "--threads", "1")
-		if err == nil {
-			err = t.awaitAnswer(adminURL+"/health", "", 0)
-		}
-		for id, url := range t.fleet.urls() {
-			if err == nil {
-				err = t.tellSelector(id, url)
-			}
-		}
+		endpoints, followed, err := t.peerEvents()
 		if err != nil {
 			return err
 		}
-		return errors.Join(t.awaitAnswer(adminURL+"/ready", "", 0), t.await(t.fleet.subscribed))
+		err = t.startRouter(append(t.dynamoEnvironment(), settings...), t.python("dynamo"), "-m", "dynamo.select_service", "--port", adminPort, "--threads", "1")
+		if err != nil {
+			return err
+		}
+		if err := t.awaitAnswer(adminURL+"/health", "", 0); err != nil {
+			return err
+		}
+		for i, url := range t.fleet.urls() {
+			_, err := call(t.alive, http.MethodPost, adminURL+"/workers", marshal(object{
+				"worker_id": i, "model_name": model, "endpoint": url, "kv_events_endpoints": object{"0": endpoints[i]},
+				"block_size": t.fleet.blockSize, "total_kv_blocks": cacheTokens / t.fleet.blockSize,
+				"data_parallel_start_rank": 0, "data_parallel_size": 1, "max_num_batched_tokens": 8192,
+			}))
+			if err != nil {
+				return err
+			}
+		}
+		return errors.Join(t.awaitAnswer(adminURL+"/ready", "", 0), t.await(followed))
 	}
 }
 
-func (t *turn) tellSelector(id int, url string) error {
-	events, err := eventSource(t.alive, url)
-	if err != nil {
-		return err
+// dynamoKeptItsIndex fails if Dynamo dropped events that it could not place, which it only logs.
+func dynamoKeptItsIndex(t *turn) error {
+	log, err := os.ReadFile(t.logPath("router.log"))
+	if dropped := strings.Count(string(log), "Failed to find parent block"); dropped > qualityRequests/10 {
+		return fmt.Errorf("it dropped %d cache events", dropped)
 	}
-	_, err = call(t.alive, http.MethodPost, adminURL+"/workers", marshal(object{
-		"worker_id": id, "model_name": model, "endpoint": url, "block_size": blockSize, "kv_events_endpoints": object{"0": events},
-		"data_parallel_start_rank": 0, "data_parallel_size": 1, "max_num_batched_tokens": 8192, "total_kv_blocks": cacheTokens / blockSize,
-	}))
 	return err
 }

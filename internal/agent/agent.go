@@ -13,7 +13,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"slices"
 	"sync"
 	"time"
 
@@ -160,17 +159,13 @@ func (a *Agent) Notify() { signal(a.notified) }
 // publish sends a status, and logs what is new in it. The mutex is held.
 func (a *Agent) publish(status worker.Status) {
 	for _, problem := range status.Problems {
-		if !a.config.InRouter && !hasProblem(a.published.Problems, problem.Kind) { // a router logs them itself
+		if !a.config.InRouter && !worker.HasProblem(a.published.Problems, problem.Kind) { // a router logs them itself
 			a.log.Warn("the worker has a problem",
 				zap.String("problem", string(problem.Kind)), zap.String("cause", problem.Cause), zap.String("fix", problem.Fix))
 		}
 	}
 	a.published = status
 	a.config.Uplink.PublishStatus(status)
-}
-
-func hasProblem(problems []worker.Problem, kind worker.ProblemKind) bool {
-	return slices.ContainsFunc(problems, func(p worker.Problem) bool { return p.Kind == kind })
 }
 
 func signal(wake chan<- struct{}) {

@@ -20,7 +20,7 @@ const (
 func (s *session) problems(now time.Time, info worker.Info) []worker.Problem {
 	var problems []worker.Problem
 	report := func(kind worker.ProblemKind, cause, fix string) {
-		if cause != "" && !hasProblem(problems, kind) {
+		if cause != "" && !worker.HasProblem(problems, kind) {
 			problems = append(problems, worker.Problem{Kind: kind, Cause: cause, Fix: cmp.Or(fix, s.dialect.Advice(kind))})
 		}
 	}

@@ -178,7 +178,7 @@ func (r *Router) review(now time.Time, w *member) {
 	problems, ceiling := slices.Clone(w.Status.Problems), worker.Exact
 	raise := func(kind worker.ProblemKind, mode worker.Mode, cause, fix string) {
 		ceiling = ceiling.Worse(mode)
-		if !hasProblem(problems, kind) {
+		if !worker.HasProblem(problems, kind) {
 			problems = append(problems, worker.Problem{Kind: kind, Cause: cause, Fix: fix})
 		}
 	}
@@ -190,17 +190,17 @@ func (r *Router) review(now time.Time, w *member) {
 	}
 	w.Ceiling, w.Stale = ceiling, now.Sub(w.heard) > pool.PredictionLife
 	for _, p := range problems {
-		if !hasProblem(w.problems, p.Kind) {
+		if !worker.HasProblem(w.problems, p.Kind) {
 			r.log.Warn("worker has a problem", zap.String("worker", w.Status.ID), zap.String("problem", string(p.Kind)),
 				zap.String("cause", p.Cause), zap.String("fix", p.Fix))
 		}
 	}
 	for _, p := range w.problems {
-		if !hasProblem(problems, p.Kind) {
+		if !worker.HasProblem(problems, p.Kind) {
 			r.log.Info("worker's problem is over", zap.String("worker", w.Status.ID), zap.String("problem", string(p.Kind)))
 		}
 	}
-	parityChanged := hasProblem(problems, worker.TokensDiffer) != hasProblem(w.problems, worker.TokensDiffer)
+	parityChanged := worker.HasProblem(problems, worker.TokensDiffer) != worker.HasProblem(w.problems, worker.TokensDiffer)
 	if w.problems = problems; parityChanged {
 		w.model.noteTokenParity()
 	}
@@ -277,15 +277,11 @@ func (w *member) reviewChecks(now time.Time, raise raiser) {
 	}
 }
 
-func hasProblem(problems []worker.Problem, kind worker.ProblemKind) bool {
-	return slices.ContainsFunc(problems, func(p worker.Problem) bool { return p.Kind == kind })
-}
-
 // noteTokenParity needs the model's lock.
 func (m *model) noteTokenParity() {
 	differ := false
 	for _, w := range m.members {
-		differ = differ || hasProblem(w.problems, worker.TokensDiffer)
+		differ = differ || worker.HasProblem(w.problems, worker.TokensDiffer)
 	}
 	m.tokensDiffer.Store(differ)
 }

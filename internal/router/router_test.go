@@ -378,7 +378,7 @@ func TestASilentAgentLowersTheModeAndOnlyFailedProbesRemoveTheWorker(t *testing.
 	b.join("a", worker.Exact)
 	delete(b.statuses, "a")
 	b.pass(time.Minute, time.Second)
-	if state, _ := b.Worker("a"); state.Mode != worker.Predicted || !hasProblem(state.Problems, worker.EventsSilent) || !state.Healthy {
+	if state, _ := b.Worker("a"); state.Mode != worker.Predicted || !worker.HasProblem(state.Problems, worker.EventsSilent) || !state.Healthy {
 		t.Fatalf("a worker with a silent agent is %+v", state)
 	}
 	w := b.member("a")
@@ -401,7 +401,7 @@ func TestEventsThatStopUnderCacheMissesAreNoticedFromResponses(t *testing.T) {
 		status.Events.Applied += events
 		b.pass(2*silenceGrace, time.Second)
 		state, _ := b.Worker("a")
-		return state.Mode == worker.Predicted && hasProblem(state.Problems, worker.EventsSilent)
+		return state.Mode == worker.Predicted && worker.HasProblem(state.Problems, worker.EventsSilent)
 	}
 	if isSilent(0, 96, 0) || isSilent(10, 0, 8) {
 		t.Fatal("hits need no events, and misses had theirs")

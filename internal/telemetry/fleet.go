@@ -1,8 +1,6 @@
 package telemetry
 
 import (
-	"slices"
-
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/kvrouter/kvrouter/internal/router"
@@ -95,7 +93,7 @@ func collectWorker(w *router.WorkerState, emit func(m metric, value float64, lab
 		emit(mode, one(w.Mode == m), string(m))
 	}
 	for _, kind := range worker.ProblemKinds {
-		emit(problem, one(slices.ContainsFunc(w.Problems, func(p worker.Problem) bool { return p.Kind == kind })), string(kind))
+		emit(problem, one(worker.HasProblem(w.Problems, kind)), string(kind))
 	}
 	emit(workerRequests, float64(w.OwnRequests+w.PeerRequests))
 	emit(cachedBlocks, float64(w.CachedBlocks))

@@ -1,5 +1,7 @@
 package worker
 
+import "slices"
+
 // ProblemKind is a way in which cache-aware routing can fail without an error.
 type ProblemKind string
 
@@ -25,4 +27,9 @@ type Problem struct {
 	Kind  ProblemKind
 	Cause string
 	Fix   string
+}
+
+// HasProblem reports whether any of problems is of a kind.
+func HasProblem(problems []Problem, kind ProblemKind) bool {
+	return slices.ContainsFunc(problems, func(p Problem) bool { return p.Kind == kind })
 }

@@ -73,12 +73,10 @@ func (e *entry) describe() *pb.ExplainRequestResponse {
 		WorkerId: e.chosen.Worker, DpRank: uint32(e.chosen.Rank), Mode: string(e.mode), TokenSource: string(e.tokenSource),
 		PromptTokens: uint32(e.promptTokens), AvailableTokens: uint32(e.availableTokens), PredictedTokens: uint32(e.chosen.CachedTokens),
 		QueuedSeconds: e.queued.Seconds(), FirstTokenSeconds: e.firstToken.Seconds(), DurationSeconds: e.duration.Seconds(),
+		Problems: Problems(e.problems),
 	}
 	if e.reported {
 		out.DeliveredTokens = new(uint32(e.deliveredTokens))
-	}
-	for _, p := range e.problems {
-		out.Problems = append(out.Problems, &pb.Problem{Kind: string(p.Kind), Cause: p.Cause, Fix: p.Fix})
 	}
 	for _, c := range e.candidates {
 		out.Candidates = append(out.Candidates, &pb.ExplainedCandidate{
@@ -95,6 +93,14 @@ func (e *entry) describe() *pb.ExplainRequestResponse {
 	}
 	out.Cause, out.Summary = e.verdict(out.Misses)
 	return out
+}
+
+// Problems returns a worker's problems as the API shows them.
+func Problems(problems []worker.Problem) (described []*pb.Problem) {
+	for _, p := range problems {
+		described = append(described, &pb.Problem{Kind: string(p.Kind), Cause: p.Cause, Fix: p.Fix})
+	}
+	return described
 }
 
 func (e *entry) verdict(misses []*pb.Miss) (mainCause, summary string) {

@@ -76,8 +76,6 @@ func (r *Router) pinAdapters(w *member) {
 	r.config.Fleet.Pin(w.Status.ID, slices.Compact(names))
 }
 
-func isBusy(rank *pool.Rank) bool { return rank.Slot().Requests() > 0 }
-
 // AddAdapter makes the files at uri the current version of a name. It returns only
 // once a worker has loaded them, and until then the version before keeps serving.
 func (r *Router) AddAdapter(ctx context.Context, name, uri, baseModel string) (lora.Version, error) {

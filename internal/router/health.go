@@ -2,52 +2,14 @@ package router
 
 import (
 	"context"
-	"errors"
 	"io"
-	"net"
 	"net/http"
-	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 )
-
-// Verdict is how an attempt on a worker ended, and whose fault that was.
-type Verdict uint8
-
-// The verdicts. Only the last three count against a worker's health.
-const (
-	Served      Verdict = iota
-	Abandoned           // the client hung up, or the request was never sent
-	Rejected            // the engine refused the request
-	Overloaded          // the engine asked for less traffic
-	Failed              // the engine answered with a fault of its own
-	Broken              // the connection broke or went quiet
-	Unreachable         // no connection could be made
-)
-
-// JudgeStatus classifies an engine's answer.
-func JudgeStatus(status int) Verdict {
-	switch {
-	case status == http.StatusTooManyRequests:
-		return Overloaded
-	case status >= http.StatusInternalServerError && status != http.StatusNotImplemented:
-		return Failed
-	case status >= http.StatusMultipleChoices:
-		return Rejected
-	}
-	return Served
-}
-
-// JudgeError classifies a failure to get an answer.
-func JudgeError(err error) Verdict {
-	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" && !op.Timeout() && !errors.Is(err, context.Canceled) {
-		return Unreachable
-	}
-	return Broken
-}
 
 const (
 	probeTimeout = 3 * time.Second
@@ -160,31 +122,4 @@ func (r *Router) probeOnce(ctx context.Context, url string) Verdict {
 	defer response.Body.Close()
 	_, _ = io.CopyN(io.Discard, response.Body, 1<<16) // so that the connection is used again
 	return JudgeStatus(response.StatusCode)
-}
-
-// retryBudget keeps retries to a share of the traffic, so that they cannot double an overload.
-type retryBudget struct {
-	mu    sync.Mutex
-	spent float64
-}
-
-const (
-	retryBurst = 512 // about the requests that are open on a worker when it dies
-	retryShare = 0.25
-)
-
-func (b *retryBudget) earn() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.spent = max(b.spent-retryShare, 0)
-}
-
-func (b *retryBudget) spend() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.spent >= retryBurst {
-		return false
-	}
-	b.spent++
-	return true
 }

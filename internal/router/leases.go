@@ -2,35 +2,13 @@ package router
 
 import (
 	"context"
-	"crypto/rand"
 	"net/http"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
 )
-
-// ReplicaLength is the length of a replica's id.
-const ReplicaLength = 10
-
-// NewReplica returns a random id for one run of a router.
-func NewReplica() string { return strings.ToLower(rand.Text()[:ReplicaLength]) }
-
-// NewID returns an id that names this replica, so that any other can forward to it.
-// The rest is random, so that it shows nothing of other clients' traffic and cannot be guessed.
-func (r *Router) NewID() string { return r.config.Replica + "-" + strings.ToLower(rand.Text()[:16]) }
-
-// ReplicaOf returns the replica that made an id, or "" if it is no id of ours.
-func ReplicaOf(id string) string {
-	replica, rest, _ := strings.Cut(id, "-")
-	isForeign := func(c rune) bool { return (c < 'a' || c > 'z') && (c < '2' || c > '7') }
-	if len(replica) != ReplicaLength || rest == "" || strings.ContainsFunc(replica, isForeign) {
-		return ""
-	}
-	return replica
-}
 
 // A Lease is a reservation that an external scheduler holds. It may vanish, so leases expire.
 type Lease struct {

@@ -152,12 +152,6 @@ func (r *Router) add(now time.Time, status worker.Status) *member {
 	return w
 }
 
-// lists reports whether the table already has every name that a worker brings.
-func (t *nameTable) lists(m *model, status *worker.Status) bool {
-	return !slices.ContainsFunc(status.Aliases, func(name string) bool { return t.base[name] != m }) &&
-		!slices.ContainsFunc(preloadedAdapters(status), func(name string) bool { return t.adapters[name] != m })
-}
-
 // refresh reports whether the names that the worker serves have changed.
 func (r *Router) refresh(now time.Time, w *member, status worker.Status, overNATS bool) (renamed bool) {
 	w.model.mu.Lock()

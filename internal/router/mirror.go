@@ -114,7 +114,7 @@ func (r *Router) pullIfBehind(now time.Time, w *member) {
 				defer w.model.mu.Unlock()
 				s.pause = min(2*s.pause+100*time.Millisecond, 5*time.Second)
 				s.pulling, s.notBefore = false, r.now().Add(s.pause)
-				s.pulled += uint64(flag(err == nil))
+				s.pulled += uint64(oneIf(err == nil))
 			})
 		}
 	}

@@ -2,14 +2,11 @@ package router
 
 import (
 	"context"
-	"errors"
 	"net/http"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/kvrouter/kvrouter/internal/block"
-	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
@@ -29,14 +26,6 @@ type Request struct {
 	Pin        string   // the id or instance id of the one worker to use
 	Priority   int      // higher leaves the queue first
 	Candidates int      // how many of the best to report
-}
-
-// subject is what a model name stands for.
-type subject struct {
-	model   *model
-	adapter string // its engine-side name; empty for the base model
-	source  pool.AdapterSource
-	version lora.Version // if source is pool.Registry
 }
 
 // A plan is a request resolved, tokenized and hashed. Every door and every attempt goes through one.
@@ -127,63 +116,6 @@ func (m *model) pinnedID(pin string) string {
 	return pin
 }
 
-// lookUp resolves a name from memory alone.
-func (r *Router) lookUp(ctx context.Context, name string) (subject, error) {
-	r.AwaitStart(ctx)
-	table := r.names.Load()
-	if m := table.base[name]; m != nil {
-		return subject{model: m}, nil
-	}
-	if version, ok := r.config.Catalog.Lookup(name); ok {
-		return table.subjectOf(version)
-	}
-	if m := table.adapters[name]; m != nil {
-		return subject{model: m, adapter: name, source: pool.Preloaded}, nil
-	}
-	if len(table.base) == 0 {
-		return subject{}, openai.Refuse(http.StatusServiceUnavailable, "no_worker", "no worker has joined the router yet")
-	}
-	if name != "" {
-		return subject{}, lora.ErrUnknown
-	}
-	if m := table.only(); m != nil {
-		return subject{model: m}, nil
-	}
-	return subject{}, openai.Invalid("model", "model is required, since several are served; /v1/models lists them")
-}
-
-// orForwarded settles a name that nobody knows.
-func (r *Router) orForwarded(name string, s subject, err error) (subject, error) {
-	if !errors.Is(err, lora.ErrUnknown) {
-		return s, err
-	}
-	if !r.config.Catalog.Synced() && !r.config.Fleet.Connected() {
-		return subject{}, openai.Refuse(http.StatusServiceUnavailable, "registry_unavailable",
-			"%q is not a base model, and the adapter registry cannot be read while NATS is down", name)
-	}
-	// An engine-side name would reach a registered adapter past its owner's permissions.
-	if m := r.names.Load().only(); m != nil && r.config.ForwardUnknown && !lora.IsEngineName(name) && !r.config.Catalog.Deleted(name) {
-		return subject{model: m, adapter: name, source: pool.Forwarded}, nil
-	}
-	return subject{}, ModelNotFound(name)
-}
-
-// ModelNotFound is the refusal of a name that does not exist, or that the caller may not know of.
-func ModelNotFound(name string) error {
-	refusal := openai.Refuse(http.StatusNotFound, "model_not_found", "the model %q does not exist; /v1/models lists those that do", name)
-	refusal.Param = "model"
-	return refusal
-}
-
-func (t *nameTable) subjectOf(version lora.Version) (subject, error) {
-	m := t.baseOf(version.BaseModel)
-	if m == nil {
-		return subject{}, openai.Refuse(http.StatusServiceUnavailable, "no_worker",
-			"adapter %q is for the model %q, which no worker serves", version.Name, version.BaseModel)
-	}
-	return subject{model: m, adapter: version.EngineName(), source: pool.Registry, version: version}, nil
-}
-
 // Decision is where a request should go.
 type Decision struct {
 	pool.Decision
@@ -203,27 +135,4 @@ func (p *plan) decision(d *pool.Decision) Decision {
 		Decision: *d, Model: p.model.name, EngineModel: d.Addressing.EngineModel(d.Target),
 		TokenSource: p.tokenized.source, Tokens: p.prompts[0].Tokens,
 	}
-}
-
-// Query returns where a request would go now. It books nothing, and neither resolves nor loads an adapter.
-func (r *Router) Query(ctx context.Context, request Request) (Decision, error) {
-	s, err := r.lookUp(ctx, request.Model)
-	if s, err = r.orForwarded(request.Model, s, err); err != nil {
-		return Decision{}, err
-	}
-	p, err := r.plan(ctx, &request, s)
-	if err != nil {
-		return Decision{}, err
-	}
-	d, err := s.model.query(r.now(), &p.request)
-	if err != nil {
-		return Decision{}, err
-	}
-	return p.decision(&d), nil
-}
-
-func (m *model) query(now time.Time, request *pool.Request) (pool.Decision, error) {
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	return m.pool.Query(now, request)
 }

@@ -78,7 +78,7 @@ func (r *Router) lacking() string {
 		m.mu.RLock()
 		for _, w := range m.members {
 			for _, rank := range w.Ranks {
-				behind += flag(rank.Follower.Behind())
+				behind += oneIf(rank.Follower.Behind())
 			}
 		}
 		m.mu.RUnlock()

@@ -2,7 +2,6 @@ package router
 
 import (
 	"maps"
-	"net/http"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/index"
-	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
 )
 
@@ -19,8 +17,6 @@ const (
 	shareInterval = time.Second
 	replicaLife   = 3 * time.Second
 	maxReplicas   = 256
-	// An order to drain outlives its worker, and its undoing outlives a partition, by this long.
-	drainRetention = time.Hour
 )
 
 // ReplicaState is all that one replica tells the others. It is absolute, so the next repairs a lost one.
@@ -29,12 +25,6 @@ type ReplicaState struct {
 	Version uint64
 	Loads   map[index.Source]scheduler.Load // only ranks that have any
 	Drains  map[string]Drain                // by worker id
-}
-
-// Drain is the latest order about one worker.
-type Drain struct {
-	Draining bool
-	At       time.Time
 }
 
 type peer struct {
@@ -60,12 +50,6 @@ type replicas struct {
 }
 
 func (t *replicas) hasPeers() bool { return t.peerCount.Load() > 0 }
-
-func (t *replicas) isDraining(id string) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.drains[id].Draining
-}
 
 func (t *replicas) loadOn(source index.Source) scheduler.Load {
 	t.mu.Lock()
@@ -94,7 +78,7 @@ func (r *Router) shareState(now time.Time) {
 		m.mu.RLock()
 		for id, w := range m.members {
 			for _, rank := range w.Ranks {
-				if isBusy(rank) {
+				if rank.Slot().Requests() > 0 {
 					loads[index.Source{Worker: id, Rank: rank.Number}] = m.pool.OwnLoad(now, rank)
 				}
 			}
@@ -158,10 +142,6 @@ func (r *Router) expireReplicas(now time.Time) {
 	}
 }
 
-func (r *Router) isObsolete(now time.Time, id string, drain Drain) bool {
-	return now.Sub(drain.At) > drainRetention && (!drain.Draining || (r.member(id) == nil && r.readiness.isReady()))
-}
-
 // sumPeerLoads needs replicas.applying.
 func (r *Router) sumPeerLoads() {
 	t := &r.replicas
@@ -192,56 +172,5 @@ func (r *Router) sumPeerLoads() {
 func (r *Router) PeerPrediction(source index.Source, keys []block.Key, guessed bool) {
 	if w := r.member(source.Worker); w != nil && uint(source.Rank) < uint(len(w.Ranks)) {
 		w.model.locked(func() { w.model.pool.Remember(r.now(), w.Ranks[source.Rank], keys, guessed) })
-	}
-}
-
-// SetDraining stops or resumes new requests to a worker, here at once and on other replicas within a tick.
-func (r *Router) SetDraining(id string, draining bool) error {
-	if r.member(id) == nil {
-		return openai.Refuse(http.StatusNotFound, "worker_not_found", "there is no worker %.300q", id)
-	}
-	t := &r.replicas
-	t.applying.Lock()
-	defer t.applying.Unlock()
-	t.mu.Lock()
-	at := r.now().Round(0)
-	if last := t.drains[id].At; !at.After(last) { // another replica's clock is ahead
-		at = last.Add(time.Nanosecond)
-	}
-	t.mu.Unlock()
-	r.applyDrain(id, Drain{draining, at})
-	t.urgent.Store(true)
-	return nil
-}
-
-// applyDrain needs replicas.applying. The latest order wins.
-func (r *Router) applyDrain(id string, drain Drain) {
-	t := &r.replicas
-	t.mu.Lock()
-	known, exists := t.drains[id]
-	newer := drain.At.After(known.At) && (exists || len(t.drains) < 2*maxWorkers)
-	if newer {
-		if t.drains == nil {
-			t.drains = map[string]Drain{}
-		}
-		t.drains[id] = drain
-	}
-	t.mu.Unlock()
-	if !newer {
-		return
-	}
-	if w := r.member(id); w != nil {
-		w.model.locked(func() { w.Draining = drain.Draining })
-	}
-}
-
-// undrainIfLeft ends a drain when its worker says goodbye. A pod that drains itself
-// before it stops must not find its successor of the same name drained.
-func (r *Router) undrainIfLeft(id string) {
-	t := &r.replicas
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if drain := t.drains[id]; drain.Draining {
-		t.drains[id] = Drain{At: drain.At.Add(time.Nanosecond)}
 	}
 }

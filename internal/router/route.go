@@ -13,7 +13,8 @@ import (
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
-// A Reservation is a request booked on a worker. Its holder must call Finish.
+// A Reservation is a request booked on a worker. Its holder must call Finish. FirstToken and
+// Finish may be called from any goroutine; the rest is for the holder alone.
 type Reservation struct {
 	Decision
 	Queued time.Duration // how long it waited to be booked
@@ -75,34 +76,6 @@ func (r *Router) place(ctx context.Context, p *plan) (*Reservation, error) {
 	return nil, err
 }
 
-// ErrNoRetry says that a request gets no second attempt.
-var ErrNoRetry = errors.New("no retry")
-
-// Retry books a finished reservation's request again, on another worker if there is one.
-// With elsewhere, it fails rather than use the same worker.
-func (v *Reservation) Retry(ctx context.Context, elsewhere bool) (*Reservation, error) {
-	if !v.router.retries.spend() {
-		return nil, ErrNoRetry
-	}
-	request := v.plan.request
-	request.Avoid, request.SkipQueue = v.Worker, true // it has had its turn in the queue
-	next, err := v.router.book(ctx, v.plan, request)
-	if err != nil {
-		return nil, err
-	}
-	next.Queued += v.Queued
-	same := next.Worker == v.Worker
-	if err = ErrNoRetry; !same || !elsewhere {
-		// The same worker may have failed because it restarted and lost the adapter.
-		err = next.prepareWorker(ctx, same)
-	}
-	if err != nil {
-		next.Finish(Abandoned, openai.Usage{})
-		return nil, err
-	}
-	return next, nil
-}
-
 func (r *Router) book(ctx context.Context, p *plan, request pool.Request) (*Reservation, error) {
 	if limit := r.config.MaxReservations; r.open.Add(1) > int64(limit) {
 		r.open.Add(-1)
@@ -135,13 +108,6 @@ func (r *Router) book(ctx context.Context, p *plan, request pool.Request) (*Rese
 	decision := v.booking.Decision
 	v.Decision, v.Queued, v.bookedAt = p.decision(&decision), r.now().Sub(start), start
 	return v, nil
-}
-
-// locked runs a step under the model's lock, and lets go even if the step panics.
-func (m *model) locked(step func()) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	step()
 }
 
 // prepareWorker makes the worker and its agent ready for the request.

@@ -2,12 +2,8 @@ package router
 
 import (
 	"cmp"
-	"net/http"
 	"slices"
-	"time"
 
-	"github.com/kvrouter/kvrouter/internal/block"
-	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
@@ -26,6 +22,16 @@ type WorkerState struct {
 	Problems          []worker.Problem
 	Events            worker.EventCounts
 	Snapshots         uint64 // fetched since it joined
+}
+
+// ReadyAdapters lists the engine-side names of the adapters that the worker can serve now.
+func (s *WorkerState) ReadyAdapters() (names []string) {
+	for _, adapter := range s.Adapters {
+		if adapter.State == worker.AdapterReady {
+			names = append(names, adapter.EngineName)
+		}
+	}
+	return names
 }
 
 // Workers lists every worker, in order of id.
@@ -87,55 +93,3 @@ func (r *Router) Pools() []PoolState {
 
 // OpenReservations counts this replica's requests, queued ones too.
 func (r *Router) OpenReservations() int { return int(r.open.Load()) }
-
-// Record is what is left of one client request once it has ended. It holds no text of
-// the prompt and no salt. Whoever observes it must not change it.
-type Record struct {
-	ID       string
-	Endpoint openai.Endpoint
-	Tenant   string
-	Start    time.Time
-	Status   int    // as the client saw it; 499 if it hung up first
-	Code     string // of the router's own error, if it made one
-	Attempts int    // 0 if it never reached a worker
-
-	// These are zero for a request that was not placed.
-	Name string // the model or adapter, as the client named it
-	Decision
-	Scope block.Scope
-	Usage openai.Usage
-
-	Keys       []block.Key      // of the first prompt, in the worker's block size
-	Problems   []worker.Problem // the worker's, when the request was booked
-	Batch      bool             // it has several prompts
-	Pinned     bool             // it had no choice of worker
-	SkipsCache bool             // it asks for something that the engine must compute in full
-
-	Queued     time.Duration
-	FirstToken time.Duration // since Start; 0 if none was seen
-	Duration   time.Duration
-}
-
-// Describe fills in a record's account of where the request went.
-func (v *Reservation) Describe(record *Record) {
-	record.Decision, record.Scope, record.Queued = v.Decision, v.plan.scope, v.Queued
-	record.Target.Salt = ""
-	record.Keys, record.Problems = v.booking.Keys(), v.problems
-	record.Batch, record.Pinned = len(v.plan.prompts) > 1, len(v.plan.request.Workers) > 0
-	record.SkipsCache = v.plan.body != nil && v.plan.body.SkipsCache()
-}
-
-// ReadyAdapters lists the engine-side names of the adapters that the worker can serve now.
-func (s *WorkerState) ReadyAdapters() (names []string) {
-	for _, adapter := range s.Adapters {
-		if adapter.State == worker.AdapterReady {
-			names = append(names, adapter.EngineName)
-		}
-	}
-	return names
-}
-
-// Computed reports whether a worker ran the request's prompt.
-func (r *Record) Computed() bool {
-	return r.Attempts > 0 && r.Status == http.StatusOK && r.Endpoint.RunsModel()
-}

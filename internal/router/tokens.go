@@ -5,7 +5,6 @@ import (
 	"errors"
 	"runtime"
 	"slices"
-	"strings"
 	"time"
 
 	"go.uber.org/zap"
@@ -15,7 +14,6 @@ import (
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/prompt"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
-	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // TokenSource says where a request's tokens came from.
@@ -35,7 +33,6 @@ const (
 	tokenizerWait  = 2 * time.Second
 	renderTimeout  = 2 * time.Second
 	renderBackoff  = 10 * time.Second
-	loadTimeout    = 5 * time.Minute
 )
 
 func tokenizerSlots() int { return runtime.GOMAXPROCS(0) }
@@ -139,58 +136,4 @@ func (m *model) mayRender(now time.Time) bool { return now.UnixNano() >= m.rende
 
 func (r *Router) client(url string) *engine.Client {
 	return &engine.Client{URL: url, HTTP: r.config.HTTP}
-}
-
-// tokenizerHints lists where a worker's tokenizer may be found.
-func tokenizerHints(info *worker.Info) []string {
-	var hints []string
-	if info.Tokenizer != "" {
-		hints = append(hints, info.Tokenizer)
-	}
-	// The engine may have loaded a folder that only it can see, and be named after the hub's model.
-	if strings.Count(info.Model, "/") == 1 && info.Model != info.Tokenizer {
-		hints = append(hints, info.Model)
-	}
-	return hints
-}
-
-// loadEncoder tries the places in the background until one works, backing off between rounds.
-func (r *Router) loadEncoder(m *model, places []string) {
-	m.encoderPending.Store(true)
-	r.tasks.Go(func() {
-		for pause := 5 * time.Second; ; pause = min(2*pause, 10*time.Minute) {
-			err := m.loadFrom(places)
-			first := m.encoderPending.Swap(false)
-			switch {
-			case err == nil:
-				r.log.Info("tokenizer loaded", zap.String("model", m.name))
-				return
-			case first && m.background.Err() == nil:
-				r.log.Warn("no tokenizer yet, so the engine or the request's bytes stand in; name one with --tokenizer",
-					zap.String("model", m.name), zap.Error(err))
-			}
-			select {
-			case <-m.background.Done():
-				return
-			case <-time.After(pause):
-			}
-		}
-	})
-}
-
-func (m *model) loadFrom(places []string) error {
-	ctx, cancel := context.WithTimeout(m.background, loadTimeout)
-	defer cancel()
-	var failures []error
-	for _, place := range places {
-		source := m.config.Source
-		source.Tokenizer = place
-		encoder, err := prompt.Load(ctx, source)
-		if err == nil {
-			m.encoder.Store(encoder)
-			return nil
-		}
-		failures = append(failures, err)
-	}
-	return errors.Join(failures...)
 }

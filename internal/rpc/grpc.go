@@ -7,7 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/health"
@@ -18,30 +17,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
-	"github.com/kvrouter/kvrouter/internal/access"
 	"github.com/kvrouter/kvrouter/internal/openai"
 )
-
-// roles is the least role for each RPC, on both doors. One that is missing here admits nobody.
-var roles = map[string]access.Role{
-	pb.Router_ListWorkers_FullMethodName:     access.Read,
-	pb.Router_ListLoras_FullMethodName:       access.Read,
-	pb.Router_GetLoraHistory_FullMethodName:  access.Read,
-	pb.Router_ExplainRequest_FullMethodName:  access.Read,
-	pb.Router_SummarizeMisses_FullMethodName: access.Read,
-	// A query writes nothing, but tells whether a prompt is cached, and gives out a tenant's salt.
-	pb.Router_Query_FullMethodName:         access.Schedule,
-	pb.Router_Reserve_FullMethodName:       access.Schedule,
-	pb.Router_PrefillDone_FullMethodName:   access.Schedule,
-	pb.Router_Renew_FullMethodName:         access.Schedule,
-	pb.Router_Release_FullMethodName:       access.Schedule,
-	pb.Router_Diagnose_FullMethodName:      access.Admin,
-	pb.Router_DrainWorker_FullMethodName:   access.Admin,
-	pb.Router_UndrainWorker_FullMethodName: access.Admin,
-	pb.Router_AddLora_FullMethodName:       access.Admin,
-	pb.Router_RemoveLora_FullMethodName:    access.Admin,
-	pb.Router_RollbackLora_FullMethodName:  access.Admin,
-}
 
 var handlers = func() map[string]grpc.MethodHandler {
 	byName := map[string]grpc.MethodHandler{}
@@ -50,9 +27,6 @@ var handlers = func() map[string]grpc.MethodHandler {
 	}
 	return byName
 }()
-
-var errRegistryUnread = openai.Refuse(http.StatusServiceUnavailable, "registry_unavailable",
-	"the adapter registry has not been read yet; NATS must be up, with JetStream")
 
 // GRPCServer is the gRPC door, with health and reflection.
 type GRPCServer struct {
@@ -100,30 +74,6 @@ func grpcToken(ctx context.Context) string {
 		return values[0]
 	}
 	return ""
-}
-
-func (s *Service) authorize(token, method string) error {
-	switch {
-	case strings.HasPrefix(method, "/grpc.health.v1."):
-		return nil
-	case strings.HasPrefix(method, "/grpc.reflection."):
-		return s.Tokens.Authorize(token, access.Read)
-	}
-	return s.Tokens.Authorize(token, roles[method])
-}
-
-// guard checks the caller's role, and keeps a panic to the one call.
-func (s *Service) guard(ctx context.Context, token, method string, in any, handler grpc.UnaryHandler) (out any, err error) {
-	if err := s.authorize(token, method); err != nil {
-		return nil, err
-	}
-	defer func() {
-		if fault := recover(); fault != nil {
-			s.Log.Error("panic in a call", zap.String("method", method), zap.Any("panic", fault), zap.Stack("stack"))
-			out, err = nil, openai.Refuse(http.StatusInternalServerError, "internal_error", "the router failed on this call; its log has the cause")
-		}
-	}()
-	return handler(ctx, in)
 }
 
 var statusCodes = map[int]codes.Code{

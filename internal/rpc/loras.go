@@ -3,13 +3,18 @@ package rpc
 import (
 	"context"
 	"fmt"
+	"net/http"
 	"strings"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/openai"
 )
+
+var errRegistryUnread = openai.Refuse(http.StatusServiceUnavailable, "registry_unavailable",
+	"the adapter registry has not been read yet; NATS must be up, with JetStream")
 
 // stem is what the engine-side names of all of an adapter's versions start with.
 func stem(engineName, digest string) string {

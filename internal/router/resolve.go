@@ -1,0 +1,76 @@
+package router
+
+import (
+	"context"
+	"errors"
+	"net/http"
+
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router/pool"
+)
+
+// subject is what a model name stands for.
+type subject struct {
+	model   *model
+	adapter string // its engine-side name; empty for the base model
+	source  pool.AdapterSource
+	version lora.Version // if source is pool.Registry
+}
+
+// lookUp resolves a name from memory alone.
+func (r *Router) lookUp(ctx context.Context, name string) (subject, error) {
+	r.AwaitStart(ctx)
+	table := r.names.Load()
+	if m := table.base[name]; m != nil {
+		return subject{model: m}, nil
+	}
+	if version, ok := r.config.Catalog.Lookup(name); ok {
+		return table.subjectOf(version)
+	}
+	if m := table.adapters[name]; m != nil {
+		return subject{model: m, adapter: name, source: pool.Preloaded}, nil
+	}
+	if len(table.base) == 0 {
+		return subject{}, openai.Refuse(http.StatusServiceUnavailable, "no_worker", "no worker has joined the router yet")
+	}
+	if name != "" {
+		return subject{}, lora.ErrUnknown
+	}
+	if m := table.only(); m != nil {
+		return subject{model: m}, nil
+	}
+	return subject{}, openai.Invalid("model", "model is required, since several are served; /v1/models lists them")
+}
+
+// orForwarded settles a name that nobody knows.
+func (r *Router) orForwarded(name string, s subject, err error) (subject, error) {
+	if !errors.Is(err, lora.ErrUnknown) {
+		return s, err
+	}
+	if !r.config.Catalog.Synced() && !r.config.Fleet.Connected() {
+		return subject{}, openai.Refuse(http.StatusServiceUnavailable, "registry_unavailable",
+			"%q is not a base model, and the adapter registry cannot be read while NATS is down", name)
+	}
+	// An engine-side name would reach a registered adapter past its owner's permissions.
+	if m := r.names.Load().only(); m != nil && r.config.ForwardUnknown && !lora.IsEngineName(name) && !r.config.Catalog.Deleted(name) {
+		return subject{model: m, adapter: name, source: pool.Forwarded}, nil
+	}
+	return subject{}, ModelNotFound(name)
+}
+
+// ModelNotFound is the refusal of a name that does not exist, or that the caller may not know of.
+func ModelNotFound(name string) error {
+	refusal := openai.Refuse(http.StatusNotFound, "model_not_found", "the model %q does not exist; /v1/models lists those that do", name)
+	refusal.Param = "model"
+	return refusal
+}
+
+func (t *nameTable) subjectOf(version lora.Version) (subject, error) {
+	m := t.baseOf(version.BaseModel)
+	if m == nil {
+		return subject{}, openai.Refuse(http.StatusServiceUnavailable, "no_worker",
+			"adapter %q is for the model %q, which no worker serves", version.Name, version.BaseModel)
+	}
+	return subject{model: m, adapter: version.EngineName(), source: pool.Registry, version: version}, nil
+}

@@ -1,0 +1,54 @@
+package rpc
+
+import (
+	"context"
+	"net/http"
+
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/explain"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router"
+)
+
+// ListWorkers implements pb.RouterServer.
+func (s *Service) ListWorkers(context.Context, *pb.ListWorkersRequest) (*pb.ListWorkersResponse, error) {
+	out := &pb.ListWorkersResponse{}
+	for _, state := range s.Router.Workers() {
+		out.Workers = append(out.Workers, describeWorker(&state))
+	}
+	return out, nil
+}
+
+// DrainWorker implements pb.RouterServer.
+func (s *Service) DrainWorker(_ context.Context, in *pb.DrainWorkerRequest) (*pb.DrainWorkerResponse, error) {
+	described, err := s.setDraining(in.Id, true)
+	return &pb.DrainWorkerResponse{Worker: described}, err
+}
+
+// UndrainWorker implements pb.RouterServer.
+func (s *Service) UndrainWorker(_ context.Context, in *pb.UndrainWorkerRequest) (*pb.UndrainWorkerResponse, error) {
+	described, err := s.setDraining(in.Id, false)
+	return &pb.UndrainWorkerResponse{Worker: described}, err
+}
+
+func (s *Service) setDraining(id string, draining bool) (*pb.Worker, error) {
+	if err := s.Router.SetDraining(id, draining); err != nil {
+		return nil, err
+	}
+	state, ok := s.Router.Worker(id)
+	if !ok {
+		return nil, openai.Refuse(http.StatusNotFound, "worker_not_found", "worker %q has just left", id)
+	}
+	return describeWorker(&state), nil
+}
+
+func describeWorker(state *router.WorkerState) *pb.Worker {
+	out := &pb.Worker{
+		Id: state.ID, InstanceId: float64(state.InstanceID), Url: state.URL, Model: state.Model,
+		Healthy: state.Healthy, Draining: state.Draining, Mode: string(state.Mode),
+		CachedBlocks: uint32(state.CachedBlocks), ActiveRequests: uint32(state.OwnRequests + state.PeerRequests),
+		Engine: state.Engine, BlockSize: uint32(state.BlockSize), CapacityBlocks: uint32(state.CacheBlocks * state.Ranks),
+		DpRanks: uint32(state.Ranks), Adapters: state.ReadyAdapters(), Problems: explain.Problems(state.Problems),
+	}
+	return out
+}

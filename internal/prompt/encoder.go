@@ -6,11 +6,8 @@ package prompt
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
-	"sync"
-	"unsafe"
 
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/jinja"
@@ -70,61 +67,6 @@ func newEncoder(t *tokenizer.Tokenizer) *Encoder {
 
 // Tokenizer returns the model's tokenizer.
 func (e *Encoder) Tokenizer() *tokenizer.Tokenizer { return e.tokenizer }
-
-// job is the reading of one request, with buffers that the next one reuses.
-type job struct {
-	req     *openai.Request
-	decoder jinja.Decoder
-	err     error // the first field that could not be decoded
-	text    []byte
-	tokens  []uint32
-}
-
-var jobs = sync.Pool{New: func() any { return new(job) }}
-
-func startJob(req *openai.Request) *job {
-	j, _ := jobs.Get().(*job)
-	j.req, j.err, j.text = req, nil, j.text[:0]
-	return j
-}
-
-// finish ends the life of every string that the job decoded or rendered.
-func (j *job) finish() {
-	if len(j.req.Body) <= maxPooledBytes && cap(j.text) <= maxPooledBytes {
-		j.req = nil
-		j.decoder.Reset()
-		jobs.Put(j)
-	}
-}
-
-// field returns a top-level member, or nil if it is absent or null. Check j.err afterwards.
-func (j *job) field(name string) jinja.Value {
-	raw := j.req.Field(name)
-	if raw == nil {
-		return nil
-	}
-	v, err := j.decoder.Decode(raw)
-	if err != nil && j.err == nil {
-		j.err = fmt.Errorf("%s: %w", name, err)
-	}
-	return v
-}
-
-// flag reads a member that the engine takes as a boolean.
-func (j *job) flag(name string, fallback bool) bool {
-	switch v := j.field(name); v {
-	case nil:
-		return fallback
-	case true, 1, "true", "True", "1":
-		return true
-	case false, 0, "false", "False", "0":
-		return false
-	}
-	if j.err == nil {
-		j.err = fmt.Errorf("%s must be a boolean", name)
-	}
-	return fallback
-}
 
 // input is one prompt before tokenizing.
 type input struct {
@@ -217,41 +159,4 @@ func (e *Encoder) Render(req *openai.Request) (string, error) {
 		return e.tokenizer.Decode(inputs[0].ids), nil
 	}
 	return strings.Clone(inputs[0].text), nil
-}
-
-// stringOf shares memory with b.
-func stringOf(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
-
-func asDict(v jinja.Value) *jinja.Dict {
-	d, _ := v.(*jinja.Dict)
-	return d
-}
-
-func asList(v jinja.Value) jinja.List {
-	l, _ := v.(jinja.List)
-	return l
-}
-
-func asString(v jinja.Value) string {
-	s, _ := v.(string)
-	return s
-}
-
-// object builds a dict from keys and values in turn.
-func object(pairs ...jinja.Value) *jinja.Dict {
-	d := jinja.NewDict(len(pairs) / 2)
-	for i := 0; i+1 < len(pairs); i += 2 {
-		d.Set(asString(pairs[i]), pairs[i+1])
-	}
-	return d
-}
-
-// setPresent copies the members of from that are not null.
-func setPresent(d, from *jinja.Dict, keys ...string) *jinja.Dict {
-	for _, key := range keys {
-		if v := from.At(key); v != nil {
-			d.Set(key, v)
-		}
-	}
-	return d
 }

@@ -2,18 +2,9 @@ package prompt
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
-	"path/filepath"
-	"regexp"
 	"slices"
-	"strings"
-
-	"github.com/kvrouter/kvrouter/internal/hub"
-	"github.com/kvrouter/kvrouter/internal/jinja"
-	"github.com/kvrouter/kvrouter/internal/tokenizer"
 )
 
 // Source says where a model's tokenizer and chat template are.
@@ -26,8 +17,6 @@ type Source struct {
 	// Variables is an optional JSON object, like vLLM's --default-chat-template-kwargs.
 	Variables []byte
 }
-
-var hubID = regexp.MustCompile(`^\w[\w.-]*(/\w[\w.-]*)?(@.+)?$`)
 
 // Load reads a model's files, from the hub if need be. If the model's own chat template cannot be
 // used, the Encoder still serves requests without messages, and ChatError says why.
@@ -61,128 +50,6 @@ func Load(ctx context.Context, source Source) (*Encoder, error) {
 // ChatError returns why no conversation can be encoded for this model, or nil.
 func (e *Encoder) ChatError() error { return e.chatErr }
 
-// model reads the files of a folder or a repository, and keeps the first failure.
-type model struct {
-	tokenizer                              *tokenizer.Tokenizer
-	config, tokenizerConfig, specialTokens *jinja.Dict
-
-	// locate returns a file's path. A missing file matches fs.ErrNotExist, here or when it is read.
-	locate func(name string) (string, error)
-	// names lists the top-level files, as far as they are known.
-	names func() []string
-	// embedded replaces locate for the built-in model.
-	embedded map[string][]byte
-	err      error
-}
-
-func openModel(ctx context.Context, name string) (*model, error) {
-	m, file := &model{}, "tokenizer.json"
-	switch info, err := os.Stat(name); {
-	case name == BuiltinName:
-		m = &model{tokenizer: tokenizer.Builtin(), embedded: builtinFiles(), names: func() []string { return nil }}
-		m.readConfigs()
-		return m, nil
-	case err == nil && info.IsDir():
-		m.useFolder(name)
-	case err == nil:
-		m.useFolder(filepath.Dir(name))
-		file = filepath.Base(name)
-	case hubID.MatchString(name) && !strings.HasSuffix(name, ".json"):
-		m.useHub(ctx, name)
-	default:
-		return nil, errors.New("no such folder or file, and not a Hugging Face id such as Qwen/Qwen3-8B")
-	}
-	return m, m.readTokenizer(file)
-}
-
-func (m *model) readTokenizer(file string) error {
-	data := m.read(file)
-	if data == nil && m.err == nil {
-		return fmt.Errorf("%s is not there: name a folder or a Hugging Face model that has one", file)
-	}
-	if m.readConfigs(); m.err == nil && (m.tokenizerConfig != nil || m.config != nil) {
-		data, m.err = asTransformersLoads(data, m.tokenizerConfig, m.config, m.specialTokens)
-	}
-	if m.err == nil {
-		m.tokenizer, m.err = tokenizer.Parse(data)
-	}
-	return m.err
-}
-
-func (m *model) readConfigs() {
-	m.config, m.tokenizerConfig = m.readObject("config.json"), m.readObject("tokenizer_config.json")
-	m.specialTokens = &jinja.Dict{}
-	m.addSpecialTokens(m.tokenizerConfig)
-	if m.tokenizerConfig.At("added_tokens_decoder") == nil { // only older models need the other file
-		m.addSpecialTokens(m.readObject("special_tokens_map.json"))
-	}
-}
-
-func (m *model) useFolder(dir string) {
-	m.locate = func(name string) (string, error) { return filepath.Join(dir, name), nil }
-	m.names = func() (names []string) {
-		entries, _ := os.ReadDir(dir) // reading the tokenizer reports a folder that cannot be read
-		for _, entry := range entries {
-			names = append(names, entry.Name())
-		}
-		return names
-	}
-}
-
-func (m *model) useHub(ctx context.Context, id string) {
-	client := hub.FromEnv()
-	repo, revision, _ := strings.Cut(id, "@")
-	m.locate = func(name string) (string, error) {
-		path, err := client.Download(ctx, repo, revision, name)
-		if errors.Is(err, hub.ErrNotFound) {
-			return "", fs.ErrNotExist
-		}
-		return path, err
-	}
-	m.names = func() (names []string) {
-		_, files, _ := client.List(ctx, repo, revision) // a cached model must load without the hub
-		for _, file := range files {
-			names = append(names, file.Path)
-		}
-		return names
-	}
-}
-
-// read returns nil for a file that is not there.
-func (m *model) read(name string) (data []byte) {
-	if m.embedded != nil || m.err != nil {
-		return m.embedded[name]
-	}
-	path, err := m.locate(name)
-	if err == nil {
-		data, err = os.ReadFile(path)
-	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		m.err = err
-	}
-	return data
-}
-
-func (m *model) readObject(name string) *jinja.Dict {
-	data := m.read(name)
-	if data == nil {
-		return nil
-	}
-	d, err := decodeObject(data)
-	if err != nil {
-		m.err = fmt.Errorf("%s: %w", name, err)
-	}
-	return d
-}
-
-func decodeObject(data []byte) (*jinja.Dict, error) {
-	v, err := new(jinja.Decoder).Decode(data)
-	if err == nil && asDict(v) == nil {
-		err = errors.New("not a JSON object")
-	}
-	return asDict(v), err
-}
-
 func (e *Encoder) configure(m *model) {
 	e.variables = m.specialTokens
 	if m.renderedByCode() {
@@ -204,74 +71,6 @@ func (e *Encoder) configure(m *model) {
 		return t
 	}
 	e.template, e.toolTemplate = parse(plain), parse(withTools)
-}
-
-// addSpecialTokens collects bos_token and its like, which are template variables too.
-func (m *model) addSpecialTokens(config *jinja.Dict) {
-	for name, v := range config.All() {
-		if name == "extra_special_tokens" || name == "model_specific_special_tokens" {
-			m.addSpecialTokens(asDict(v))
-		}
-		if token := asDict(v); token != nil {
-			v = token.At("content")
-		}
-		if _, ok := v.(string); ok && strings.HasSuffix(name, "_token") {
-			m.specialTokens.Set(name, v)
-		}
-	}
-}
-
-// templates returns the sources for requests without tools and, if it differs, for those with them.
-func (m *model) templates() (plain, withTools string) {
-	plain, withTools = string(m.read("chat_template.jinja")), string(m.read("additional_chat_templates/tool_use.jinja"))
-	if plain == "" && withTools == "" {
-		switch given := m.tokenizerConfig.At("chat_template").(type) {
-		case string:
-			plain = given
-		case *jinja.Dict:
-			plain, withTools = asString(given.At("default")), asString(given.At("tool_use"))
-		case jinja.List:
-			named := map[string]string{}
-			for _, item := range given {
-				named[asString(asDict(item).At("name"))] = asString(asDict(item).At("template"))
-			}
-			plain, withTools = named["default"], named["tool_use"]
-		}
-	}
-	// A multimodal model's processor has a template of its own, which vLLM prefers when there are no tools.
-	if processor := asString(m.readObject("chat_template.json").At("chat_template")); processor != "" {
-		if withTools == "" {
-			withTools = plain
-		}
-		plain = processor
-	}
-	return plain, withTools
-}
-
-// codeRendered matches the architectures for which vLLM has a renderer in code.
-var codeRendered = regexp.MustCompile(`^(GptOss|DeepseekV32|DeepseekV41?|KimiK31?|MoonshotKimia|HYV4VL|Inkling\w*)For|^Alpamayo2Super$`)
-
-var mistralFamily = regexp.MustCompile(`^(mistral|ministral|mixtral|pixtral|voxtral)`)
-
-func (m *model) renderedByCode() bool {
-	if architectures := asList(m.config.At("architectures")); len(architectures) > 0 && codeRendered.MatchString(asString(architectures[0])) {
-		return true
-	}
-	if m.config.At("model_type") == "gpt_oss" {
-		return true
-	}
-	// vLLM serves a model in Mistral's own format through Mistral's library.
-	if kind := asString(m.config.At("model_type")); kind != "" && !mistralFamily.MatchString(kind) {
-		return false // and spare the hub a listing
-	}
-	names := m.names()
-	has := func(pattern string) bool {
-		return slices.ContainsFunc(names, func(name string) bool {
-			ok, _ := filepath.Match(pattern, name)
-			return ok
-		})
-	}
-	return has("consolidated*.safetensors") && (has("tekken.json") || has("tokenizer.model.v*"))
 }
 
 // replaceTemplate also overrides ErrRenderedByCode: whoever names a template knows what the engine uses.

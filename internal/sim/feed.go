@@ -5,8 +5,6 @@ import (
 	"encoding/binary"
 	"math"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"time"
 
@@ -195,15 +193,6 @@ func (f *feed) setSockets(events, replay string) (err error) {
 	defer f.mu.Unlock()
 	f.publisher, f.router = publisher, router
 	return err
-}
-
-// ports returns the ports of the two sockets, which must be bound.
-func (f *feed) ports() (events, replay int) {
-	port := func(endpoint string) int {
-		number, _ := strconv.Atoi(endpoint[strings.LastIndexByte(endpoint, ':')+1:])
-		return number
-	}
-	return port(f.publisher.Endpoint()), port(f.router.Endpoint())
 }
 
 func (f *feed) subscribers() int {

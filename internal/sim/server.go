@@ -9,6 +9,7 @@
 package sim
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,6 +22,7 @@ import (
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/prompt"
+	"github.com/kvrouter/kvrouter/internal/sim/ports"
 )
 
 // Server is a simulated worker. Its addresses, faults and record of requests
@@ -31,6 +33,8 @@ type Server struct {
 	words   vocabulary
 	seed    uint64
 	host    string
+	// releases give up the ports that the worker picked, which stay its own while it is down.
+	releases []func()
 
 	lifecycle sync.Mutex // held while a process starts or stops, or its sockets change
 	process   atomic.Pointer[process]
@@ -67,13 +71,47 @@ func Start(config Config) (*Server, error) {
 	}
 	s.words = newVocabulary(s.encoder)
 	s.faults.Store(&faultState{config.Faults, make(chan struct{})})
-	if err := s.launch(); err != nil {
+	if err = s.pickPorts(); err == nil {
+		err = s.launch()
+	}
+	if err != nil {
+		s.releasePorts()
 		return nil, fmt.Errorf("simulated worker: %w", err)
 	}
 	return s, nil
 }
 
-// launch starts a process. The first one settles the ports.
+// pickPorts settles the ports that the config leaves open.
+func (s *Server) pickPorts() error {
+	address, err := net.ResolveTCPAddr("tcp", s.config.Listen)
+	if err != nil {
+		return err
+	}
+	host, _, _ := net.SplitHostPort(address.String())
+	pick := func(port *int, count int) error {
+		if *port != 0 {
+			return nil
+		}
+		first, release, err := ports.Reserve(host, count)
+		if err == nil {
+			*port, s.releases = first, append(s.releases, release)
+		}
+		return err
+	}
+	err = pick(&address.Port, 1)
+	if s.config.Listen = address.String(); err != nil || !s.config.usesZMQ() {
+		return err
+	}
+	return cmp.Or(pick(&s.config.EventsPort, s.config.Ranks), pick(&s.config.ReplayPort, s.config.Ranks))
+}
+
+func (s *Server) releasePorts() {
+	for _, release := range s.releases {
+		release()
+	}
+}
+
+// launch starts a process.
 func (s *Server) launch() error {
 	var listener net.Listener
 	err := s.bind(func() (err error) {
@@ -83,12 +121,12 @@ func (s *Server) launch() error {
 	if err != nil {
 		return err
 	}
-	if s.process.Load() == nil {
+	if s.process.Load() == nil { // an empty host has only now become an address
 		s.config.Listen = listener.Addr().String()
 		s.host, _, _ = net.SplitHostPort(s.config.Listen)
 	}
 	p := newProcess(s)
-	if err := p.openSockets(); err != nil {
+	if err := p.applySocketFaults(); err != nil {
 		p.stop()
 		return errors.Join(err, listener.Close())
 	}
@@ -97,8 +135,8 @@ func (s *Server) launch() error {
 	return nil
 }
 
-// bind is patient after the first start, when a port that was just given up
-// may be lent to some outgoing connection for a moment.
+// bind is patient after the first start, when a port that was just given up may be lent to some
+// outgoing connection, or be open in a child process that is about to start, for a moment.
 func (s *Server) bind(try func() error) error {
 	err := try()
 	for attempts := 100; err != nil && attempts > 0 && s.process.Load() != nil; attempts-- {
@@ -142,40 +180,6 @@ func (p *process) stop() {
 		r.stop()
 	}
 	p.routines.Wait()
-}
-
-// openSockets binds the event sockets of a new process. Ranks need consecutive
-// ports, so free ones are found by trying from wherever the system starts.
-func (p *process) openSockets() (err error) {
-	if !p.config.usesZMQ() {
-		return nil
-	}
-	if p.process.Load() != nil {
-		return p.applySocketFaults()
-	}
-	events, replay := p.config.EventsPort, p.config.ReplayPort
-	for range 50 {
-		p.config.EventsPort, p.config.ReplayPort = events, replay
-		if err = p.claimPorts(); err == nil {
-			return p.applySocketFaults()
-		}
-		for _, r := range p.ranks {
-			_ = r.feed.setSockets("", "")
-		}
-	}
-	return err
-}
-
-func (p *process) claimPorts() error {
-	for _, r := range p.ranks {
-		if err := r.feed.setSockets(p.socketAddresses(r.index, Faults{})); err != nil {
-			return err
-		}
-		if r.index == 0 {
-			p.config.EventsPort, p.config.ReplayPort = r.feed.ports()
-		}
-	}
-	return nil
 }
 
 func (p *process) applySocketFaults() error {
@@ -235,14 +239,14 @@ func (s *Server) Restart() error {
 }
 
 // Shutdown stops accepting connections, lets open requests finish until ctx
-// ends, and then kills the worker. It returns ctx's error if it cut any short.
+// ends, and then closes the worker. It returns ctx's error if it cut any short.
 func (s *Server) Shutdown(ctx context.Context) error {
-	defer s.Kill()
-	return s.process.Load().web.Shutdown(ctx)
+	return errors.Join(s.process.Load().web.Shutdown(ctx), s.Close())
 }
 
-// Close kills the worker. It is safe to call more than once.
+// Close kills the worker for good, and gives up its ports. It is safe to call more than once.
 func (s *Server) Close() error {
 	s.Kill()
+	s.releasePorts()
 	return nil
 }

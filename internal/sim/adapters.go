@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 	"sync"
 
 	"github.com/kvrouter/kvrouter/internal/sim/core"
@@ -186,10 +185,4 @@ func (c *call) trtAdapter() (core.Scope, error) {
 	c.adapters.put(adapter{name, path, scope})
 	c.adapters.countLoad(name)
 	return scope, nil
-}
-
-// adapterLabel lists names as vLLM's metric does.
-func adapterLabel(names []string) string {
-	slices.Sort(names)
-	return strings.Join(slices.Compact(names), ",")
 }

@@ -47,7 +47,6 @@ type Config struct {
 
 	// Speedup divides every duration of the step model; 0 means 1.
 	Speedup float64
-	Timing  core.Timing // the zero value means core.H100
 
 	Ranks         int // data-parallel ranks, each with its own cache; 0 means 1
 	BlockSize     int // 0 means 16
@@ -167,7 +166,6 @@ func (c *Config) coreConfig(seed uint64) core.Config {
 		HostTokens:   c.HostTokens,
 		MaxSequences: c.MaxSequences,
 		AdapterSlots: c.AdapterSlots,
-		Timing:       c.Timing,
 		Seed:         seed,
 		EveryToken:   c.Speedup < Instant,
 		Rules: core.Rules{

@@ -2,11 +2,8 @@ package sim
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"time"
-
-	"github.com/kvrouter/kvrouter/internal/sim/wire"
 )
 
 // Faults are the ways in which a worker can be broken. The zero value is healthy.
@@ -67,23 +64,6 @@ func (s *Server) hangWhile(ctx context.Context, hangs func(Faults) bool) bool {
 		}
 	}
 	return true
-}
-
-// SetEventFormat changes the layout and hashes of a vLLM's events until it restarts.
-func (s *Server) SetEventFormat(layout wire.Layout, hash wire.Hash) error {
-	config := s.config
-	config.Layout, config.Hash = layout, hash
-	if err := errors.Join(require(config.Engine == VLLM, "only vllm can change its events"), config.check()); err != nil {
-		return err
-	}
-	for _, r := range s.process.Load().ranks {
-		r.mu.Lock()
-		if encoder, ok := r.feed.encoder.(*wire.VLLM); ok {
-			encoder.Layout, encoder.Hash = layout, hash
-		}
-		r.mu.Unlock()
-	}
-	return nil
 }
 
 type hold struct {

@@ -105,11 +105,8 @@ func TestEventFaultsShowOnTheWire(t *testing.T) {
 	w.fail(Faults{LoseEvents: true})
 	w.warm(ids(500, 20))
 	w.fail(Faults{})
-	if err := w.SetEventFormat(wire.Array, wire.Bytes); err != nil {
-		t.Fatal(err)
-	}
 	w.warm(ids(600, 20))
-	w.hear(conn, 5, `[["BlockStored",["`)
+	w.hear(conn, 5, "[600,")
 	if got, _ := w.replayed(0); !slices.Equal(got, []uint64{5}) {
 		t.Errorf("replayed %v, want nothing before the loss", got)
 	}

@@ -62,9 +62,6 @@ func New(config Config) *Engine {
 	return &Engine{config: config, cache: newCache(config), slots: slots{limit: config.AdapterSlots}}
 }
 
-// Config returns the engine's settings with the defaults filled in.
-func (e *Engine) Config() Config { return e.config }
-
 // Submit queues a request that arrives at now.
 func (e *Engine) Submit(now time.Duration, request Request) error {
 	request.Length = cmp.Or(request.Length, len(request.Tokens))
@@ -165,9 +162,6 @@ func (e *Engine) Stats() Stats {
 	stats.CachedBlocks = e.cache.device.named
 	return stats
 }
-
-// Resident returns the adapters in slots, least recently used first.
-func (e *Engine) Resident() []string { return e.slots.names() }
 
 func (e *Engine) runUntil(now time.Duration) {
 	for e.run.steps > 0 {

@@ -183,8 +183,9 @@ func TestAnAdapterWaitsForASlotAndReplacesTheLeastRecentlyUsed(t *testing.T) {
 			order = append(order, p.ID)
 		}
 	}
-	if !slices.Equal(order, []uint64{3, 1, 2, 0}) || !slices.Equal(b.Resident(), []string{"c", "a"}) || b.Stats().AdapterLoads != 3 {
-		t.Errorf("finished %v with %v resident after %d loads", order, b.Resident(), b.Stats().AdapterLoads)
+	resident := b.slots.resident
+	if !slices.Equal(order, []uint64{3, 1, 2, 0}) || !slices.Equal(resident, []slot{{adapter: "c"}, {adapter: "a"}}) || b.Stats().AdapterLoads != 3 {
+		t.Errorf("finished %v with %v resident after %d loads", order, resident, b.Stats().AdapterLoads)
 	}
 }
 

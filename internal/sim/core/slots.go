@@ -54,11 +54,3 @@ func (s *slots) release(scope Scope) {
 	used.users--
 	s.resident = append(slices.Delete(s.resident, i, i+1), used)
 }
-
-func (s *slots) names() []string {
-	names := make([]string, len(s.resident))
-	for i, r := range s.resident {
-		names[i] = r.adapter
-	}
-	return names
-}

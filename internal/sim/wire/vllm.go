@@ -9,7 +9,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/sim/core"
 )
 
-// VLLM writes vLLM's events. Layout and Hash may change between calls.
+// VLLM writes vLLM's events.
 type VLLM struct {
 	BlockSize int
 	Rank      int

@@ -1,7 +1,6 @@
 package rig
 
 import (
-	"context"
 	"io"
 	"net"
 	"strings"
@@ -10,12 +9,12 @@ import (
 )
 
 // A Cable leads to a NATS server, and can be cut while everyone else stays connected.
+// It is safe for concurrent use.
 type Cable struct {
 	URL string
 
-	mu     sync.Mutex
-	intact context.Context
-	cut    context.CancelFunc
+	mu   sync.Mutex
+	open map[net.Conn]bool // the ends at the server; nil while it is cut
 }
 
 // Cable returns a new way to the server.
@@ -45,14 +44,11 @@ func (n *NATS) Cable(t testing.TB) *Cable {
 
 func (c *Cable) carry(near net.Conn, address string) {
 	defer near.Close()
-	c.mu.Lock()
-	intact := c.intact
-	c.mu.Unlock()
-	far, err := new(net.Dialer).DialContext(intact, "tcp", address)
-	if err != nil {
+	far := c.plugIn(address)
+	if far == nil {
 		return
 	}
-	defer context.AfterFunc(intact, func() { _ = far.Close() })()
+	defer c.unplug(far)
 	go func() {
 		defer far.Close()
 		_, _ = io.Copy(far, near)
@@ -60,16 +56,42 @@ func (c *Cable) carry(near net.Conn, address string) {
 	_, _ = io.Copy(near, far)
 }
 
-// Cut breaks the connections, and each new one until Mend.
+// plugIn returns nil if the cable is cut or the server is down.
+func (c *Cable) plugIn(address string) net.Conn {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.open == nil {
+		return nil
+	}
+	far, err := net.DialTimeout("tcp", address, Patience)
+	if err != nil {
+		return nil
+	}
+	c.open[far] = true
+	return far
+}
+
+func (c *Cable) unplug(far net.Conn) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.open, far)
+}
+
+// Cut breaks the connections, and each new one until Mend. Nothing that is sent after it returns gets through.
 func (c *Cable) Cut() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.cut()
+	for far := range c.open {
+		_ = far.Close()
+	}
+	c.open = nil
 }
 
 // Mend undoes Cut.
 func (c *Cable) Mend() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.intact, c.cut = context.WithCancel(context.Background())
+	if c.open == nil {
+		c.open = map[net.Conn]bool{}
+	}
 }

@@ -129,7 +129,7 @@ type RouterProcess struct {
 // RunRouter starts serve on free ports, and returns once they are open.
 func RunRouter(t testing.TB, binary string, flags ...string) *RouterProcess {
 	t.Helper()
-	p := Run(t, binary, slices.Concat([]string{"serve", "--log-format", "json", "--http", AnyPort, "--admin", AnyPort, "--grpc", AnyPort}, flags)...)
+	p := Run(t, binary, slices.Concat([]string{"serve", "--log-format", "json"}, serveFlags, flags)...)
 	var ports app.Ports
 	if err := json.Unmarshal([]byte(p.AwaitLine(`"msg":"serving"`)), &ports); err != nil {
 		t.Fatal(err)

@@ -1,16 +1,16 @@
 // Package rig starts real routers, agents, NATS servers and simulated workers on
 // loopback for tests, and stops them when the test ends.
+//
+// What takes a testing.TB may call its Fatal, and so belongs to the test's own goroutine.
 package rig
 
 import (
 	"fmt"
-	"net"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/nats-io/nats-server/v2/server"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 	"go.uber.org/zap/zaptest/observer"
@@ -18,6 +18,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/app"
 	"github.com/kvrouter/kvrouter/internal/router"
 	"github.com/kvrouter/kvrouter/internal/sim"
+	"github.com/kvrouter/kvrouter/internal/sim/ports"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
@@ -26,6 +27,10 @@ const Patience = 45 * time.Second
 
 // AnyPort asks for a free port on loopback.
 const AnyPort = "127.0.0.1:0"
+
+// serveFlags come before a test's own. With the usual wait for sync, a router on a busy machine
+// would turn ready before it has its tokenizer or its snapshots.
+var serveFlags = []string{"--http", AnyPort, "--admin", AnyPort, "--grpc", AnyPort, "--ready-timeout", (Patience * 2 / 3).String()}
 
 // Eventually waits until a condition holds.
 func Eventually(t testing.TB, what string, holds func() bool) {
@@ -37,6 +42,18 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 		}
 		time.Sleep(pause)
 	}
+}
+
+// ReservePort returns a port that is given to no other listener or connection until the test ends,
+// for a server that cannot pick its own or that restarts.
+func ReservePort(t testing.TB, host string) int {
+	t.Helper()
+	port, release, err := ports.Reserve(host, 1)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(release)
+	return port
 }
 
 // Worker starts a simulated worker, which computes in no time unless config has a Speedup.
@@ -88,7 +105,7 @@ type Router struct {
 func Start(t testing.TB, flags ...string) *Router {
 	t.Helper()
 	var options app.ServeOptions
-	if _, err := app.Parse(&options, slices.Concat([]string{"--http", AnyPort, "--admin", AnyPort, "--grpc", AnyPort}, flags)); err != nil {
+	if _, err := app.Parse(&options, slices.Concat(serveFlags, flags)); err != nil {
 		t.Fatal(err)
 	}
 	log, logs := newLog(t)
@@ -115,9 +132,19 @@ func Serve(t testing.TB, workers []*sim.Server, flags ...string) *Router {
 	for _, w := range workers {
 		if state := r.stateAt(w.URL()); state.Engine != sim.Generic && w.Faults() == (sim.Faults{}) {
 			r.AwaitMode(state.ID, worker.Exact)
+			AwaitSubscriber(t, w)
 		}
 	}
 	return r
+}
+
+// AwaitSubscriber waits until a worker that publishes over ZMQ has heard of a subscription. It can be
+// exact before then, and its first events would then come a second late, by replay.
+func AwaitSubscriber(t testing.TB, w *sim.Server) {
+	t.Helper()
+	if strings.Contains(w.Spec(), ",events=") {
+		Eventually(t, "the worker has a subscriber", func() bool { return w.Subscribers() > 0 })
+	}
 }
 
 // Agent starts a sidecar with agent's own flags.
@@ -194,49 +221,4 @@ func (r *Router) stateAt(url string) router.WorkerState {
 func (r *Router) IsIdle() bool {
 	return r.Core.OpenReservations() == 0 &&
 		!slices.ContainsFunc(r.Core.Workers(), func(w router.WorkerState) bool { return w.OwnRequests > 0 })
-}
-
-// NATS is a NATS server with JetStream, outside any router.
-type NATS struct {
-	URL     string
-	t       testing.TB
-	options server.Options
-	server  *server.Server
-}
-
-// StartNATS starts a server on a free port. Fields of options that are left empty get working values.
-func StartNATS(t testing.TB, options server.Options) *NATS {
-	t.Helper()
-	if options.Host == "" {
-		options.Host = "127.0.0.1"
-	}
-	options.Port, options.JetStream, options.NoSigs, options.NoLog = server.RANDOM_PORT, true, true, true
-	n := &NATS{t: t, options: options}
-	n.Restart()
-	n.URL, n.options.Port = "nats://"+n.server.Addr().String(), n.server.Addr().(*net.TCPAddr).Port
-	return n
-}
-
-// Restart starts the server again on the same port, with an empty store.
-func (n *NATS) Restart() {
-	n.t.Helper()
-	n.Stop()
-	options := n.options.Clone()
-	options.StoreDir = n.t.TempDir()
-	var err error
-	if n.server, err = server.NewServer(options); err != nil {
-		n.t.Fatal(err)
-	}
-	n.t.Cleanup(n.Stop)
-	if n.server.Start(); !n.server.ReadyForConnections(Patience) {
-		n.t.Fatal("NATS did not start")
-	}
-}
-
-// Stop stops the server.
-func (n *NATS) Stop() {
-	if n.server != nil {
-		n.server.Shutdown()
-		n.server.WaitForShutdown()
-	}
 }

@@ -31,6 +31,7 @@ func Connect(t testing.TB, url string, log *zap.Logger) *fleet.Conn {
 
 // A StandIn speaks for a worker of one rank over the agent's own link, and says what
 // its test tells it to: more, faster or more wrongly than a real agent could be made to.
+// It is safe for concurrent use.
 type StandIn struct {
 	*fleet.AgentLink
 	// Leave says goodbye.
@@ -73,10 +74,21 @@ func StartStandIn(conn *fleet.Conn, id, url string, sequence uint64, snapshots f
 	return s, nil
 }
 
+// Send publishes the next update. No heartbeat can announce it first, which a router would take for a gap.
+func (s *StandIn) Send(changes ...index.Change) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.PublishUpdate(s.next(changes))
+}
+
 // Next numbers an update, and leaves it to the caller to publish or lose.
 func (s *StandIn) Next(changes ...index.Change) index.Update {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	return s.next(changes)
+}
+
+func (s *StandIn) next(changes []index.Change) index.Update {
 	rank := &s.status.Ranks[0]
 	rank.Sequence++
 	return index.Update{Source: index.Source{Worker: s.status.ID}, Epoch: rank.Epoch, Sequence: rank.Sequence, Changes: changes}

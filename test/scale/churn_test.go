@@ -84,12 +84,12 @@ func (c *churn) passPrompts(count int) {
 				stores = append(stores, index.Change{Keys: keys})
 				undo = append(undo, index.Change{Remove: true, Keep: systemBlocks, Depth: systemBlocks, Keys: keys[systemBlocks:]})
 			}
-			c.stayer.PublishUpdate(c.stayer.Next(stores...))
+			c.stayer.Send(stores...)
 			removals = append(removals, undo)
 		}
 		c.awaitBlocks(systemBlocks + atOnce*churnTail)
 		for _, undo := range removals {
-			c.stayer.PublishUpdate(c.stayer.Next(undo...))
+			c.stayer.Send(undo...)
 		}
 	}
 	c.awaitBaseline()

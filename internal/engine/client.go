@@ -18,6 +18,12 @@ const (
 	maxErrorBytes = 4 << 10
 )
 
+// Client reaches one engine's HTTP routes. It is safe for concurrent use.
+type Client struct {
+	URL  string
+	HTTP *http.Client // adds the workers' key, if there is one
+}
+
 // StatusError is an engine's answer other than 2xx.
 type StatusError struct {
 	Path   string
@@ -83,6 +89,8 @@ func (c *Client) Do(ctx context.Context, method, path string, body []byte) ([]by
 	if body != nil {
 		request.Header.Set("Content-Type", "application/json")
 	}
+	// No call does harm twice. This is not sent, but has net/http try again if a restart has killed an idle connection.
+	request.Header["Idempotency-Key"] = nil
 	client := c.HTTP
 	if client == nil {
 		client = http.DefaultClient

@@ -50,9 +50,3 @@ type AdapterHost interface {
 	LoadAdapter(ctx context.Context, client *Client, adapter worker.Adapter) error
 	UnloadAdapter(ctx context.Context, client *Client, adapter worker.Adapter) error
 }
-
-// Client reaches one engine's HTTP routes.
-type Client struct {
-	URL  string
-	HTTP *http.Client // adds the workers' key, if there is one
-}

@@ -9,7 +9,6 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
 
@@ -270,7 +269,6 @@ func TestARequestRightAfterAnEngineRestartGetsItsAdapter(t *testing.T) {
 	workers := rig.Workers(t, 1, sim.Config{})
 	r := rig.Serve(t, workers)
 	awaitAdapter(t, r, "a", addAdapter(r, "a", adapterFolder(t, "w")), worker.AdapterReady)
-	time.Sleep(time.Second) // an agent trusts a load for this long, since no real engine restarts faster
 	if err := workers[0].Restart(); err != nil {
 		t.Fatal(err)
 	}

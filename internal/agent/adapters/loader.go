@@ -44,12 +44,7 @@ type Config struct {
 	Log    *zap.Logger
 }
 
-const (
-	maxEntries = 4096
-	// Routers ask for a ready adapter only when they doubt it, so unless it has just
-	// been loaded, the engine is asked again.
-	trustFor = time.Second
-)
+const maxEntries = 4096
 
 type phase int
 
@@ -170,7 +165,8 @@ func (l *Loader) stop() {
 }
 
 // Load returns once the engine can serve v. Callers share one load, which goes on
-// when they give up, so that the next request finds it done.
+// when they give up, so that the next request finds it done. The engine is asked
+// even about a ready adapter: a router that asks may have met a restart before the agent.
 func (l *Loader) Load(ctx context.Context, v lora.Version) (worker.Adapter, error) {
 	if err := v.Check(); err != nil {
 		return worker.Adapter{}, err
@@ -196,17 +192,14 @@ func (l *Loader) request(v lora.Version) (running *job, isLoad bool) {
 	e := l.entries[name]
 	switch {
 	case l.ctx.Err() != nil:
-		return finished(worker.Adapter{}, errStopping), true
+		return failedJob(errStopping), true
 	case e == nil && len(l.entries) >= maxEntries:
-		return finished(worker.Adapter{}, openai.Overloaded("too_many_adapters", "the worker is busy with too many adapters")), true
+		return failedJob(openai.Overloaded("too_many_adapters", "the worker is busy with too many adapters")), true
 	case e == nil:
 		e = &entry{name: name}
 		l.entries[name] = e
 	}
 	e.version, e.used = v, time.Now()
-	if e.phase == ready && time.Since(e.since) < trustFor {
-		return finished(e.adapter(), nil), true
-	}
 	if e.phase == retiring {
 		l.enter(e, ready)
 	}
@@ -218,8 +211,8 @@ func (l *Loader) request(v lora.Version) (running *job, isLoad bool) {
 
 var errStopping = openai.Refuse(http.StatusServiceUnavailable, "agent_stopping", "the worker's agent is shutting down")
 
-func finished(adapter worker.Adapter, err error) *job {
-	over := &job{done: make(chan struct{}), adapter: adapter, err: err}
+func failedJob(err error) *job {
+	over := &job{done: make(chan struct{}), err: err}
 	close(over.done)
 	return over
 }

@@ -326,6 +326,16 @@ func TestStateFollowsWhatTheEngineLists(t *testing.T) {
 	})
 }
 
+func TestALoadAsksTheEngineHoweverFreshTheLastOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r, a := start(t, Config{}, nil), version(t, "a", "w")
+		for range 3 {
+			r.load(a)
+			r.engine.change(func() { clear(r.engine.paths) })
+		}
+	})
+}
+
 func TestANewAgentAdoptsOursAndLeavesTheEnginesOwn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := t.TempDir()

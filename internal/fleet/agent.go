@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/kvrouter/kvrouter/internal/agent/feed"
 	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
 	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/internal/lora"
@@ -128,7 +129,7 @@ func (l *AgentLink) sendSnapshot(rank int, replyTo string) {
 		return
 	}
 	number := uint32(0)
-	for changes, last := range chunks(snapshot.Changes, l.conn.maxKeys()) {
+	for changes, last := range feed.Split(snapshot.Changes, l.conn.maxKeys()) {
 		data, err := proto.Marshal(&fleetpb.SnapshotChunk{
 			Epoch: snapshot.Epoch, Sequence: snapshot.Sequence, Number: number, Last: last, Changes: encodeChanges(changes),
 		})

@@ -2,7 +2,6 @@ package fleet
 
 import (
 	"errors"
-	"iter"
 	"math"
 	"strings"
 	"time"
@@ -60,31 +59,6 @@ func appendChanges(changes []index.Change, encoded *fleetpb.Changes) ([]index.Ch
 		return nil, errMalformedChanges
 	}
 	return changes, nil
-}
-
-// chunks cuts a snapshot's stores into at least one group of at most maxKeys, and says which is last.
-func chunks(stores []index.Change, maxKeys int) iter.Seq2[[]index.Change, bool] {
-	return func(yield func([]index.Change, bool) bool) {
-		var chunk []index.Change
-		room := maxKeys
-		for _, c := range stores {
-			for shapeLength+len(c.Keys) > room {
-				// The rest must start from an anchor inside the part that is sent.
-				if fits := room - shapeLength; fits > index.AnchorStride {
-					head, overlap := c, index.AnchorFor(fits-1)
-					head.Keys = c.Keys[:fits]
-					c.Depth, c.Keys = c.Depth+overlap, c.Keys[overlap:]
-					chunk = append(chunk, head)
-				}
-				if !yield(chunk, false) {
-					return
-				}
-				chunk, room = nil, maxKeys
-			}
-			chunk, room = append(chunk, c), room-shapeLength-len(c.Keys)
-		}
-		yield(chunk, true)
-	}
 }
 
 func encodeAdapter(a worker.Adapter) *fleetpb.Adapter {

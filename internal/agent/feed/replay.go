@@ -6,6 +6,12 @@ import (
 	"github.com/kvrouter/kvrouter/internal/engine"
 )
 
+const (
+	replayRetry = 100 * time.Millisecond
+	// flushBlocks keeps a long replay from becoming thousands of small updates.
+	flushBlocks = 1 << 15
+)
+
 // replay is the state of asking the engine to repeat itself.
 //
 // A replay starts at the last batch that was applied, the anchor, and not after it.

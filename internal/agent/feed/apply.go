@@ -1,0 +1,81 @@
+package feed
+
+import (
+	"github.com/kvrouter/kvrouter/internal/agent/mirror"
+	"github.com/kvrouter/kvrouter/internal/engine"
+)
+
+// apply takes in the batch at the cursor. If it mayWait, it reports false and
+// does nothing while a hint could still explain one of the batch's chains.
+func (f *Feed) apply(message engine.Message, mayWait bool) bool {
+	err := f.config.Decoder.Decode(message.Payload, &f.batch)
+	if _, learns := f.config.Decoder.(engine.ScopeLearner); err == nil && learns && mayWait && hasUnknownScope(&f.batch) {
+		return false
+	}
+	if f.next == 0 && f.history == Unconfirmed {
+		f.history = None
+	}
+	f.advance(message)
+	if err != nil {
+		f.Garbled(err)
+		f.forget(Gap)
+		return true
+	}
+	if f.lastTime == 0 {
+		f.fence.before = f.batch.Time
+	}
+	f.undecodable, f.lastTime = 0, f.batch.Time
+	f.state.ShowsSalt = f.state.ShowsSalt || f.batch.ShowsSalt
+	f.state.ShowsAdapter = f.state.ShowsAdapter || f.batch.ShowsAdapter
+	f.state.Counts.Skipped += uint64(f.batch.Skipped)
+	for i := range f.batch.Events {
+		f.applyEvent(&f.batch.Events[i])
+	}
+	return true
+}
+
+func hasUnknownScope(batch *engine.Batch) bool {
+	for i := range batch.Events {
+		if event := &batch.Events[i]; event.Kind == engine.Stored && !event.HasParent && event.Origin == engine.Unknown {
+			return true
+		}
+	}
+	return false
+}
+
+func (f *Feed) applyEvent(event *engine.Event) {
+	outcome := f.mirror.Apply(event)
+	if event.Kind == engine.Stored && outcome != mirror.Skipped {
+		f.state.Stores++
+	}
+	switch outcome {
+	case mirror.Applied:
+		f.state.Counts.Applied++
+		if event.Kind == engine.Cleared || event.Kind == engine.ClearedAll {
+			f.history, f.newEpoch = None, true
+		}
+	case mirror.Skipped:
+		f.state.Counts.Skipped++
+	case mirror.Orphaned:
+		f.state.Counts.Orphaned++
+	case mirror.Incomplete:
+		if f.state.Counts.Orphaned++; f.history == None {
+			f.history = Orphans
+		}
+	case mirror.Overflowed:
+		f.history = Overflow
+	}
+}
+
+// Distrust empties the mirror under a new epoch, as partial.
+func (f *Feed) Distrust() {
+	f.forget(Distrusted)
+	f.newEpoch = true
+	f.flush()
+}
+
+// forget empties the mirror, which can no longer be kept right.
+func (f *Feed) forget(why Doubt) {
+	f.mirror.Reset()
+	f.history, f.restored = why, nil
+}

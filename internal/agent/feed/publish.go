@@ -1,0 +1,64 @@
+package feed
+
+import (
+	"iter"
+	"math"
+
+	"github.com/kvrouter/kvrouter/internal/index"
+)
+
+// Snapshot returns all that the rank holds, cut at the latest update.
+func (f *Feed) Snapshot() index.Snapshot {
+	f.flush()
+	return index.Snapshot{Epoch: f.state.Epoch, Sequence: f.state.Sequence, Changes: f.mirror.Snapshot()}
+}
+
+func (f *Feed) flush() {
+	changes, renewed := f.mirror.Flush()
+	if f.newEpoch || renewed && f.state.Sequence > 0 {
+		f.state.Epoch, f.state.Sequence, f.newEpoch = f.config.NewEpoch(), 0, false
+	}
+	if len(changes) == 0 {
+		return
+	}
+	maxKeys := math.MaxInt
+	if f.config.MaxUpdateKeys != nil {
+		maxKeys = f.config.MaxUpdateKeys()
+	}
+	for part := range Split(changes, maxKeys) {
+		f.config.Publish(index.Update{Source: f.config.Source, Epoch: f.state.Epoch, Sequence: f.state.Sequence + 1, Changes: part})
+		f.state.Sequence++
+	}
+}
+
+const (
+	changeOverhead = 4
+	// minUpdateKeys lets every piece of a store reach the next anchor, and any removal fit whole.
+	minUpdateKeys = index.AnchorStride + 1 + changeOverhead
+)
+
+// Split cuts changes into at least one group of at most maxKeys, counting 4 extra for
+// each change, and says which group is last. It divides a store that does not fit.
+func Split(changes []index.Change, maxKeys int) iter.Seq2[[]index.Change, bool] {
+	maxKeys = max(maxKeys, minUpdateKeys)
+	return func(yield func([]index.Change, bool) bool) {
+		group, room := make([]index.Change, 0, min(len(changes), maxKeys/changeOverhead)), maxKeys
+		for _, c := range changes {
+			for changeOverhead+len(c.Keys) > room {
+				// The rest must start from an anchor inside the part that is sent.
+				if fits := room - changeOverhead; fits > index.AnchorStride {
+					head, overlap := c, index.AnchorFor(fits-1)
+					head.Keys = c.Keys[:fits:fits]
+					c.Depth, c.Keys = c.Depth+overlap, c.Keys[overlap:]
+					group = append(group, head)
+				}
+				if !yield(group, false) {
+					return
+				}
+				group, room = nil, maxKeys
+			}
+			group, room = append(group, c), room-changeOverhead-len(c.Keys)
+		}
+		yield(group, true)
+	}
+}

@@ -54,6 +54,11 @@ linters:
           list-mode: lax
           deny: *internal
           allow: [&yamlfile github.com/kvrouter/kvrouter/internal/yamlfile]
+        socket:
+          files: ["**/internal/socket/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&socket github.com/kvrouter/kvrouter/internal/socket]
         hub:
           files: ["**/internal/hub/**", "!$test"]
           list-mode: lax
@@ -78,7 +83,7 @@ linters:
           files: ["**/internal/engine/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&engine github.com/kvrouter/kvrouter/internal/engine, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub]
+          allow: [&engine github.com/kvrouter/kvrouter/internal/engine, *socket, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub]
         lora:
           files: ["**/internal/lora/**", "!$test"]
           list-mode: lax
@@ -113,7 +118,7 @@ linters:
           files: ["**/internal/frontend/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&frontend github.com/kvrouter/kvrouter/internal/frontend, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+          allow: [&frontend github.com/kvrouter/kvrouter/internal/frontend, *socket, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
         rpc:
           files: ["**/internal/rpc/**", "!$test"]
           list-mode: lax

@@ -9,6 +9,7 @@ import (
 
 	"github.com/kvrouter/kvrouter/internal/access"
 	"github.com/kvrouter/kvrouter/internal/frontend/direct"
+	"github.com/kvrouter/kvrouter/internal/socket"
 )
 
 // engineTransports are the ways to reach engines. None uses a proxy or follows a redirect.
@@ -27,8 +28,9 @@ func newEngineTransports(options *CommonOptions, log *zap.Logger) (*engineTransp
 	if err != nil {
 		return nil, flagError("worker-ca", err)
 	}
+	dialer := socket.Dialer{Dialer: net.Dialer{Timeout: options.ConnectTimeout, KeepAlive: 15 * time.Second}}
 	pooled := &http.Transport{
-		DialContext:     (&net.Dialer{Timeout: options.ConnectTimeout, KeepAlive: 15 * time.Second}).DialContext,
+		DialContext:     dialer.DialContext,
 		TLSClientConfig: trust, TLSHandshakeTimeout: options.ConnectTimeout,
 		DisableCompression: true, MaxIdleConnsPerHost: 1024, MaxResponseHeaderBytes: 256 << 10,
 		IdleConnTimeout: 4 * time.Second, // the engines' server closes an idle connection after 5

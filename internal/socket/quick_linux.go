@@ -1,0 +1,115 @@
+//go:build amd64 || arm64
+
+package socket
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"unsafe"
+)
+
+// An unannounced call holds up the garbage collector while it runs, so a long copy goes the ordinary way.
+const maxQuickBytes = 64 << 10
+
+type quickConn struct {
+	*net.TCPConn
+	raw     syscall.RawConn
+	in, out transfer
+}
+
+// A transfer is one direction's call in progress. It is kept here because a closure would be allocated for each call.
+type transfer struct {
+	mu    sync.Mutex
+	data  []byte
+	done  int
+	errno syscall.Errno
+	try   func(fd uintptr) (finished bool)
+}
+
+func quicken(conn net.Conn) net.Conn {
+	tcp, isTCP := conn.(*net.TCPConn)
+	if !isTCP {
+		return conn
+	}
+	raw, err := tcp.SyscallConn()
+	if err != nil {
+		return conn
+	}
+	c := &quickConn{TCPConn: tcp, raw: raw}
+	c.in.try, c.out.try = c.in.receive, c.out.send
+	return c
+}
+
+func (c *quickConn) Read(p []byte) (int, error) {
+	if len(p) == 0 || len(p) > maxQuickBytes {
+		return c.TCPConn.Read(p)
+	}
+	t := &c.in
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.data, t.done, t.errno = p, 0, 0
+	err := c.finish("read", t, c.raw.Read(t.try))
+	if err == nil && t.done == 0 {
+		return 0, io.EOF
+	}
+	return t.done, err
+}
+
+func (c *quickConn) Write(p []byte) (int, error) {
+	if len(p) == 0 || len(p) > maxQuickBytes {
+		return c.TCPConn.Write(p)
+	}
+	t := &c.out
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.data, t.done, t.errno = p, 0, 0
+	err := c.finish("write", t, c.raw.Write(t.try))
+	return t.done, err
+}
+
+// finish returns the error that a net.TCPConn would, since net/http and others judge by its Op.
+func (c *quickConn) finish(op string, t *transfer, waitErr error) error {
+	t.data = nil
+	cause := errors.Unwrap(waitErr)
+	if t.errno != 0 {
+		cause = os.NewSyscallError(op, t.errno)
+	}
+	if cause == nil {
+		return waitErr
+	}
+	return &net.OpError{Op: op, Net: "tcp", Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: cause}
+}
+
+// receive and send use the socket's own calls, which skip the checks that read and write make for files.
+func (t *transfer) receive(fd uintptr) (finished bool) {
+	return t.call(syscall.SYS_RECVFROM, fd, 0) != syscall.EAGAIN
+}
+
+func (t *transfer) send(fd uintptr) (finished bool) {
+	for t.done < len(t.data) && t.errno == 0 {
+		if t.call(syscall.SYS_SENDTO, fd, syscall.MSG_NOSIGNAL) == syscall.EAGAIN {
+			return false
+		}
+	}
+	return true
+}
+
+func (t *transfer) call(trap, fd, flags uintptr) syscall.Errno {
+	for rest := t.data[t.done:]; ; {
+		n, _, errno := syscall.RawSyscall6(trap, fd, uintptr(unsafe.Pointer(&rest[0])), uintptr(len(rest)), flags, 0, 0)
+		switch errno {
+		case syscall.EINTR:
+			continue
+		case 0:
+			t.done += int(n)
+		case syscall.EAGAIN:
+		default:
+			t.errno = errno
+		}
+		return errno
+	}
+}

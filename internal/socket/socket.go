@@ -1,0 +1,38 @@
+// Package socket makes the small reads and writes of a TCP connection cheaper.
+//
+// Go announces each system call to its scheduler, in case the call blocks, and on a
+// mostly idle process that wakes the runtime's monitor thread. A relay pays for this at
+// every token. A socket's calls never block, so on Linux they are made unannounced.
+//
+// A connection behaves as a net.TCPConn does, and is as safe for concurrent use.
+package socket
+
+import (
+	"context"
+	"net"
+)
+
+// Listener returns a listener whose connections are quick.
+func Listener(plain net.Listener) net.Listener { return listener{plain} }
+
+type listener struct{ net.Listener }
+
+func (l listener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return quicken(conn), nil
+}
+
+// Dialer is a net.Dialer whose connections are quick.
+type Dialer struct{ net.Dialer }
+
+// DialContext is net.Dialer's.
+func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := d.Dialer.DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return quicken(conn), nil
+}

@@ -1,21 +1,14 @@
 package frontend
 
 import (
-	"cmp"
 	"errors"
 	"io"
 	"net/http"
 	"os"
-	"strconv"
 	"time"
 
-	"github.com/kvrouter/kvrouter/internal/access"
 	"github.com/kvrouter/kvrouter/internal/openai"
-	"github.com/kvrouter/kvrouter/internal/router"
 )
-
-// recordedCandidates is how many of a request's best candidates its record keeps.
-const recordedCandidates = 8
 
 func (x *exchange) serveInference() error {
 	leave, err := x.tenant.Enter()
@@ -42,37 +35,6 @@ func (x *exchange) serveInference() error {
 		return err
 	}
 	return x.relay(reservation)
-}
-
-// routerRequest applies the tenant's permissions and salt.
-func (x *exchange) routerRequest() (router.Request, error) {
-	body, header := x.body, x.client.Header
-	request := router.Request{
-		Model: body.Model, Salt: x.tenant.Salt(body.Salt), Body: body,
-		Pin: cmp.Or(header.Get(workerHeader), body.PinnedInstance), Priority: body.Priority, Candidates: recordedCandidates,
-	}
-	if text := header.Get(priorityHeader); text != "" {
-		priority, err := strconv.ParseInt(text, 10, 32)
-		if err != nil {
-			return request, openai.Invalid("", "the header x-kvrouter-priority must be a whole number")
-		}
-		request.Priority = int(priority)
-	}
-	for _, need := range []struct {
-		used       bool
-		permission access.Permission
-	}{{request.Pin != "", access.Pin}, {body.QueryOnly, access.Query}, {request.Priority > 0, access.SetPriority}} {
-		if need.used && !x.tenant.May(need.permission) {
-			return request, openai.Refuse(http.StatusForbidden, "permission_denied", "this request needs the permission %q", need.permission)
-		}
-	}
-	switch {
-	case x.tenant != nil && body.Model == "":
-		return request, openai.Invalid("model", "model is required")
-	case !x.tenant.MayUse(body.Model):
-		return request, router.ModelNotFound(body.Model)
-	}
-	return request, x.followPreviousResponse(&request)
 }
 
 // readBody reads the body into one buffer, within the limits. It takes memory only

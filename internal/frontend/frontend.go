@@ -1,12 +1,16 @@
 // Package frontend is the client port: it admits OpenAI-style requests, has the
 // router place them, and relays the bytes both ways.
 //
+// A request passes through routes.go, admit.go with permissions.go, relay.go with upstream.go,
+// and then stream.go or answer.go.
+//
 // A Server is safe for concurrent use. Each request lives on its handler's goroutine.
 package frontend
 
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"net/http"
 	"strconv"
@@ -68,15 +72,6 @@ func New(config Config) *Server { return &Server{Config: config} }
 // BytesInFlight is how much of Limits.BytesInFlight is taken.
 func (s *Server) BytesInFlight() int64 { return s.bytesInFlight.Load() }
 
-// endpoints is a closed list, so that an engine's admin routes cannot be reached through the router.
-var endpoints = func() map[string]openai.Endpoint {
-	byPath := map[string]openai.Endpoint{"/rerank": openai.Rerank, "/v2/rerank": openai.Rerank}
-	for _, endpoint := range openai.Endpoints {
-		byPath[string(endpoint)] = endpoint
-	}
-	return byPath
-}()
-
 func (s *Server) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 	x := &exchange{server: s, writer: w, controller: http.NewResponseController(w), client: request}
 	x.record.ID, x.record.Start = s.requestID(request), time.Now()
@@ -122,49 +117,6 @@ type exchange struct {
 
 	committed     bool // something has been sent to the client
 	writeDeadline time.Time
-}
-
-func (x *exchange) dispatch() (err error) {
-	path, method := x.client.URL.Path, x.client.Method
-	reads := method == http.MethodGet || method == http.MethodHead
-	if path == "/health" && reads {
-		return x.health()
-	}
-	if x.tenant, err = x.server.Tenants.Authenticate(x.client.Header); err != nil {
-		return err
-	}
-	x.record.Tenant = x.tenant.Name()
-	switch {
-	case x.record.Endpoint != "" && method == http.MethodPost:
-		return x.serveInference()
-	case x.record.Endpoint != "":
-		x.writer.Header().Set("Allow", http.MethodPost)
-		return openai.Refuse(http.StatusMethodNotAllowed, "method_not_allowed", "%s takes POST", path)
-	case !reads && (path == "/v1/models" || path == "/health"):
-		x.writer.Header().Set("Allow", "GET, HEAD")
-		return openai.Refuse(http.StatusMethodNotAllowed, "method_not_allowed", "%s takes GET", path)
-	case reads && (path == "/v1/models" || strings.HasPrefix(path, "/v1/models/")):
-		return x.models(strings.TrimPrefix(strings.TrimPrefix(path, "/v1/models"), "/"))
-	case strings.HasPrefix(path, "/v1/responses/"):
-		return x.storedResponse(strings.TrimPrefix(path, "/v1/responses/"))
-	}
-	return x.noRoute()
-}
-
-func (x *exchange) noRoute() error {
-	return openai.Refuse(http.StatusNotFound, "unknown_route", "there is no route %s %.200q; a client's base URL should end in /v1",
-		x.client.Method, x.client.URL.Path)
-}
-
-func (x *exchange) health() error {
-	ready, state := x.server.Router.Ready()
-	if !ready {
-		return openai.Refuse(http.StatusServiceUnavailable, "not_ready", "the router is not ready")
-	}
-	// The details name models, which only the admin port may show.
-	state, _, _ = strings.Cut(state, ":")
-	x.answer(http.StatusOK, "application/json", []byte(`{"status":"`+state+`"}`))
-	return nil
 }
 
 // end runs last, also after a panic, which then costs this request and nothing else.
@@ -215,6 +167,14 @@ func (x *exchange) answer(status int, contentType string, body []byte) {
 	header.Set("X-Content-Type-Options", "nosniff")
 	x.commit(status)
 	_ = x.write(body) // nothing is left to do for a client that has gone
+}
+
+func (x *exchange) answerJSON(value any) error {
+	body, err := json.Marshal(value)
+	if err == nil {
+		x.answer(http.StatusOK, "application/json", body)
+	}
+	return err
 }
 
 func (x *exchange) commit(status int) {

@@ -2,7 +2,6 @@ package frontend
 
 import (
 	"context"
-	"io"
 	"net/http"
 	"net/url"
 	"strings"
@@ -77,19 +76,4 @@ func (x *exchange) storedResponse(path string) error {
 	x.commit(response.StatusCode)
 	x.copyRest(response.Body)
 	return nil
-}
-
-// copyRest relays a body as it comes. If it breaks off, so does the client's connection.
-func (x *exchange) copyRest(body io.Reader) {
-	buffer := takeBuffer()
-	defer giveBack(buffer)
-	for piece := (*buffer)[:cap(*buffer)]; ; {
-		n, err := body.Read(piece)
-		if x.write(piece[:n]) != nil || x.flush() != nil || err == io.EOF {
-			return
-		}
-		if err != nil {
-			panic(http.ErrAbortHandler)
-		}
-	}
 }

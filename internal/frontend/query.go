@@ -5,53 +5,11 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"strconv"
 	"time"
 
-	"github.com/kvrouter/kvrouter/internal/access"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/router"
 )
-
-type modelCard struct {
-	ID         string  `json:"id"`
-	Object     string  `json:"object"`
-	Created    int64   `json:"created"`
-	OwnedBy    string  `json:"owned_by"`
-	Parent     *string `json:"parent"`
-	MaxContext int     `json:"max_model_len,omitempty"`
-}
-
-// models answers with the tenant's models, or with the one that is named.
-func (x *exchange) models(only string) error {
-	x.server.Router.AwaitStart(x.client.Context())
-	cards := []modelCard{}
-	for _, name := range x.server.Router.Models() {
-		if !x.tenant.MayUse(name.Name) {
-			continue
-		}
-		card := modelCard{ID: name.Name, Object: "model", Created: name.Created.Unix(), OwnedBy: "kvrouter", MaxContext: name.MaxContext}
-		if name.Parent != "" {
-			card.Parent = &name.Parent
-		}
-		if card.ID == only {
-			return x.answerJSON(card)
-		}
-		cards = append(cards, card)
-	}
-	if only != "" {
-		return router.ModelNotFound(only)
-	}
-	return x.answerJSON(map[string]any{"object": "list", "data": cards})
-}
-
-func (x *exchange) answerJSON(value any) error {
-	body, err := json.Marshal(value)
-	if err == nil {
-		x.answer(http.StatusOK, "application/json", body)
-	}
-	return err
-}
 
 // answerQuery says where the request would go, in the shape of Dynamo's answer to the same annotation.
 func (x *exchange) answerQuery(request router.Request) error {
@@ -96,12 +54,4 @@ func (x *exchange) answerQuery(request router.Request) error {
 		x.answer(http.StatusOK, "text/event-stream", fmt.Appendf(nil, "data: %s\n\ndata: [DONE]\n\n", chunk))
 	}
 	return err
-}
-
-func (x *exchange) describeChoice(decision *router.Decision) {
-	header := x.writer.Header()
-	header[workerHeader] = []string{decision.Worker}
-	if x.tenant.May(access.SeeCache) {
-		header[cachedHeader] = []string{strconv.Itoa(decision.CachedTokens)}
-	}
 }

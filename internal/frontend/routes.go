@@ -1,0 +1,60 @@
+package frontend
+
+import (
+	"net/http"
+	"strings"
+
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+// endpoints is a closed list, so that an engine's admin routes cannot be reached through the router.
+var endpoints = func() map[string]openai.Endpoint {
+	byPath := map[string]openai.Endpoint{"/rerank": openai.Rerank, "/v2/rerank": openai.Rerank}
+	for _, endpoint := range openai.Endpoints {
+		byPath[string(endpoint)] = endpoint
+	}
+	return byPath
+}()
+
+func (x *exchange) dispatch() (err error) {
+	path, method := x.client.URL.Path, x.client.Method
+	reads := method == http.MethodGet || method == http.MethodHead
+	if path == "/health" && reads {
+		return x.health()
+	}
+	if x.tenant, err = x.server.Tenants.Authenticate(x.client.Header); err != nil {
+		return err
+	}
+	x.record.Tenant = x.tenant.Name()
+	switch {
+	case x.record.Endpoint != "" && method == http.MethodPost:
+		return x.serveInference()
+	case x.record.Endpoint != "":
+		x.writer.Header().Set("Allow", http.MethodPost)
+		return openai.Refuse(http.StatusMethodNotAllowed, "method_not_allowed", "%s takes POST", path)
+	case !reads && (path == "/v1/models" || path == "/health"):
+		x.writer.Header().Set("Allow", "GET, HEAD")
+		return openai.Refuse(http.StatusMethodNotAllowed, "method_not_allowed", "%s takes GET", path)
+	case reads && (path == "/v1/models" || strings.HasPrefix(path, "/v1/models/")):
+		return x.models(strings.TrimPrefix(strings.TrimPrefix(path, "/v1/models"), "/"))
+	case strings.HasPrefix(path, "/v1/responses/"):
+		return x.storedResponse(strings.TrimPrefix(path, "/v1/responses/"))
+	}
+	return x.noRoute()
+}
+
+func (x *exchange) noRoute() error {
+	return openai.Refuse(http.StatusNotFound, "unknown_route", "there is no route %s %.200q; a client's base URL should end in /v1",
+		x.client.Method, x.client.URL.Path)
+}
+
+func (x *exchange) health() error {
+	ready, state := x.server.Router.Ready()
+	if !ready {
+		return openai.Refuse(http.StatusServiceUnavailable, "not_ready", "the router is not ready")
+	}
+	// The details name models, which only the admin port may show.
+	state, _, _ = strings.Cut(state, ":")
+	x.answer(http.StatusOK, "application/json", []byte(`{"status":"`+state+`"}`))
+	return nil
+}

@@ -59,6 +59,11 @@ linters:
           list-mode: lax
           deny: *internal
           allow: [&socket github.com/kvrouter/kvrouter/internal/socket]
+        intake:
+          files: ["**/internal/intake/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&intake github.com/kvrouter/kvrouter/internal/intake, *openai]
         hub:
           files: ["**/internal/hub/**", "!$test"]
           list-mode: lax
@@ -118,12 +123,12 @@ linters:
           files: ["**/internal/frontend/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&frontend github.com/kvrouter/kvrouter/internal/frontend, *socket, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+          allow: [&frontend github.com/kvrouter/kvrouter/internal/frontend, *intake, *socket, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
         rpc:
           files: ["**/internal/rpc/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&rpc github.com/kvrouter/kvrouter/internal/rpc, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
+          allow: [&rpc github.com/kvrouter/kvrouter/internal/rpc, *intake, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim, *explain]
         dashboard:
           files: ["**/internal/dashboard/**", "!$test"]
           list-mode: lax

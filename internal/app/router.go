@@ -232,7 +232,8 @@ func (r *Router) startService(specs []worker.Spec) error {
 	r.Doctor = doctor.New(doctor.Config{Router: r.Core, Catalog: r.catalog, HTTP: r.engines.client, Expected: specs})
 	r.service = rpc.New(rpc.Config{
 		Router: r.Core, Catalog: r.catalog, Replicas: r.link, Tenants: r.tenants, Tokens: r.tokens,
-		History: r.history, Doctor: r.Doctor.Examine, MaxBytes: int64(r.options.MaxBodyBytes), Log: r.log,
+		History: r.history, Doctor: r.Doctor.Examine, Log: r.log,
+		MaxBytes: int64(r.options.MaxBodyBytes), BytesInFlight: int64(r.options.MaxBytesInFlight),
 	})
 	return r.link.Serve(r.Core, r.service.Answer)
 }

@@ -15,12 +15,12 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/intake"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/router"
 )
@@ -47,6 +47,10 @@ type Limits struct {
 	SlowClient time.Duration // for the client to send or take the next bytes
 }
 
+func (l *Limits) body() intake.Limits {
+	return intake.Limits{Bytes: l.BodyBytes, Patience: l.SlowClient}
+}
+
 // Config configures a Server. Only Tenants may be nil.
 type Config struct {
 	Router  *router.Router
@@ -63,17 +67,19 @@ type Config struct {
 // Server is the handler of the client port.
 type Server struct {
 	Config
-	bytesInFlight atomic.Int64
+	budget *intake.Budget
 }
 
 // New returns a Server.
-func New(config Config) *Server { return &Server{Config: config} }
+func New(config Config) *Server {
+	return &Server{Config: config, budget: intake.NewBudget(config.Limits.BytesInFlight)}
+}
 
 // BytesInFlight is how much of Limits.BytesInFlight is taken.
-func (s *Server) BytesInFlight() int64 { return s.bytesInFlight.Load() }
+func (s *Server) BytesInFlight() int64 { return s.budget.Held() }
 
 func (s *Server) ServeHTTP(w http.ResponseWriter, request *http.Request) {
-	x := &exchange{server: s, writer: w, controller: http.NewResponseController(w), client: request}
+	x := &exchange{server: s, writer: w, controller: http.NewResponseController(w), client: request, share: s.budget.NewShare()}
 	x.record.ID, x.record.Start = s.requestID(request), time.Now()
 	x.record.Endpoint = endpoints[request.URL.Path]
 	w.Header()[requestIDHeader] = []string{x.record.ID}
@@ -81,10 +87,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 		// Otherwise the client's next request could race with the closing of this connection.
 		w.Header().Set("Connection", "close")
 	}
-	if request.ContentLength != 0 {
-		// Before it sends a refusal, the server reads the body that the handler left.
-		_ = x.controller.SetReadDeadline(x.record.Start.Add(s.Limits.SlowClient)) // fails only once the connection has
-	}
+	s.Limits.body().Expect(request, x.controller)
 	defer x.end()
 	if err := x.dispatch(); err != nil {
 		x.refuse(err)
@@ -111,7 +114,7 @@ type exchange struct {
 
 	tenant      *access.Tenant
 	body        *openai.Request
-	heldBytes   int64
+	share       intake.Share
 	reservation *router.Reservation
 	record      router.Record
 
@@ -132,7 +135,7 @@ func (x *exchange) end() {
 	if x.reservation != nil {
 		x.reservation.Finish(router.Abandoned, x.record.Usage)
 	}
-	x.server.bytesInFlight.Add(-x.heldBytes)
+	x.share.Release()
 	if x.record.Endpoint != "" {
 		x.record.Status = cmp.Or(x.record.Status, statusClientClosed)
 		x.record.Duration = time.Since(x.record.Start)

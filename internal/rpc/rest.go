@@ -1,11 +1,12 @@
 package rpc
 
 import (
-	"bufio"
+	"bytes"
 	"context"
 	"errors"
-	"io"
 	"net/http"
+	"strconv"
+	"sync"
 	"time"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
@@ -18,78 +19,72 @@ import (
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/intake"
 	"github.com/kvrouter/kvrouter/internal/openai"
 )
 
-const bodyTimeout = time.Minute
+const (
+	bodyTimeout   = time.Minute
+	maxPooledBody = 2 << 20
+)
+
+// Unknown fields are refused, since a misspelt cache_salt would silently ask about another scope.
+var restJSON = promptJSON{&runtime.JSONPb{MarshalOptions: protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true}}}
+
+var spareBodies = sync.Pool{New: func() any { return new([]byte) }}
 
 // REST returns the handler of the routes under /v1.
 func (s *Service) REST() (http.Handler, error) {
+	gateway, err := s.newGateway()
+	if err != nil {
+		return nil, err
+	}
+	// The budget is the port's own, so that an operator gets through while clients have filled theirs.
+	limits, budget := intake.Limits{Bytes: s.MaxBytes, Patience: bodyTimeout}, intake.NewBudget(s.BytesInFlight)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		controller, share, spare := http.NewResponseController(w), budget.NewShare(), spareBodies.Get().(*[]byte)
+		defer share.Release()
+		defer spareBodies.Put(spare)
+		limits.Expect(r, controller)
+		// Every route needs some token, so a stranger's body is not even read.
+		if err := s.Tokens.Authorize(r.Header.Get("Authorization"), access.Read); err != nil {
+			writeError(w, err)
+			return
+		}
+		body, err := limits.Read(r, controller, &share, *spare)
+		if err != nil {
+			writeError(w, err)
+			return
+		}
+		if cap(*spare) < cap(body) && cap(body) <= maxPooledBody {
+			*spare = body
+		}
+		body = bytes.TrimPrefix(body, []byte("\ufeff")) // some editors put this mark before JSON
+		if !s.servePlainQuery(w, r, body) {
+			withBody := *r
+			withBody.Body = heldBody{bytes.NewBuffer(body)}
+			gateway.ServeHTTP(w, &withBody)
+		}
+	}), nil
+}
+
+func (s *Service) newGateway() (http.Handler, error) {
 	mux := runtime.NewServeMux(
-		runtime.WithMarshalerOption(runtime.MIMEWildcard, promptJSON{&runtime.JSONPb{
-			// Unknown fields are refused, since a misspelt cache_salt would silently ask about another scope.
-			MarshalOptions: protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true},
-		}}),
-		runtime.WithErrorHandler(writeError),
-		runtime.WithRoutingErrorHandler(func(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, code int) {
-			writeError(ctx, mux, m, w, r, openai.Refuse(code, "", "there is no route %s %.200q; /openapi.json lists them", r.Method, r.URL.Path))
+		runtime.WithMarshalerOption(runtime.MIMEWildcard, restJSON),
+		runtime.WithErrorHandler(func(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, _ *http.Request, err error) {
+			writeError(w, err)
+		}),
+		runtime.WithRoutingErrorHandler(func(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, r *http.Request, code int) {
+			writeError(w, openai.Refuse(code, "", "there is no route %s %.200q; /openapi.json lists them", r.Method, r.URL.Path))
 		}),
 		runtime.WithUnescapingMode(runtime.UnescapingModeAllCharacters),
 		runtime.WithDisablePathLengthFallback(),
 	)
-	if err := pb.RegisterRouterHandlerClient(context.Background(), mux, pb.NewRouterClient(localCalls{s})); err != nil {
-		return nil, err
-	}
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		controller := http.NewResponseController(w)
-		if r.ContentLength != 0 { // this also bounds the server's wait for a refused body
-			_ = controller.SetReadDeadline(time.Now().Add(bodyTimeout)) // fails only once the connection has
-		}
-		// Every route needs some token, so a stranger's body is not even read.
-		err := s.Tokens.Authorize(r.Header.Get("Authorization"), access.Read)
-		if err == nil && r.ContentLength > s.MaxBytes {
-			err = openai.Refuse(http.StatusRequestEntityTooLarge, "", "the request body is larger than the limit of %d bytes", s.MaxBytes)
-		}
-		if err != nil {
-			writeError(r.Context(), mux, &runtime.JSONPb{}, w, r, err)
-			return
-		}
-		if r.ContentLength != 0 {
-			r.Body = timedBody{http.MaxBytesReader(w, withoutBOM(r.Body), s.MaxBytes), controller}
-		}
-		mux.ServeHTTP(w, r)
-	}), nil
-}
-
-// withoutBOM skips the mark that some editors put before JSON, as the client port does.
-func withoutBOM(body io.ReadCloser) io.ReadCloser {
-	const bom = "\ufeff"
-	reader := bufio.NewReaderSize(body, len(bom))
-	if start, _ := reader.Peek(len(bom)); string(start) == bom { // a body that failed fails again
-		_, _ = reader.Discard(len(bom))
-	}
-	return struct {
-		io.Reader
-		io.Closer
-	}{reader, body}
-}
-
-// timedBody lifts the read deadline at the body's end, where it would cut off a slow call, such as loading an adapter.
-type timedBody struct {
-	io.ReadCloser
-	controller *http.ResponseController
-}
-
-func (b timedBody) Read(p []byte) (int, error) {
-	n, err := b.ReadCloser.Read(p)
-	if errors.Is(err, io.EOF) {
-		_ = b.controller.SetReadDeadline(time.Time{})
-	}
-	return n, err
+	return mux, pb.RegisterRouterHandlerClient(context.Background(), mux, pb.NewRouterClient(localCalls{s}))
 }
 
 // writeError answers with a google.rpc.Status, under the error's own HTTP status.
-func writeError(_ context.Context, _ *runtime.ServeMux, marshaler runtime.Marshaler, w http.ResponseWriter, _ *http.Request, err error) {
+func writeError(w http.ResponseWriter, err error) {
 	described := status.Convert(asStatus(err))
 	code := runtime.HTTPStatusFromCode(described.Code())
 	if refusal, ok := errors.AsType[*openai.Error](err); ok {
@@ -100,11 +95,16 @@ func writeError(_ context.Context, _ *runtime.ServeMux, marshaler runtime.Marsha
 	if code == http.StatusUnauthorized {
 		w.Header().Set("WWW-Authenticate", "Bearer")
 	}
-	body, err := marshaler.Marshal(described.Proto())
+	body, err := restJSON.Marshal(described.Proto())
 	if err != nil { // the message quoted bytes that are not text
 		body = []byte(`{"code":3,"message":"the request is not valid UTF-8","details":[]}`)
 	}
-	w.Header().Set("Content-Type", "application/json")
+	writeJSON(w, code, body)
+}
+
+func writeJSON(w http.ResponseWriter, code int, body []byte) {
+	w.Header()["Content-Type"] = []string{"application/json"}
+	w.Header()["Content-Length"] = []string{strconv.Itoa(len(body))}
 	w.WriteHeader(code)
 	_, _ = w.Write(body) // nothing is left to do for a client that has gone
 }

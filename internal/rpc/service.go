@@ -38,9 +38,9 @@ type Config struct {
 	Doctor  func(ctx context.Context, ids []string) (*pb.DiagnoseResponse, error)
 	Tenants *access.Tenants
 	Tokens  *access.Tokens
-	// MaxBytes bounds one request.
-	MaxBytes int64
-	Log      *zap.Logger
+	// MaxBytes bounds one request, and BytesInFlight all REST bodies together.
+	MaxBytes, BytesInFlight int64
+	Log                     *zap.Logger
 }
 
 // Service implements kvrouter.v1.Router. Its errors are *openai.Error, which each door translates.

@@ -7,7 +7,6 @@ import (
 	"io"
 	"math/bits"
 	"slices"
-	"sync"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/protobuf/encoding/protojson"
@@ -21,19 +20,23 @@ import (
 // Anything unusual is left to the gateway, so it alone decides what is an error.
 type promptJSON struct{ *runtime.JSONPb }
 
+// heldBody is a request body that is already in memory.
+type heldBody struct{ *bytes.Buffer }
+
+func (heldBody) Close() error { return nil }
+
 func (m promptJSON) NewDecoder(body io.Reader) runtime.Decoder {
-	return &promptDecoder{gateway: m.JSONPb, body: body}
+	if held, ok := body.(heldBody); ok {
+		return &promptDecoder{gateway: m.JSONPb, body: held}
+	}
+	return m.JSONPb.NewDecoder(body)
 }
 
 type promptDecoder struct {
 	gateway *runtime.JSONPb
-	body    io.Reader
+	body    heldBody
 	general runtime.Decoder // nil while the short cut has sufficed
 }
-
-var bodies = sync.Pool{New: func() any { return new(bytes.Buffer) }}
-
-const maxPooledBody = 2 << 20
 
 func (d *promptDecoder) Decode(v any) error {
 	var ids *[]uint32
@@ -43,15 +46,9 @@ func (d *promptDecoder) Decode(v any) error {
 	case *pb.ReserveRequest:
 		ids = &in.TokenIds
 	}
-	if ids != nil {
-		read := bodies.Get().(*bytes.Buffer)
-		if _, err := read.ReadFrom(d.body); err == nil && decodePlain(read.Bytes(), v.(proto.Message), ids) {
-			if read.Reset(); read.Cap() <= maxPooledBody {
-				bodies.Put(read)
-			}
-			return nil
-		}
-		d.body = io.MultiReader(read, d.body) // a body that failed fails again
+	if ids != nil && decodePlain(d.body.Bytes(), v.(proto.Message), ids) {
+		d.body.Reset()
+		return nil
 	}
 	d.general = d.gateway.NewDecoder(d.body)
 	return d.general.Decode(v)

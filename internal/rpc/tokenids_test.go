@@ -1,13 +1,13 @@
 package rpc
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
 	"testing"
-	"testing/iotest"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/protobuf/proto"
@@ -43,13 +43,10 @@ func FuzzShortCutReadsAsProtojsonDoes(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, body string) {
 		for _, empty := range []proto.Message{&pb.QueryRequest{}, &pb.ReserveRequest{}, &pb.ReleaseRequest{}} {
-			for _, end := range []error{io.EOF, io.ErrClosedPipe} {
-				source := func() io.Reader { return io.MultiReader(strings.NewReader(body), iotest.ErrReader(end)) }
-				want, wantText := decodeAsGateway(&runtime.JSONPb{}, source(), proto.Clone(empty))
-				got, gotText := decodeAsGateway(promptJSON{&runtime.JSONPb{}}, source(), proto.Clone(empty))
-				if gotText != wantText || !proto.Equal(got, want) {
-					t.Errorf("%q as %T: got %v, %s; want %v, %s", body, empty, got, gotText, want, wantText)
-				}
+			want, wantText := decodeAsGateway(&runtime.JSONPb{}, strings.NewReader(body), proto.Clone(empty))
+			got, gotText := decodeAsGateway(restJSON, heldBody{bytes.NewBufferString(body)}, proto.Clone(empty))
+			if gotText != wantText || !proto.Equal(got, want) {
+				t.Errorf("%q as %T: got %v, %s; want %v, %s", body, empty, got, gotText, want, wantText)
 			}
 		}
 	})

@@ -1,0 +1,85 @@
+package intake
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+// Limits bound one body.
+type Limits struct {
+	Bytes    int64
+	Patience time.Duration // for the client to send the next bytes
+}
+
+// Expect starts the clock on a request's body. A handler calls it first, because the
+// server reads even a body that is refused before it sends the refusal.
+func (l Limits) Expect(request *http.Request, controller *http.ResponseController) {
+	if request.ContentLength != 0 {
+		_ = controller.SetReadDeadline(time.Now().Add(l.Patience)) // fails only once the connection has
+	}
+}
+
+// Read returns the whole of an expected body, in spare if it fits there. It takes from the
+// share only as bytes arrive, so a client cannot hold the budget by announcing a length.
+func (l Limits) Read(request *http.Request, controller *http.ResponseController, share *Share, spare []byte) ([]byte, error) {
+	announced := request.ContentLength
+	if announced > l.Bytes {
+		return nil, l.tooLarge()
+	}
+	if encoding := request.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
+		return nil, openai.Refuse(http.StatusUnsupportedMediaType, "unsupported_encoding", "a compressed request body is not accepted; send plain JSON")
+	}
+	var data []byte
+	for int64(len(data)) != announced {
+		if len(data) > 0 {
+			l.Expect(request, controller)
+		}
+		if len(data) == cap(data) {
+			size := l.nextSize(int64(len(data)), announced)
+			if err := share.Take(size - int64(len(data))); err != nil {
+				return nil, err
+			}
+			if size > int64(cap(spare)) {
+				spare = make([]byte, size)
+			}
+			data = append(spare[:0:size], data...)
+		}
+		n, err := request.Body.Read(data[len(data):cap(data)])
+		if data = data[:len(data)+n]; int64(len(data)) > l.Bytes {
+			return nil, l.tooLarge()
+		}
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			return nil, openai.Refuse(http.StatusRequestTimeout, "body_timeout", "the request body stopped arriving for %v", l.Patience)
+		}
+		if err != nil {
+			return nil, openai.Invalid("", "the request body could not be read: %v", err)
+		}
+	}
+	// Left in place, the deadline would end the request while it waits for its answer.
+	_ = controller.SetReadDeadline(time.Time{})
+	return data, nil
+}
+
+// nextSize is the room to make once have bytes have filled the last. announced is negative if unknown.
+func (l Limits) nextSize(have, announced int64) int64 {
+	const firstPiece = 1 << 20
+	switch {
+	case announced < 0:
+		return min(max(4*have, 16<<10), l.Bytes+1)
+	case have == 0:
+		return min(announced, firstPiece)
+	}
+	return announced
+}
+
+func (l Limits) tooLarge() error {
+	return openai.Refuse(http.StatusRequestEntityTooLarge, "body_too_large", "the request body is larger than the limit of %d bytes", l.Bytes)
+}

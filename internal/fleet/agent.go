@@ -7,10 +7,8 @@ import (
 	"net/http"
 
 	"github.com/nats-io/nats.go"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/kvrouter/kvrouter/internal/agent/feed"
 	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
 	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/internal/lora"
@@ -118,31 +116,4 @@ func (l *AgentLink) load(ctx context.Context, order *fleetpb.LoadOrder) *fleetpb
 	}
 	adapter, err := l.loader.Load(ctx, version)
 	return &fleetpb.LoadReply{Adapter: encodeAdapter(adapter), Refusal: encodeRefusal(err)}
-}
-
-// sendSnapshot bypasses the outbox, and waits for the server after each chunk, so that
-// a large one neither crowds out updates nor floods NATS.
-func (l *AgentLink) sendSnapshot(rank int, replyTo string) {
-	snapshot, err := l.agent.Snapshot(rank)
-	if err != nil {
-		l.conn.publish(replyTo, &fleetpb.SnapshotChunk{Error: validText(err.Error())})
-		return
-	}
-	number := uint32(0)
-	for changes, last := range feed.Split(snapshot.Changes, l.conn.maxKeys()) {
-		data, err := proto.Marshal(&fleetpb.SnapshotChunk{
-			Epoch: snapshot.Epoch, Sequence: snapshot.Sequence, Number: number, Last: last, Changes: encodeChanges(changes),
-		})
-		if err == nil {
-			err = l.conn.nats.Publish(replyTo, data)
-		}
-		if err == nil && !last {
-			err = l.conn.nats.FlushTimeout(writeTimeout)
-		}
-		if err != nil {
-			l.conn.complain("a snapshot cannot be sent", err)
-			return
-		}
-		number++
-	}
 }

@@ -6,36 +6,17 @@
 package fleet
 
 import (
-	"context"
 	"crypto/tls"
-	"errors"
-	"fmt"
-	"net/http"
-	"regexp"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"github.com/zeebo/xxh3"
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
-	"google.golang.org/protobuf/proto"
-
-	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
-	"github.com/kvrouter/kvrouter/internal/index"
-	"github.com/kvrouter/kvrouter/internal/openai"
 )
 
-const (
-	maxOutboxBytes = 32 << 20
-	writeTimeout   = 5 * time.Second
-	// Smaller messages than NATS allows keep one big update from delaying everyone's heartbeats.
-	maxMessageBytes = 256 << 10
-	// Room in a message for all but its keys.
-	envelopeBytes = 512
-)
+const writeTimeout = 5 * time.Second
 
 // Config says how to reach NATS.
 type Config struct {
@@ -70,16 +51,6 @@ type Conn struct {
 	greetings   map[*func()]bool
 
 	complaints rate.Sometimes
-}
-
-var clusterPattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,128}$`)
-
-// CheckCluster refuses a name that could not be part of a subject.
-func CheckCluster(name string) error {
-	if !clusterPattern.MatchString(name) {
-		return fmt.Errorf("%q is not a cluster name; use 1 to 128 letters, digits, - and _", name)
-	}
-	return nil
 }
 
 // Connect returns at once, and keeps trying in the background. It fails only for a bad configuration.
@@ -193,137 +164,3 @@ func (c *Conn) Close() {
 	c.nats.Close()
 	c.connected.Store(false)
 }
-
-func (c *Conn) subject(parts ...string) string {
-	subject := "kvrouter." + c.cluster + ".v1"
-	for _, part := range parts {
-		subject += "." + part
-	}
-	return subject
-}
-
-// idSubject stands a hash in for an id, which may hold dots, spaces and wildcards.
-func (c *Conn) idSubject(kind, id string) string {
-	return c.subject(kind, strconv.FormatUint(xxh3.HashString(id), 36))
-}
-
-// maxKeys is how many keys fit in one message, if each change counts as 4 more.
-func (c *Conn) maxKeys() int {
-	return max((int(c.maxPayload.Load())-envelopeBytes)/8, 2*index.AnchorStride)
-}
-
-// publish queues a message, or drops it if NATS is away or too slow.
-func (c *Conn) publish(subject string, message proto.Message) {
-	if !c.Connected() {
-		return
-	}
-	data, err := proto.Marshal(message)
-	if err != nil {
-		c.complain("a message cannot be encoded", err)
-		return
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed || c.outboxBytes > maxOutboxBytes {
-		return
-	}
-	c.outbox, c.outboxBytes = append(c.outbox, &nats.Msg{Subject: subject, Data: data}), c.outboxBytes+len(data)+envelopeBytes
-	select {
-	case c.wake <- struct{}{}:
-	default:
-	}
-}
-
-func (c *Conn) send() {
-	defer close(c.drained)
-	for open := true; open; {
-		_, open = <-c.wake
-		c.mu.Lock()
-		messages := c.outbox
-		c.outbox, c.outboxBytes = nil, 0
-		c.mu.Unlock()
-		for _, message := range messages {
-			if err := c.nats.Publish(message.Subject, message.Data); errors.Is(err, nats.ErrMaxPayload) {
-				c.complain("a message is too large for NATS; raise its max_payload",
-					fmt.Errorf("%d bytes, against a limit of %d", len(message.Data), c.nats.MaxPayload()))
-			}
-		}
-	}
-}
-
-func (c *Conn) request(ctx context.Context, subject string, request, reply proto.Message) error {
-	if !c.Connected() {
-		return errNotConnected
-	}
-	data, err := proto.Marshal(request)
-	if err != nil {
-		return err
-	}
-	answer, err := c.nats.RequestWithContext(ctx, subject, data)
-	if err != nil {
-		return err
-	}
-	return proto.Unmarshal(answer.Data, reply)
-}
-
-var errNotConnected = errors.New("NATS is not connected")
-
-// subscribe hands each message to handle, in order. A panic costs that message only.
-func subscribe[M any, P interface {
-	*M
-	proto.Message
-}](c *Conn, subject string, handle func(message P, replyTo string)) (*nats.Subscription, error) {
-	return c.nats.Subscribe(subject, func(raw *nats.Msg) {
-		defer c.survive()
-		message := P(new(M))
-		if err := proto.Unmarshal(raw.Data, message); err != nil {
-			c.complain("a message on NATS cannot be read", err)
-			return
-		}
-		handle(message, raw.Reply)
-	})
-}
-
-func (c *Conn) survive() {
-	if fault := recover(); fault != nil {
-		c.log.Error("panic while handling a NATS message", zap.Any("panic", fault), zap.Stack("stack"))
-	}
-}
-
-// A lane runs slow handlers off a subscription's goroutine, a bounded number at a time.
-type lane chan struct{}
-
-func (l lane) start(c *Conn, work func()) (started bool) {
-	select {
-	case l <- struct{}{}:
-	default:
-		return false
-	}
-	go func() {
-		defer func() { <-l }()
-		defer c.survive()
-		work()
-	}()
-	return true
-}
-
-func encodeRefusal(err error) *fleetpb.Refusal {
-	if err == nil {
-		return nil
-	}
-	refusal := openai.AsError(err)
-	return &fleetpb.Refusal{Status: uint32(refusal.Status), Code: refusal.Code, Message: validText(refusal.Message)}
-}
-
-func decodeRefusal(refusal *fleetpb.Refusal) error {
-	if refusal == nil {
-		return nil
-	}
-	status := int(refusal.Status)
-	if status < http.StatusBadRequest || status > 599 {
-		status = http.StatusBadGateway
-	}
-	return &openai.Error{Status: status, Code: refusal.Code, Message: refusal.Message}
-}
-
-var errBusy = openai.Refuse(http.StatusServiceUnavailable, "busy", "too many calls are open; try again")

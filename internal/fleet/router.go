@@ -4,11 +4,9 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/kvrouter/kvrouter/internal/block"
@@ -19,11 +17,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
-const (
-	chunkTimeout    = 10 * time.Second
-	maxSnapshotKeys = 1 << 27
-	callTimeout     = 5 * time.Second
-)
+const callTimeout = 5 * time.Second
 
 // RouterLink is one router's end of the fleet. It implements router.Fleet.
 type RouterLink struct {
@@ -97,58 +91,6 @@ func (l *RouterLink) deliverGossip(r *router.Router, gossip *fleetpb.Gossip) {
 
 // Connected implements router.Fleet.
 func (l *RouterLink) Connected() bool { return l.conn.Connected() }
-
-// Snapshot implements router.Fleet.
-func (l *RouterLink) Snapshot(ctx context.Context, agent string, rank int) (index.Snapshot, error) {
-	if !l.Connected() {
-		return index.Snapshot{}, errNotConnected
-	}
-	replies, err := l.conn.nats.SubscribeSync(l.conn.nats.NewInbox())
-	if err != nil {
-		return index.Snapshot{}, err
-	}
-	defer func() { _ = replies.Unsubscribe() }() // it fails only if it is gone already
-	order, err := proto.Marshal(&fleetpb.Order{Kind: &fleetpb.Order_Snapshot{Snapshot: &fleetpb.SnapshotOrder{Rank: uint32(rank)}}})
-	if err == nil {
-		err = l.conn.nats.PublishRequest(l.conn.idSubject("agent", agent), replies.Subject, order)
-	}
-	if err != nil {
-		return index.Snapshot{}, err
-	}
-	return collect(ctx, replies)
-}
-
-func collect(ctx context.Context, replies *nats.Subscription) (index.Snapshot, error) {
-	var snapshot index.Snapshot
-	for number, keys := uint32(0), 0; ; number++ {
-		chunk, err := nextChunk(ctx, replies)
-		switch keys += len(chunk.GetChanges().GetKeys()); {
-		case err != nil:
-			return index.Snapshot{}, fmt.Errorf("waiting for chunk %d: %w", number, err)
-		case chunk.Error != "":
-			return index.Snapshot{}, fmt.Errorf("the agent says: %s", chunk.Error)
-		case chunk.Number != number:
-			return index.Snapshot{}, fmt.Errorf("chunk %d was lost", number)
-		case keys > maxSnapshotKeys:
-			return index.Snapshot{}, fmt.Errorf("the snapshot has more than %d keys", maxSnapshotKeys)
-		}
-		snapshot.Epoch, snapshot.Sequence = chunk.Epoch, chunk.Sequence
-		if snapshot.Changes, err = appendChanges(snapshot.Changes, chunk.Changes); err != nil || chunk.Last {
-			return snapshot, err
-		}
-	}
-}
-
-func nextChunk(ctx context.Context, replies *nats.Subscription) (*fleetpb.SnapshotChunk, error) {
-	ctx, cancel := context.WithTimeout(ctx, chunkTimeout)
-	defer cancel()
-	message, err := replies.NextMsgWithContext(ctx)
-	if err != nil {
-		return nil, err
-	}
-	chunk := &fleetpb.SnapshotChunk{}
-	return chunk, proto.Unmarshal(message.Data, chunk)
-}
 
 // LoadAdapter implements router.Fleet.
 func (l *RouterLink) LoadAdapter(ctx context.Context, agent string, version lora.Version) (worker.Adapter, error) {

@@ -1,0 +1,32 @@
+package fleet
+
+import (
+	"fmt"
+	"regexp"
+	"strconv"
+
+	"github.com/zeebo/xxh3"
+)
+
+var clusterPattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,128}$`)
+
+// CheckCluster refuses a name that could not be part of a subject.
+func CheckCluster(name string) error {
+	if !clusterPattern.MatchString(name) {
+		return fmt.Errorf("%q is not a cluster name; use 1 to 128 letters, digits, - and _", name)
+	}
+	return nil
+}
+
+func (c *Conn) subject(parts ...string) string {
+	subject := "kvrouter." + c.cluster + ".v1"
+	for _, part := range parts {
+		subject += "." + part
+	}
+	return subject
+}
+
+// idSubject stands a hash in for an id, which may hold dots, spaces and wildcards.
+func (c *Conn) idSubject(kind, id string) string {
+	return c.subject(kind, strconv.FormatUint(xxh3.HashString(id), 36))
+}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net/http"
 
-	"github.com/nats-io/nats.go"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
@@ -61,9 +60,8 @@ func (l *AgentLink) Serve(agent Agent, loader AdapterLoader) (leave func(), err 
 	stopGreeting := c.onConnect(agent.Notify)
 	leave = func() {
 		cancel()
-		stopGreeting()
-		for _, subscription := range []*nats.Subscription{own, shared, rollCall} {
-			_ = subscription.Unsubscribe() // it fails only if it is gone already
+		for _, stop := range []func(){stopGreeting, own, shared, rollCall} {
+			stop()
 		}
 		c.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Goodbye{Goodbye: &fleetpb.Goodbye{Worker: agent.ID(), Agent: agent.Instance()}}})
 	}

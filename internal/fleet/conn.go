@@ -7,6 +7,8 @@ package fleet
 
 import (
 	"crypto/tls"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,7 +18,10 @@ import (
 	"golang.org/x/time/rate"
 )
 
-const writeTimeout = 5 * time.Second
+const (
+	writeTimeout  = 5 * time.Second
+	reconnectWait = 250 * time.Millisecond
+)
 
 // Config says how to reach NATS.
 type Config struct {
@@ -34,55 +39,95 @@ type Config struct {
 
 // Conn is a connection to NATS that mends itself, and never makes a publisher wait.
 type Conn struct {
-	nats    *nats.Conn
-	cluster string
-	log     *zap.Logger
+	config Config
+	log    *zap.Logger
+	outbox *outbox
+	closed chan struct{}
 
+	client atomic.Pointer[nats.Conn] // replaced when it gives up
 	// The client's own answers to these wait while it is stuck in a write.
 	connected  atomic.Bool
 	maxPayload atomic.Int64
 
-	mu          sync.Mutex
-	outbox      []*nats.Msg
-	outboxBytes int
-	wake        chan struct{}
-	closed      bool
-	drained     chan struct{}
-	greetings   map[*func()]bool
+	mu            sync.Mutex // orders changes to the fields above too; publishers never take it
+	subscriptions map[*subscription]bool
+	greetings     map[*func()]bool
 
 	complaints rate.Sometimes
 }
 
-// Connect returns at once, and keeps trying in the background. It fails only for a bad configuration.
+// Connect tries each server once, and then goes on in the background. It fails only for a bad configuration.
 func Connect(config Config) (*Conn, error) {
 	if err := CheckCluster(config.Cluster); err != nil {
 		return nil, err
 	}
 	c := &Conn{
-		cluster: config.Cluster, log: config.Log, greetings: map[*func()]bool{},
-		wake: make(chan struct{}, 1), drained: make(chan struct{}), complaints: rate.Sometimes{Interval: 30 * time.Second},
+		config: config, log: config.Log, outbox: newOutbox(), closed: make(chan struct{}),
+		subscriptions: map[*subscription]bool{}, greetings: map[*func()]bool{}, complaints: rate.Sometimes{Interval: 30 * time.Second},
 	}
 	c.maxPayload.Store(maxMessageBytes)
-	var err error
-	if c.nats, err = nats.Connect(config.URL, c.options(config)...); err != nil {
+	if err := c.dial(); err != nil {
 		return nil, err
 	}
-	c.noteState(c.nats)
 	go c.send()
 	return c, nil
 }
 
-func (c *Conn) options(config Config) []nats.Option {
+// dial makes a client, and gives it the subscriptions of the one before.
+func (c *Conn) dial() error {
+	client, err := nats.Connect(c.config.URL, c.options()...)
+	if err != nil {
+		return err
+	}
+	c.mu.Lock()
+	c.client.Store(client)
+	for s := range c.subscriptions {
+		_ = s.attach(client) // the last client took the same subject
+	}
+	if c.isClosed() {
+		client.Close()
+	}
+	c.mu.Unlock()
+	c.greet()
+	return nil
+}
+
+// redial replaces a client that has closed itself. It does that, and never reconnects, at any
+// error from the server that it does not know, such as a max_payload that a reload has lowered.
+func (c *Conn) redial(gone *nats.Conn) {
+	c.noteState()
+	c.log.Warn("NATS ended the connection; making a new one", zap.Error(gone.LastError()))
+	for {
+		select {
+		case <-c.closed:
+			return
+		case <-time.After(reconnectWait):
+		}
+		err := c.dial()
+		if err == nil {
+			return
+		}
+		c.complain("NATS cannot be reached; still trying", err)
+	}
+}
+
+func (c *Conn) options() []nats.Option {
+	config := &c.config
+	connected := func(*nats.Conn) {
+		c.log.Info("NATS connected")
+		c.greet()
+	}
 	options := []nats.Option{
 		nats.Name(config.Name),
 		nats.RetryOnFailedConnect(true), nats.MaxReconnects(-1), nats.IgnoreAuthErrorAbort(),
-		nats.ReconnectWait(250 * time.Millisecond), nats.ReconnectJitter(250*time.Millisecond, time.Second),
+		nats.ReconnectWait(reconnectWait), nats.ReconnectJitter(reconnectWait, time.Second),
 		nats.ReconnectBufSize(-1), // what was said during an outage is stale after it
-		nats.PingInterval(3 * time.Second), nats.MaxPingsOutstanding(3), nats.FlusherTimeout(writeTimeout),
+		nats.PingInterval(3 * time.Second), nats.MaxPingsOutstanding(3),
+		nats.FlusherTimeout(writeTimeout), nats.ReconnectOnFlusherError(), // a failed write can lose a subscription
 		nats.NoCallbacksAfterClientClose(),
-		nats.ConnectHandler(c.greet), nats.ReconnectHandler(c.greet),
-		nats.DisconnectErrHandler(func(conn *nats.Conn, err error) {
-			c.noteState(conn)
+		nats.ConnectHandler(connected), nats.ReconnectHandler(connected), nats.ClosedHandler(c.redial),
+		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
+			c.noteState()
 			c.log.Warn("NATS connection lost; serving goes on", zap.Error(err))
 		}),
 		nats.ReconnectErrHandler(func(_ *nats.Conn, err error) { c.complain("NATS cannot be reached; still trying", err) }),
@@ -103,24 +148,29 @@ func (c *Conn) options(config Config) []nats.Option {
 	return options
 }
 
-func (c *Conn) noteState(conn *nats.Conn) {
-	if limit := conn.MaxPayload(); limit > 0 {
+// noteState reads and stores under one lock, so that an older reading never replaces a newer one.
+func (c *Conn) noteState() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	client := c.client.Load()
+	if client == nil {
+		return // a callback has outrun the first dial, which will look for itself
+	}
+	if limit := client.MaxPayload(); limit > 0 {
 		c.maxPayload.Store(min(limit, maxMessageBytes))
 	}
-	c.connected.Store(conn.IsConnected())
+	c.connected.Store(client.IsConnected())
 }
 
-func (c *Conn) greet(conn *nats.Conn) {
-	c.noteState(conn)
-	c.log.Info("NATS connected")
-	c.mu.Lock()
-	var greetings []func()
-	for greeting := range c.greetings {
-		greetings = append(greetings, *greeting)
+func (c *Conn) greet() {
+	if c.noteState(); !c.Connected() {
+		return
 	}
+	c.mu.Lock()
+	greetings := slices.Collect(maps.Keys(c.greetings))
 	c.mu.Unlock()
 	for _, greeting := range greetings {
-		greeting()
+		(*greeting)()
 	}
 }
 
@@ -144,23 +194,32 @@ func (c *Conn) complain(message string, err error) {
 func (c *Conn) Connected() bool { return c.connected.Load() }
 
 // Registry returns the cluster's adapter registry.
-func (c *Conn) Registry() *Registry { return OpenRegistry(c.nats, c.cluster, c.log) }
+func (c *Conn) Registry() *Registry { return openRegistry(c.client.Load, c.config.Cluster, c.log) }
 
 // Close sends what is waiting, for a few seconds at most, and disconnects.
 func (c *Conn) Close() {
-	c.mu.Lock()
-	if !c.closed {
-		c.closed = true
-		close(c.wake)
-	}
-	c.mu.Unlock()
+	c.outbox.close()
 	select {
-	case <-c.drained:
+	case <-c.outbox.drained:
 		if c.Connected() {
-			_ = c.nats.FlushTimeout(time.Second) // a goodbye is a courtesy
+			_ = c.client.Load().FlushTimeout(time.Second) // a goodbye is a courtesy
 		}
 	case <-time.After(writeTimeout):
 	}
-	c.nats.Close()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.isClosed() {
+		close(c.closed)
+	}
+	c.client.Load().Close()
 	c.connected.Store(false)
+}
+
+func (c *Conn) isClosed() bool {
+	select {
+	case <-c.closed:
+		return true
+	default:
+		return false
+	}
 }

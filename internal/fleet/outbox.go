@@ -3,6 +3,7 @@ package fleet
 import (
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/nats-io/nats.go"
 	"google.golang.org/protobuf/proto"
@@ -33,31 +34,67 @@ func (c *Conn) publish(subject string, message proto.Message) {
 		c.complain("a message cannot be encoded", err)
 		return
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed || c.outboxBytes > maxOutboxBytes {
+	c.outbox.put(subject, data)
+}
+
+// send empties the outbox until it is closed.
+func (c *Conn) send() {
+	defer close(c.outbox.drained)
+	for open := true; open; {
+		_, open = <-c.outbox.wake
+		client := c.client.Load()
+		for _, message := range c.outbox.take() {
+			if err := client.Publish(message.subject, message.data); errors.Is(err, nats.ErrMaxPayload) {
+				c.complain("a message is too large for NATS; raise its max_payload",
+					fmt.Errorf("%d bytes, against a limit of %d", len(message.data), client.MaxPayload()))
+			}
+		}
+	}
+}
+
+// outbox stands between publishers and the client, whose Publish can wait for the network.
+type outbox struct {
+	wake, drained chan struct{}
+
+	mu       sync.Mutex
+	messages []outgoing
+	bytes    int
+	closed   bool
+}
+
+type outgoing struct {
+	subject string
+	data    []byte
+}
+
+func newOutbox() *outbox { return &outbox{wake: make(chan struct{}, 1), drained: make(chan struct{})} }
+
+func (o *outbox) put(subject string, data []byte) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.closed || o.bytes > maxOutboxBytes {
 		return
 	}
-	c.outbox, c.outboxBytes = append(c.outbox, &nats.Msg{Subject: subject, Data: data}), c.outboxBytes+len(data)+envelopeBytes
+	o.messages, o.bytes = append(o.messages, outgoing{subject, data}), o.bytes+len(data)+envelopeBytes
 	select {
-	case c.wake <- struct{}{}:
+	case o.wake <- struct{}{}:
 	default:
 	}
 }
 
-func (c *Conn) send() {
-	defer close(c.drained)
-	for open := true; open; {
-		_, open = <-c.wake
-		c.mu.Lock()
-		messages := c.outbox
-		c.outbox, c.outboxBytes = nil, 0
-		c.mu.Unlock()
-		for _, message := range messages {
-			if err := c.nats.Publish(message.Subject, message.Data); errors.Is(err, nats.ErrMaxPayload) {
-				c.complain("a message is too large for NATS; raise its max_payload",
-					fmt.Errorf("%d bytes, against a limit of %d", len(message.Data), c.nats.MaxPayload()))
-			}
-		}
+func (o *outbox) take() []outgoing {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	messages := o.messages
+	o.messages, o.bytes = nil, 0
+	return messages
+}
+
+func (o *outbox) close() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if !o.closed {
+		o.closed = true
+		close(o.wake)
 	}
 }

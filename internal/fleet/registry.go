@@ -24,7 +24,7 @@ const (
 // Registry keeps adapter records in a JetStream bucket, one key for each name.
 // It implements lora.Store, and is safe for concurrent use.
 type Registry struct {
-	conn   *nats.Conn
+	client func() *nats.Conn // the one in use now
 	bucket string
 	log    *zap.Logger
 }
@@ -37,21 +37,21 @@ type storedRecord struct {
 	lora.Record
 }
 
-// OpenRegistry returns at once. The bucket is made on first use, and again whenever it is missing.
-func OpenRegistry(conn *nats.Conn, cluster string, log *zap.Logger) *Registry {
-	return &Registry{conn: conn, bucket: "kvrouter-" + cluster + "-adapters", log: log}
+// openRegistry returns at once. The bucket is made on first use, and again whenever it is missing.
+func openRegistry(client func() *nats.Conn, cluster string, log *zap.Logger) *Registry {
+	return &Registry{client: client, bucket: "kvrouter-" + cluster + "-adapters", log: log}
 }
 
 // registryKey encodes a name, since keys are NATS subjects.
 func registryKey(name string) string { return base64.RawURLEncoding.EncodeToString([]byte(name)) }
 
 func (r *Registry) open(ctx context.Context) (jetstream.KeyValue, error) {
-	if !r.conn.IsConnected() {
+	if !r.client().IsConnected() {
 		return nil, errors.New("NATS is not connected")
 	}
 	ctx, cancel := context.WithTimeout(ctx, registryTimeout)
 	defer cancel()
-	js, err := jetstream.New(r.conn)
+	js, err := jetstream.New(r.client())
 	if err != nil {
 		return nil, err
 	}
@@ -82,10 +82,10 @@ func (r *Registry) create(ctx context.Context, js jetstream.JetStream) (jetstrea
 
 // replicate adds a replica to a bucket that was made while part of the cluster was away.
 func (r *Registry) replicate(ctx context.Context, config jetstream.KeyValueConfig) error {
-	if config.Replicas >= registryReplicas || r.conn.ConnectedClusterName() == "" {
+	if config.Replicas >= registryReplicas || r.client().ConnectedClusterName() == "" {
 		return nil
 	}
-	js, err := jetstream.New(r.conn)
+	js, err := jetstream.New(r.client())
 	if err != nil {
 		return err
 	}

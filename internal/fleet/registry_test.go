@@ -83,7 +83,7 @@ func (r *registryRig) registry(cluster string) *Registry {
 	conn, err := nats.Connect(r.server.Load().ClientURL(), nats.SetCustomDialer(r), nats.MaxReconnects(-1), nats.ReconnectWait(20*time.Millisecond))
 	r.check(err)
 	r.t.Cleanup(conn.Close)
-	return OpenRegistry(conn, cluster, zap.NewNop())
+	return openRegistry(func() *nats.Conn { return conn }, cluster, zap.NewNop())
 }
 
 func (r *registryRig) catalog(cluster string) *lora.Catalog {
@@ -167,7 +167,7 @@ func TestRegistryIsRefilledWhenItLosesItsData(t *testing.T) {
 		},
 		"the bucket is purged": func(r *registryRig, _ *lora.Catalog) {
 			registry := r.registry("c")
-			js, err := jetstream.New(registry.conn)
+			js, err := jetstream.New(registry.client())
 			r.check(err)
 			stream, err := js.Stream(r.t.Context(), "KV_"+registry.bucket)
 			r.check(err)

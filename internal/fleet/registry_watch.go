@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
@@ -24,7 +25,8 @@ const (
 func (r *Registry) Watch(ctx context.Context, loaded func([]lora.Record), changed func(lora.Record)) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	watch := registryWatch{registry: r, reconnects: r.conn.Stats().Reconnects, keys: map[string]struct{}{}}
+	client := r.client()
+	watch := registryWatch{registry: r, client: client, reconnects: client.Stats().Reconnects, keys: map[string]struct{}{}}
 	var err error
 	if watch.bucket, err = r.open(ctx); err != nil {
 		return err
@@ -49,6 +51,7 @@ func (r *Registry) Watch(ctx context.Context, loaded func([]lora.Record), change
 // registryWatch is the state of one call of Watch.
 type registryWatch struct {
 	registry   *Registry
+	client     *nats.Conn
 	bucket     jetstream.KeyValue
 	reconnects uint64
 	created    time.Time
@@ -90,7 +93,7 @@ func (w *registryWatch) follow(ctx context.Context, updates <-chan jetstream.Key
 
 // audit fails if the watch may have missed something.
 func (w *registryWatch) audit(ctx context.Context) error {
-	if conn := w.registry.conn; !conn.IsConnected() || conn.Stats().Reconnects != w.reconnects {
+	if !w.client.IsConnected() || w.client.Stats().Reconnects != w.reconnects {
 		return errors.New("the connection to NATS was lost")
 	}
 	if time.Since(w.audited) < registryAuditEvery {

@@ -21,7 +21,7 @@ func (c *Conn) request(ctx context.Context, subject string, request, reply proto
 	if err != nil {
 		return err
 	}
-	answer, err := c.nats.RequestWithContext(ctx, subject, data)
+	answer, err := c.client.Load().RequestWithContext(ctx, subject, data)
 	if err != nil {
 		return err
 	}

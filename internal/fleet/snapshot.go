@@ -23,14 +23,15 @@ func (l *RouterLink) Snapshot(ctx context.Context, agent string, rank int) (inde
 	if !l.Connected() {
 		return index.Snapshot{}, errNotConnected
 	}
-	replies, err := l.conn.nats.SubscribeSync(l.conn.nats.NewInbox())
+	client := l.conn.client.Load()
+	replies, err := client.SubscribeSync(client.NewInbox())
 	if err != nil {
 		return index.Snapshot{}, err
 	}
 	defer func() { _ = replies.Unsubscribe() }() // it fails only if it is gone already
 	order, err := proto.Marshal(&fleetpb.Order{Kind: &fleetpb.Order_Snapshot{Snapshot: &fleetpb.SnapshotOrder{Rank: uint32(rank)}}})
 	if err == nil {
-		err = l.conn.nats.PublishRequest(l.conn.idSubject("agent", agent), replies.Subject, order)
+		err = client.PublishRequest(l.conn.idSubject("agent", agent), replies.Subject, order)
 	}
 	if err != nil {
 		return index.Snapshot{}, err
@@ -78,16 +79,16 @@ func (l *AgentLink) sendSnapshot(rank int, replyTo string) {
 		l.conn.publish(replyTo, &fleetpb.SnapshotChunk{Error: validText(err.Error())})
 		return
 	}
-	number := uint32(0)
+	client, number := l.conn.client.Load(), uint32(0)
 	for changes, last := range feed.Split(snapshot.Changes, l.conn.maxKeys()) {
 		data, err := proto.Marshal(&fleetpb.SnapshotChunk{
 			Epoch: snapshot.Epoch, Sequence: snapshot.Sequence, Number: number, Last: last, Changes: encodeChanges(changes),
 		})
 		if err == nil {
-			err = l.conn.nats.Publish(replyTo, data)
+			err = client.Publish(replyTo, data)
 		}
 		if err == nil && !last {
-			err = l.conn.nats.FlushTimeout(writeTimeout)
+			err = client.FlushTimeout(writeTimeout)
 		}
 		if err != nil {
 			l.conn.complain("a snapshot cannot be sent", err)

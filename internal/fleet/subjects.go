@@ -19,7 +19,7 @@ func CheckCluster(name string) error {
 }
 
 func (c *Conn) subject(parts ...string) string {
-	subject := "kvrouter." + c.cluster + ".v1"
+	subject := "kvrouter." + c.config.Cluster + ".v1"
 	for _, part := range parts {
 		subject += "." + part
 	}

@@ -1,17 +1,33 @@
 package fleet
 
 import (
+	"errors"
+
 	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 )
 
-// subscribe hands each message to handle, in order. A panic costs that message only.
+// A subscription outlasts the client that it is attached to. Conn.mu guards it.
+type subscription struct {
+	subject  string
+	handle   nats.MsgHandler
+	attached *nats.Subscription
+}
+
+func (s *subscription) attach(client *nats.Conn) (err error) {
+	if s.attached, err = client.Subscribe(s.subject, s.handle); errors.Is(err, nats.ErrConnectionClosed) {
+		return nil // its successor will take it
+	}
+	return err
+}
+
+// subscribe hands each message to handle, in order, until cancel is called. A panic costs that message only.
 func subscribe[M any, P interface {
 	*M
 	proto.Message
-}](c *Conn, subject string, handle func(message P, replyTo string)) (*nats.Subscription, error) {
-	return c.nats.Subscribe(subject, func(raw *nats.Msg) {
+}](c *Conn, subject string, handle func(message P, replyTo string)) (cancel func(), err error) {
+	s := &subscription{subject: subject, handle: func(raw *nats.Msg) {
 		defer c.survive()
 		message := P(new(M))
 		if err := proto.Unmarshal(raw.Data, message); err != nil {
@@ -19,7 +35,16 @@ func subscribe[M any, P interface {
 			return
 		}
 		handle(message, raw.Reply)
-	})
+	}}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.subscriptions[s] = true
+	return func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.subscriptions, s)
+		_ = s.attached.Unsubscribe() // it fails only if it is gone already
+	}, s.attach(c.client.Load())
 }
 
 func (c *Conn) survive() {

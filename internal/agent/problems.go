@@ -92,7 +92,7 @@ func (r *rank) whySilent(now time.Time, state feed.State) (cause, fix string) {
 }
 
 func (r *rank) whyIncomplete(now time.Time, state feed.State) (cause, fix string) {
-	const untilCleared = "; predictions fill in until the engine's cache is cleared or it restarts"
+	const untilGone = "; predictions fill in until the engine has evicted what the mirror lacks"
 	switch state.Doubt {
 	case feed.Warm:
 		cause = "the engine was serving before the agent began, and cannot replay all its events"
@@ -101,11 +101,12 @@ func (r *rank) whyIncomplete(now time.Time, state feed.State) (cause, fix string
 	case feed.Orphans:
 		cause = "the engine builds on blocks that it never announced"
 	case feed.Overflow:
-		return "the engine announces more blocks than any cache holds, so it does not announce their removal" + untilCleared,
+		return "the engine announces more blocks than any cache holds, so it does not announce their removal" +
+				"; predictions fill in until the engine's cache is cleared or it restarts",
 			"check that no client reaches the engine directly with kv_cache_report_mode"
 	case feed.Distrusted:
-		return "the engine did not deliver hits that its events promised, so its mirror was dropped" + untilCleared,
-			"check whether the engine's cache was wiped without an event; a restart of the engine makes it exact again"
+		return "the engine did not deliver hits that its events promised, so its mirror was dropped" + untilGone,
+			"check whether the engine's cache was wiped without an event; a restart of the engine makes it exact at once"
 	case feed.Ambiguous:
 		return "the engine gives blocks of different scopes the same hash, so its removals cannot be told apart",
 			"upgrade the engine to a release whose block hashes cover the cache salt and the adapter"
@@ -121,5 +122,5 @@ func (r *rank) whyIncomplete(now time.Time, state feed.State) (cause, fix string
 	if r.replayError != nil {
 		cause += fmt.Sprintf(" (its replay socket %s does not answer)", r.stream.Replay)
 	}
-	return cause + untilCleared, ""
+	return cause + untilGone, ""
 }

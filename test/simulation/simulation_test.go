@@ -84,7 +84,7 @@ func (r *replica) verifyWorker(m *member, total *tally) error {
 		return fmt.Errorf("%+v is still booked", load)
 	case rank.Follower.Behind():
 		return errors.New("the router is still behind its agent")
-	case !exact && m.node.replayBuffer == wholeHistory && !m.node.flakyReplay:
+	case !exact && m.node.replayBuffer == wholeHistory:
 		return errors.New("its engine can replay all that it ever did")
 	}
 	if total.views++; exact {

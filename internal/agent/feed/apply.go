@@ -1,6 +1,8 @@
 package feed
 
 import (
+	"time"
+
 	"github.com/kvrouter/kvrouter/internal/agent/mirror"
 	"github.com/kvrouter/kvrouter/internal/engine"
 )
@@ -31,6 +33,11 @@ func (f *Feed) apply(message engine.Message, mayWait bool) bool {
 	for i := range f.batch.Events {
 		f.applyEvent(&f.batch.Events[i])
 	}
+	if f.history == None {
+		f.repair = nil
+	} else if f.replay.active && f.replay.repairs != nil {
+		f.replay.repairs.live.add(time.Time{}, message) // if it is full, the next replay brings the rest
+	}
 	return true
 }
 
@@ -44,30 +51,23 @@ func hasUnknownScope(batch *engine.Batch) bool {
 }
 
 func (f *Feed) applyEvent(event *engine.Event) {
-	outcome := f.mirror.Apply(event)
+	outcome := f.record(event, f.config.CacheBlocks)
 	if event.Kind == engine.Stored && outcome != mirror.Skipped {
 		f.state.Stores++
 	}
 	switch outcome {
 	case mirror.Applied:
 		f.state.Counts.Applied++
-		if event.Kind == engine.Cleared || event.Kind == engine.ClearedAll {
-			f.history, f.newEpoch = None, true
-		}
+		f.newEpoch = f.newEpoch || isClear(event)
 	case mirror.Skipped:
 		f.state.Counts.Skipped++
-	case mirror.Orphaned:
+	case mirror.Orphaned, mirror.Incomplete:
 		f.state.Counts.Orphaned++
-	case mirror.Incomplete:
-		if f.state.Counts.Orphaned++; f.history == None {
-			f.history = Orphans
-		}
 	case mirror.Overflowed:
-		f.history = Overflow
 	}
 }
 
-// Distrust empties the mirror under a new epoch, as partial.
+// Distrust empties the mirror under a new epoch, as partial. No replay repairs that: it would bring back the same promises.
 func (f *Feed) Distrust() {
 	f.forget(Distrusted)
 	f.newEpoch = true
@@ -77,5 +77,5 @@ func (f *Feed) Distrust() {
 // forget empties the mirror, which can no longer be kept right.
 func (f *Feed) forget(why Doubt) {
 	f.mirror.Reset()
-	f.history, f.restored = why, nil
+	f.history, f.evicted, f.restored, f.repair = why, 0, nil, nil
 }

@@ -28,17 +28,12 @@ type checkpointHeader struct {
 	ShowsSalt, ShowsAdapter bool
 }
 
-// checkpoint is a restored mirror that waits for proof that its engine still runs.
-type checkpoint struct {
-	mirror  *mirror.Mirror
-	history Doubt
-}
-
 // Checkpoint returns the feed's state for Restore, or nil if it has none that
 // could be used. It holds hashes only, never tokens or salts.
 func (f *Feed) Checkpoint() []byte {
 	digest, anchored := f.digestOf(f.next - 1)
-	if !anchored || !f.config.Replays || f.restored != nil {
+	// During a repair, the last checkpoint is worth more: it is whole.
+	if !anchored || !f.config.Replays || f.restored != nil || f.repair != nil {
 		return nil
 	}
 	f.flush()
@@ -75,15 +70,8 @@ func (f *Feed) Restore(data []byte) error {
 	if err != nil {
 		return fmt.Errorf("it is damaged: %w", err)
 	}
-	f.restored = &checkpoint{mirror: restored, history: header.History}
+	f.restored = &account{mirror: restored, history: header.History}
 	f.advanceTo(header.Next, header.LastDigest)
 	f.lastTime, f.state.ShowsSalt, f.state.ShowsAdapter = header.LastTime, header.ShowsSalt, header.ShowsAdapter
 	return nil
-}
-
-// adoptCheckpoint starts an epoch whose first update is never sent, so that routers pull a snapshot.
-func (f *Feed) adoptCheckpoint() {
-	f.mirror, f.history, f.restored = f.restored.mirror, f.restored.history, nil
-	f.mirror.Flush()
-	f.state.Epoch, f.state.Sequence = f.config.NewEpoch(), 1
 }

@@ -19,7 +19,6 @@ const (
 // cursor is a position in one engine process's sequence.
 type cursor struct {
 	next       uint64
-	history    Doubt   // None if the mirror has seen all since the cache was last empty
 	lastTime   float64 // of the last batch, by the engine's clock
 	gapCounted uint64  // 1 + the last position at which a gap was counted
 	waiting    queue
@@ -27,8 +26,6 @@ type cursor struct {
 	// Batches carry their time, so a digest tells a repeat from another process's batch of the same number.
 	recent [rememberedBatches]struct{ after, digest uint64 }
 }
-
-func newCursor() cursor { return cursor{history: Unconfirmed} }
 
 func digestOf(message engine.Message) uint64 { return xxh3.Hash(message.Payload) }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/engine"
 )
 
-// storm drives a feed through a link that loses, repeats and reorders, with replays that are slow or break off.
+// storm drives a feed through a link that loses, repeats and reorders, with replays that are slow, break off or stop for a while.
 type storm struct {
 	*rig
 	random   *rand.Rand
@@ -105,6 +105,9 @@ func TestAfterAnyFaultsTheIndexNeverClaimsTooMuchAndExactIsExact(t *testing.T) {
 					s.carry()
 				case roll < 90:
 					s.replayStep()
+				case roll < 92:
+					s.endReplay(false)
+					s.outage()
 				case roll < 99:
 					s.now = s.now.Add(time.Duration(s.random.IntN(60)) * time.Millisecond)
 					s.Tick(s.now)
@@ -117,11 +120,7 @@ func TestAfterAnyFaultsTheIndexNeverClaimsTooMuchAndExactIsExact(t *testing.T) {
 				s.deliver(s.emit())
 			}
 			s.wait(5 * time.Second)
-			if s.held(0, 1); s.follower.Behind() {
-				if err := s.follower.Restore(s.Snapshot()); err != nil {
-					t.Fatal(err)
-				}
-			}
+			s.resync()
 			doubt := s.State().Doubt
 			for prompt, want := range s.cache {
 				if got := s.held(prompt, longest); got > want || doubt == None && got != want {

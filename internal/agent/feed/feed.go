@@ -3,7 +3,8 @@
 //
 // A Feed keeps a cursor in the engine's sequence. It drops repeats, puts batches
 // back in order, fills gaps by replay, and notices restarts. When history is lost
-// for good it starts a new epoch and calls itself partial.
+// it starts a new epoch and calls itself partial, until a repair brings the history
+// back or the cache no longer holds anything from it.
 //
 // It is a deterministic state machine for one goroutine at a time: the caller
 // owns the sockets and the clock. The caller reports its subscription with
@@ -23,14 +24,15 @@ import (
 	"github.com/kvrouter/kvrouter/internal/index"
 )
 
-// Config describes a feed. Only Replays, ProbeEvery and MaxUpdateKeys may be left out.
+// Config describes a feed. Only CacheBlocks, Replays, ProbeEvery and MaxUpdateKeys may be left out.
 type Config struct {
 	Source  index.Source
 	Mirror  mirror.Config
 	Decoder engine.Decoder
 
-	Replays    bool          // the engine can repeat recent batches
-	ProbeEvery time.Duration // how often a quiet engine is asked for a lost last batch; 0 for never
+	CacheBlocks int           // how many the engine holds at most
+	Replays     bool          // the engine can repeat recent batches
+	ProbeEvery  time.Duration // how often a quiet engine is asked for a lost last batch; 0 for never
 
 	// MaxUpdateKeys bounds an update, counting 4 extra for each change. Nil means no bound.
 	MaxUpdateKeys func() int
@@ -43,12 +45,15 @@ type Config struct {
 type Feed struct {
 	config Config
 	state  State
-	mirror *mirror.Mirror
 	batch  engine.Batch
 
+	account
 	cursor
 	replay replay
 	fence  fence
+	repair *repair // nil unless one is under way
+	// restored is a checkpoint that waits for proof that its engine still runs.
+	restored *account
 
 	connected bool
 	// unverified means that the subscription broke, and the cursor may be in a dead process.
@@ -56,12 +61,11 @@ type Feed struct {
 	sameProcess bool // the caller vouched for the process when it reconnected
 	undecodable int  // batches in a row
 	newEpoch    bool // the next flush starts one, even if the current one is empty
-	restored    *checkpoint
 }
 
 // New returns a feed that is not connected yet.
 func New(config Config) *Feed {
-	f := &Feed{config: config, mirror: mirror.New(config.Mirror), cursor: newCursor()}
+	f := &Feed{config: config, account: newAccount(config.Mirror, Unconfirmed)}
 	f.state.Epoch = config.NewEpoch()
 	return f
 }

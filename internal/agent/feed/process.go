@@ -3,7 +3,6 @@ package feed
 import (
 	"time"
 
-	"github.com/kvrouter/kvrouter/internal/agent/mirror"
 	"github.com/kvrouter/kvrouter/internal/engine"
 )
 
@@ -54,9 +53,8 @@ func (f *Feed) Restarted(now time.Time) {
 // restart forgets the old process, but not the waiting batches.
 func (f *Feed) restart(now time.Time) {
 	f.fence = fence{before: f.lastTime, until: now.Add(fenceFor)}
-	waiting := f.waiting
-	f.cursor = newCursor()
-	f.waiting, f.mirror, f.restored = waiting, mirror.New(f.config.Mirror), nil
+	f.cursor, f.account = cursor{waiting: f.waiting}, newAccount(f.config.Mirror, Unconfirmed)
+	f.restored, f.repair = nil, nil
 	f.unverified, f.undecodable, f.newEpoch = false, 0, true
 	f.replay.void, f.replay.works, f.replay.due, f.replay.stuckSince = true, false, now, now
 	f.state.ShowsSalt, f.state.ShowsAdapter = false, false
@@ -89,7 +87,9 @@ func (f *Feed) showsRestart(message engine.Message) bool {
 // giveUpVerifying goes on without proof that the cursor is in the running process.
 func (f *Feed) giveUpVerifying(now time.Time) {
 	if !f.sameProcess || f.restored != nil {
+		kept := f.setAside()
 		f.restart(now)
+		f.repair = kept
 	} else if !f.waiting.empty() {
 		f.unverified = false
 	}

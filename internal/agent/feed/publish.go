@@ -13,6 +13,14 @@ func (f *Feed) Snapshot() index.Snapshot {
 	return index.Snapshot{Epoch: f.state.Epoch, Sequence: f.state.Sequence, Changes: f.mirror.Snapshot()}
 }
 
+// adopt puts an account in place of the feed's own. It starts an epoch whose
+// first update is never sent, so that routers pull a snapshot.
+func (f *Feed) adopt(other account) {
+	f.account, f.restored, f.newEpoch = other, nil, false
+	f.mirror.Flush()
+	f.state.Epoch, f.state.Sequence = f.config.NewEpoch(), 1
+}
+
 func (f *Feed) flush() {
 	changes, renewed := f.mirror.Flush()
 	if f.newEpoch || renewed && f.state.Sequence > 0 {

@@ -3,6 +3,7 @@ package feed
 import (
 	"time"
 
+	"github.com/kvrouter/kvrouter/internal/agent/mirror"
 	"github.com/kvrouter/kvrouter/internal/engine"
 )
 
@@ -84,22 +85,31 @@ func (f *Feed) Tick(now time.Time) {
 			f.giveUpVerifying(now)
 		}
 		if first, ok := f.waiting.first(f.next); ok && first.Sequence > f.next {
-			f.skipTo(first.Sequence)
+			f.giveUpGap(first.Sequence)
 		}
 		f.drain(now)
 	}
 	f.flush()
 }
 
+// giveUpGap goes on at a sequence without the batches before it, which a later replay may still bring.
+func (f *Feed) giveUpGap(sequence uint64) {
+	if f.repair = f.setAside(); f.repair != nil && f.repair.mirror == f.mirror {
+		f.mirror, f.newEpoch = mirror.New(f.config.Mirror), true
+	}
+	f.skipTo(sequence)
+}
+
 // skipTo gives up the batches before sequence. They may have held removals, so the mirror goes too.
 func (f *Feed) skipTo(sequence uint64) {
+	kept := f.repair
 	if f.next == 0 && f.history != None {
 		f.forget(Warm)
 	} else {
 		f.forget(Gap)
 		f.countGap()
 	}
-	f.next = sequence
+	f.next, f.repair = sequence, kept
 }
 
 // countGap counts the break at the cursor, once.

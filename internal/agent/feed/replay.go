@@ -30,21 +30,34 @@ type replay struct {
 	anchored bool
 	anchor   uint64 // the digest of batch from
 	replies  int
+	repairs  *repair // what the replies are for; nil if they are for the feed itself
+}
+
+// begin starts a replay of the batches from next on, and of the one before if its digest is known.
+func (r *replay) begin(now time.Time, next, anchor uint64, anchored bool) {
+	*r = replay{due: r.due, stuckSince: r.stuckSince, works: r.works, active: true, began: now, from: next, anchored: anchored, anchor: anchor}
+	if anchored {
+		r.from--
+	}
 }
 
 // StartReplay reports whether the caller should now ask for the batches from a sequence on.
 func (f *Feed) StartReplay(now time.Time) (from uint64, ok bool) {
 	r := &f.replay
-	first, waiting := f.waiting.first(f.next)
-	gap := waiting && first.Sequence > f.next
-	needed := gap || f.unverified || f.history == Unconfirmed || f.config.ProbeEvery > 0
-	if !f.config.Replays || !f.connected || r.active || !needed || now.Before(r.due) {
+	if !f.config.Replays || !f.connected || r.active {
 		return 0, false
 	}
-	*r = replay{stuckSince: r.stuckSince, works: r.works, active: true, began: now, from: f.next}
-	if r.anchor, r.anchored = f.digestOf(f.next - 1); r.anchored {
-		r.from--
+	first, waiting := f.waiting.first(f.next)
+	gap := waiting && first.Sequence > f.next
+	missing := gap || f.unverified || f.history == Unconfirmed
+	if now.Before(r.due) || !missing && f.config.ProbeEvery == 0 {
+		if missing {
+			return 0, false
+		}
+		return f.startRepair(now)
 	}
+	anchor, anchored := f.digestOf(f.next - 1)
+	r.begin(now, f.next, anchor, anchored)
 	if gap && (f.next > 0 || f.history == None) {
 		f.countGap()
 	}
@@ -60,7 +73,10 @@ func (f *Feed) Replayed(now time.Time, message engine.Message) bool {
 	if message.Sequence < r.from {
 		return true
 	}
-	if r.replies++; r.replies == 1 && !f.checkAnchor(now, message) {
+	if r.replies++; r.repairs != nil {
+		return r.repairs == f.repair && f.repairWith(message)
+	}
+	if r.replies == 1 && !f.checkAnchor(now, message) {
 		f.flush()
 		return false
 	}
@@ -93,7 +109,7 @@ func (f *Feed) checkAnchor(now time.Time, first engine.Message) bool {
 	}
 	f.unverified = false
 	if f.restored != nil {
-		f.adoptCheckpoint()
+		f.adopt(*f.restored)
 	}
 	return true
 }
@@ -115,6 +131,11 @@ func (f *Feed) missAnchor(now time.Time) {
 func (f *Feed) ReplayEnded(now time.Time, complete bool) {
 	r := &f.replay
 	if !r.active {
+		return
+	}
+	if r.repairs != nil {
+		r.active = false
+		f.endRepairReplay(now, complete)
 		return
 	}
 	if complete && !r.void && r.replies == 0 && r.anchored {

@@ -54,6 +54,9 @@ func (s State) Mode() worker.Mode {
 func (f *Feed) State() State {
 	state := f.state
 	state.BlockSize, state.Next = f.mirror.BlockSize(), f.next
+	if state.BlockSize == 0 && f.repair != nil {
+		state.BlockSize = f.repair.mirror.BlockSize()
+	}
 	switch {
 	case !f.connected:
 		state.Doubt = Disconnected

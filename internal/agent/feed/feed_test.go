@@ -286,6 +286,20 @@ func TestABrokenSubscriptionToTheSameProcessKeepsTheMirror(t *testing.T) {
 	}
 }
 
+func TestVouchingForAProcessDoesNotCoverAnEarlierBreak(t *testing.T) {
+	r := newRig(t, true).connect()
+	r.deliver(r.emit(stored(0, 0, 4)))
+	r.Disconnected()
+	r.restartEngine()
+	r.Connected(r.now, false)
+	r.Disconnected()
+	r.emit()
+	r.Connected(r.now, true)
+	r.deliver(r.emit(stored(1, 0, 2)))
+	r.outage()
+	r.expect(Warm, 0, 2)
+}
+
 func TestAnUndecodableBatchIsAGap(t *testing.T) {
 	r := newRig(t, true).connect()
 	r.deliver(r.emit(stored(0, 0, 4)), r.emit("?"), r.emit(stored(1, 0, 2)))

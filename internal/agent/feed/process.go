@@ -18,7 +18,8 @@ type fence struct {
 // Connected says that a subscription has begun. SameProcess says that the engine
 // is known not to have restarted since the last one; with replay it may be false.
 func (f *Feed) Connected(now time.Time, sameProcess bool) {
-	f.connected, f.sameProcess = true, sameProcess
+	// A break that has not been explained yet still counts.
+	f.connected, f.sameProcess = true, sameProcess && (f.sameProcess || !f.unverified)
 	f.replay.void, f.replay.due, f.replay.stuckSince = true, now, now
 	if f.next == 0 {
 		f.history = Unconfirmed

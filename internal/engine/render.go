@@ -42,9 +42,12 @@ func RenderRoute(ctx context.Context, client *Client, endpoint openai.Endpoint, 
 const maxTokenizeCalls = 64
 
 // TokenizeRoute asks a route like vLLM's /tokenize, which takes one prompt or
-// one conversation and answers with tokens.
-func TokenizeRoute(ctx context.Context, client *Client, path string, request *openai.Request, target Target) ([][]uint32, error) {
+// one conversation and answers with tokens. It is not sent the fields in omit.
+func TokenizeRoute(ctx context.Context, client *Client, path string, request *openai.Request, target Target, omit ...string) ([][]uint32, error) {
 	tokenize := func(edits *openai.Edits) ([]uint32, error) {
+		for _, name := range omit {
+			edits.Delete(name)
+		}
 		var reply struct{ Tokens []uint32 }
 		if err := client.Post(ctx, path, RenderBody(request, target, edits), &reply); err != nil {
 			return nil, err

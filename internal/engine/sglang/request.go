@@ -44,8 +44,9 @@ func (Dialect) Hint(target engine.Target, seed uint64) worker.ScopeHint {
 func (Dialect) HealthPath() string { return "/health" }
 
 // Render uses /v1/tokenize, which takes conversations only in newer releases.
+// That route obeys two fields which the completion routes ignore.
 func (Dialect) Render(ctx context.Context, client *engine.Client, request *openai.Request, target engine.Target) ([][]uint32, error) {
-	return engine.TokenizeRoute(ctx, client, "/v1/tokenize", request, target)
+	return engine.TokenizeRoute(ctx, client, "/v1/tokenize", request, target, "add_generation_prompt", "add_special_tokens")
 }
 
 const eventsFlag = `--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'`

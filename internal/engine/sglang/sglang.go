@@ -22,6 +22,7 @@ type serverInfo struct {
 	TokenizerPath string `json:"tokenizer_path"`
 	PageSize      int    `json:"page_size"`
 	Ranks         int    `json:"dp_size"`
+	SplitRanks    bool   `json:"enable_dp_attention"` // the ranks are parts of one replica
 	CacheTokens   int    `json:"max_total_num_tokens"`
 	ContextLength int    `json:"context_length"`
 	NoReuse       bool   `json:"disable_radix_cache"`
@@ -57,7 +58,8 @@ func (Dialect) Describe(ctx context.Context, client *engine.Client) (engine.Fact
 	facts.BlockSize = cmp.Or(info.Events.BlockSize, info.PageSize)
 	facts.CacheBlocks = info.CacheTokens / max(1, facts.BlockSize)
 	facts.Ranks = min(max(1, cmp.Or(info.Events.Ranks, info.Ranks)), engine.MaxRanks)
-	facts.NoReuse, facts.FixedAdapters = info.NoReuse, err == nil && !info.Adapters
+	// A server with several replicas refuses every load.
+	facts.NoReuse, facts.FixedAdapters = info.NoReuse, err == nil && (!info.Adapters || info.Ranks > 1 && !info.SplitRanks)
 	if info.Adapters {
 		facts.AdapterSlots = info.AdapterSlots
 	}

@@ -8,12 +8,14 @@ import (
 	"net/http/httptest"
 	"os"
 	"reflect"
+	"strings"
 	"testing"
 
 	"github.com/kvrouter/kvrouter/internal/agent/mirror"
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/openai"
 )
 
 func parse(t *testing.T, inHex []string) engine.Message {
@@ -113,6 +115,37 @@ func TestOldAndNewRoutesTellTheSame(t *testing.T) {
 		vitals, err := Dialect{}.Observe(t.Context(), client)
 		if err != nil || !reflect.DeepEqual(vitals.Ranks, []engine.RankVitals{{}, {Requests: 3}}) || len(vitals.Adapters) != 1 {
 			t.Errorf("%s: %+v, %v", name, vitals, err)
+		}
+	}
+}
+
+func TestSeveralReplicasCannotLoadAdapters(t *testing.T) {
+	for ranks, fixed := range map[string]bool{`"dp_size":1`: false, `"dp_size":2`: true, `"dp_size":2,"enable_dp_attention":true`: false} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			_, _ = io.WriteString(w, `{"data":[{"id":"m"}],"enable_lora":true,`+ranks+`}`)
+		}))
+		t.Cleanup(server.Close)
+		if facts, err := (Dialect{}).Describe(t.Context(), &engine.Client{URL: server.URL, HTTP: server.Client()}); err != nil || facts.FixedAdapters != fixed {
+			t.Errorf("%s: %+v, %v", ranks, facts, err)
+		}
+	}
+}
+
+func TestRenderingLeavesOutWhatOnlyTheTokenizeRouteObeys(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if body, _ := io.ReadAll(r.Body); strings.Contains(string(body), `"add_`) || !strings.Contains(string(body), "hi") {
+			t.Errorf("the engine got %s", body)
+		}
+		_, _ = io.WriteString(w, `{"tokens":[1]}`)
+	}))
+	defer server.Close()
+	for endpoint, prompt := range map[openai.Endpoint]string{openai.Chat: `"messages":[{"role":"user","content":"hi"}]`, openai.Completions: `"prompt":"hi"`} {
+		request, err := openai.Parse(endpoint, []byte(`{"add_generation_prompt":false,"add_special_tokens":false,`+prompt+`}`))
+		if err == nil {
+			_, err = Dialect{}.Render(t.Context(), &engine.Client{URL: server.URL, HTTP: server.Client()}, request, engine.Target{})
+		}
+		if err != nil {
+			t.Error(endpoint, err)
 		}
 	}
 }

@@ -81,7 +81,8 @@ func (Dialect) LoadAdapter(ctx context.Context, client *engine.Client, adapter w
 	case refusal.Status == http.StatusBadRequest && strings.Contains(refusal.Body, "already been loaded"):
 		return nil
 	case errors.Is(err, engine.ErrUnsupported) && refusal.Message() == "":
-		return fmt.Errorf("%w: start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True", engine.ErrUnsupported)
+		return fmt.Errorf("%w: start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, "+
+			"and with --api-server-count 1 if it has several ranks", engine.ErrUnsupported)
 	}
 	return refusal.Explained()
 }

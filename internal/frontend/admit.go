@@ -19,12 +19,25 @@ func (x *exchange) serveInference() error {
 	if err != nil {
 		return err
 	}
+	if err := x.holdLists(); err != nil {
+		return err
+	}
 	if x.body.QueryOnly {
 		return x.answerQuery(request)
 	}
 	reservation, err := x.server.Router.Route(x.client.Context(), request)
 	if err != nil {
-		return err
+		return x.withoutEngineNames(err)
 	}
 	return x.relay(reservation)
+}
+
+// holdLists takes from the budget what the body's lists will need, before they are decoded. A request
+// is charged at most the whole budget, so that any body within its own limit is served by an idle router.
+func (x *exchange) holdLists() error {
+	size := x.body.ListBytes()
+	if size <= bufferBytes { // every request may have that much
+		return nil
+	}
+	return x.share.Take(min(size, x.server.Limits.BytesInFlight-x.share.Held()))
 }

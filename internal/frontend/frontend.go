@@ -39,7 +39,7 @@ const statusClientClosed = 499
 // Limits bound what one client, or all together, can hold. Every one must be positive.
 type Limits struct {
 	BodyBytes     int64
-	BytesInFlight int64 // of all request bodies together
+	BytesInFlight int64 // of all bodies, their decoded lists and held answers together
 
 	FirstEvent time.Duration // from sending a streamed request to its first event
 	Response   time.Duration // from sending any other request to the end of its answer
@@ -117,6 +117,8 @@ type exchange struct {
 	share       intake.Share
 	reservation *router.Reservation
 	record      router.Record
+
+	adapterNames map[string]string // nil until an engine-side name is met
 
 	committed     bool // something has been sent to the client
 	writeDeadline time.Time

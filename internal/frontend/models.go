@@ -20,7 +20,7 @@ func (x *exchange) models(only string) error {
 			continue
 		}
 		card := modelCard{ID: name.Name, Object: "model", Created: name.Created.Unix(), OwnedBy: "kvrouter", MaxContext: name.MaxContext}
-		if name.Parent != "" {
+		if name.Parent != "" && x.tenant.MayUse(name.Parent) {
 			card.Parent = &name.Parent
 		}
 		if card.ID == only {

@@ -40,7 +40,7 @@ func (x *exchange) relay(first *router.Reservation) error {
 	case failed == nil:
 		return nil
 	case failed.answer != nil:
-		x.passOn(failed.answer, true)
+		x.passOn(failed.answer)
 		return nil
 	}
 	return failed.refusal
@@ -123,7 +123,9 @@ func (a *attempt) broke(err error) *failure {
 
 func (x *exchange) commitWorker(status int, header http.Header) {
 	x.copyResponseHeaders(header)
-	x.describeChoice(&x.reservation.Decision)
+	if x.reservation != nil {
+		x.describeChoice(&x.reservation.Decision)
+	}
 	x.commit(status)
 }
 

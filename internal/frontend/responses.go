@@ -2,10 +2,13 @@ package frontend
 
 import (
 	"context"
+	"errors"
+	"io"
 	"net/http"
 	"net/url"
 	"strings"
 
+	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/router"
 )
@@ -38,10 +41,7 @@ func responseNotFound(id string) error {
 
 // noteResponse records the id in a reply of the Responses API, or in the event that wraps one.
 func (x *exchange) noteResponse(data []byte) (noted bool) {
-	if wrapped := openai.Member(data, "response"); wrapped != nil {
-		data = wrapped
-	}
-	id, _ := openai.String(openai.Member(data, "id"))
+	id, _ := openai.String(openai.Member(unwrapResponse(data), "id"))
 	if id != "" {
 		x.server.Router.NoteResponse(x.record.Tenant, id, x.reservation.Worker)
 	}
@@ -71,9 +71,62 @@ func (x *exchange) storedResponse(path string) error {
 		return openai.Refuse(http.StatusBadGateway, "worker_failed", "worker %s, which holds the response, did not answer", holder)
 	}
 	defer response.Body.Close()
-	x.copyResponseHeaders(response.Header)
 	x.writer.Header()[workerHeader] = []string{holder}
-	x.commit(response.StatusCode)
-	x.copyRest(response.Body)
+	if strings.HasPrefix(response.Header.Get("Content-Type"), "text/event-stream") {
+		x.relayStoredEvents(response)
+		return nil
+	}
+	reply, err := x.holdAnswer(response, make([]byte, 0, bufferBytes))
+	if err != nil {
+		return openai.Refuse(http.StatusBadGateway, "worker_failed", "worker %s broke off its answer", holder)
+	}
+	if reply.status == http.StatusOK {
+		reply.body = x.appendPublicResponse(nil, reply.body, reply.body)
+	} else {
+		reply.body = x.appendWithoutEngineNames(nil, reply.body)
+	}
+	if x.passOn(reply); !reply.whole {
+		x.copyRest(response.Body)
+	}
 	return nil
+}
+
+// relayStoredEvents passes on a stored response that is read as a stream. If that breaks off, so does the client's connection.
+func (x *exchange) relayStoredEvents(response *http.Response) {
+	x.commitWorker(response.StatusCode, response.Header)
+	var events openai.EventReader
+	events.Reset(response.Body, nil)
+	for out := []byte(nil); x.write(out) == nil && x.flush() == nil; {
+		if err := events.Fill(); errors.Is(err, io.EOF) {
+			_ = x.write(events.Rest()) // nothing is left to do for a client that has gone
+			return
+		} else if err != nil {
+			panic(http.ErrAbortHandler)
+		}
+		out = out[:0]
+		for event := events.Next(); event != nil; event = events.Next() {
+			start, end := openai.EventData(event)
+			out = x.appendPublicResponse(out, event, event[start:end])
+		}
+	}
+}
+
+// appendPublicResponse appends text, whose JSON is data, with the public name of the adapter that made the response in it.
+func (x *exchange) appendPublicResponse(out, text, data []byte) []byte {
+	if openai.ReportsError(data) {
+		return x.appendWithoutEngineNames(out, text)
+	}
+	model := openai.Member(unwrapResponse(data), "model")
+	if name, _ := openai.String(model); lora.IsEngineName(name) {
+		return openai.AppendRenamed(out, text, model, openai.Quote(x.publicAdapterName(name)))
+	}
+	return append(out, text...)
+}
+
+// unwrapResponse returns a reply of the Responses API as it is, or out of the event that wraps it.
+func unwrapResponse(data []byte) []byte {
+	if wrapped := openai.Member(data, "response"); wrapped != nil {
+		return wrapped
+	}
+	return data
 }

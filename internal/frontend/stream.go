@@ -17,6 +17,7 @@ type stream struct {
 	endpoint               openai.Endpoint
 	addedUsage             bool
 	engineName, publicName []byte
+	appendError            func(out, event []byte) []byte // nil unless the request names a registered adapter
 
 	usage      openai.Usage
 	firstToken bool // the prefill is over
@@ -40,6 +41,9 @@ func (s *stream) appendEvent(out, event []byte) []byte {
 		s.scratch = append(s.scratch[:0], event[:start]...)
 		s.scratch = append(openai.AppendWithoutUsage(s.scratch, data), event[end:]...)
 		event = s.scratch
+	}
+	if s.appendError != nil && openai.ReportsError(data) {
+		return s.appendError(out, event)
 	}
 	if s.engineName != nil {
 		return openai.AppendRenamed(out, event, s.engineName, s.publicName)
@@ -78,6 +82,9 @@ func (s *stream) appendRest(out, rest []byte) []byte {
 
 func (a *attempt) relayStream(response *http.Response) *failure {
 	s := &stream{endpoint: a.record.Endpoint, addedUsage: a.addedUsage, engineName: a.engineName, publicName: a.publicName}
+	if a.reservation.Target.Adapter.Digest != "" {
+		s.appendError = a.appendWithoutEngineNames
+	}
 	err := a.pump(s, response)
 	if s.ended || errors.Is(err, errClientGone) {
 		return nil

@@ -63,6 +63,7 @@ func (x *exchange) inferenceRequest(ctx context.Context) (request *http.Request,
 	}
 	var edits openai.Edits
 	edits.Delete("nvext")
+	x.dropEnginePriority(&edits, request.Header)
 	if err = v.Addressing.Address(body, v.Target, &edits, request.Header); err != nil {
 		return nil, false, err
 	}

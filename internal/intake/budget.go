@@ -34,11 +34,14 @@ func (b *Budget) NewShare() Share { return Share{budget: b} }
 func (s *Share) Take(bytes int64) error {
 	if s.budget.held.Add(bytes) > s.budget.limit {
 		s.budget.held.Add(-bytes)
-		return openai.Overloaded("too_many_bytes", "the router already holds its limit of %d bytes of request bodies", s.budget.limit)
+		return openai.Overloaded("too_many_bytes", "the router already holds its limit of %d bytes of bodies", s.budget.limit)
 	}
 	s.held += bytes
 	return nil
 }
+
+// Held is the size of the share.
+func (s *Share) Held() int64 { return s.held }
 
 // Release gives all of the share back.
 func (s *Share) Release() {

@@ -76,6 +76,14 @@ func IsEngineName(name string) bool {
 	return mark > 0 && strings.HasPrefix(name[mark:], engineMark) && isHex(name[len(name)-engineDigits:])
 }
 
+// Stem returns the part of an engine-side name that all versions of an adapter share.
+func Stem(engineName string) string {
+	if at := strings.LastIndex(engineName, engineMark); at >= 0 {
+		return engineName[:at]
+	}
+	return engineName
+}
+
 // Size is the total of the version's files, in bytes.
 func (v Version) Size() int64 {
 	var total int64

@@ -15,8 +15,6 @@ const (
 	// MaxModelBytes is the longest model name.
 	MaxModelBytes = 1024
 	maxFields     = 1024
-	// A prompt costs the router about a hundred bytes, and its sender three.
-	maxTokenPrompts = 1 << 16
 )
 
 // Request is a view of a request body: what routing needs, and where each top-level member lies.
@@ -214,29 +212,6 @@ func isTrue(raw []byte) bool {
 		return slices.Contains([]string{"true", "t", "yes", "y", "on", "1"}, strings.ToLower(text))
 	}
 	return string(raw) == "true" || string(raw) == "1" || string(raw) == "1.0"
-}
-
-// TokenPrompts returns the prompts of a completion that gives them as token ids, unless they are too many.
-func TokenPrompts(r *Request) ([][]uint32, bool) {
-	raw := r.Field("prompt")
-	if r.Endpoint != Completions || len(raw) == 0 || raw[0] != '[' {
-		return nil, false
-	}
-	if first := bytes.TrimSpace(raw[1:])[0]; first == ']' || isDigit(first) {
-		var ids []uint32
-		err := json.Unmarshal(raw, &ids)
-		return [][]uint32{ids}, err == nil
-	}
-	var batch [][]uint32
-	items := json.NewDecoder(bytes.NewReader(raw))
-	for _, err := items.Token(); items.More(); {
-		var ids []uint32
-		if err != nil || len(batch) == maxTokenPrompts || items.Decode(&ids) != nil {
-			return nil, false
-		}
-		batch = append(batch, ids)
-	}
-	return batch, true
 }
 
 // SkipsCache reports whether the request asks for something that makes engines

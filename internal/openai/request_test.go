@@ -142,3 +142,18 @@ func TestABatchOfTokenPromptsIsReadOnlyUpToALimit(t *testing.T) {
 		}
 	}
 }
+
+func TestListBytesCountsIDsAndPromptsWithoutDecodingThem(t *testing.T) {
+	for prompt, want := range map[string]int64{
+		`"a,b"`: 0, `[1, 2,3]`: 3 * bytesPerTokenID, `[ ]`: bytesPerTokenID,
+		`[ [1,2] , [] ]`: 3*bytesPerTokenID + 2*bytesPerPrompt, `["[[\"", "]"]`: 2*bytesPerTokenID + 2*bytesPerPrompt,
+	} {
+		r, err := Parse(Completions, []byte(`{"prompt":`+prompt+`}`))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := r.ListBytes(); got != want {
+			t.Errorf("%s is charged %d bytes, want %d", prompt, got, want)
+		}
+	}
+}

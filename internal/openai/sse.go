@@ -112,6 +112,11 @@ func EndsChoice(data []byte) bool {
 	return (at >= 0 && at < len(data) && data[at] == '"') || hasObjectAt(data, errorKey)
 }
 
+// ReportsError reports whether an event's data is an error, in any of the relayed APIs.
+func ReportsError(data []byte) bool {
+	return bytes.Contains(data, errorKey[1:]) && (hasObjectAt(data, errorKey) || bytes.Equal(EventType(data), errorKey))
+}
+
 // EventType returns the raw type member of a Responses or Messages event.
 func EventType(data []byte) []byte {
 	for m := range members(data) {

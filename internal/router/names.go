@@ -135,3 +135,12 @@ func (r *Router) Models() []ModelName {
 	}
 	return names
 }
+
+// AdapterNames returns the public name of each registered adapter, by the lora.Stem of its engine-side names.
+func (r *Router) AdapterNames() map[string]string {
+	names := map[string]string{}
+	for _, version := range r.config.Catalog.List() {
+		names[lora.Stem(version.EngineName())] = version.Name
+	}
+	return names
+}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"strings"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -16,16 +15,7 @@ import (
 var errRegistryUnread = openai.Refuse(http.StatusServiceUnavailable, "registry_unavailable",
 	"the adapter registry has not been read yet; NATS must be up, with JetStream")
 
-// stem is what the engine-side names of all of an adapter's versions start with.
-func stem(engineName, digest string) string {
-	for length := min(len(digest), len(engineName)); ; length-- {
-		if cut, ok := strings.CutSuffix(engineName, digest[:length]); ok {
-			return cut
-		}
-	}
-}
-
-func stemOf(version lora.Version) string { return stem(version.EngineName(), version.Digest) }
+func stemOf(version lora.Version) string { return lora.Stem(version.EngineName()) }
 
 // placements lists where each version is, by its stem.
 func (s *Service) placements() map[string][]*pb.LoraPlacement {
@@ -33,7 +23,7 @@ func (s *Service) placements() map[string][]*pb.LoraPlacement {
 	for _, w := range s.Router.Workers() {
 		for _, adapter := range w.Adapters {
 			if adapter.Digest != "" {
-				name := stem(adapter.EngineName, adapter.Digest)
+				name := lora.Stem(adapter.EngineName)
 				byName[name] = append(byName[name], &pb.LoraPlacement{
 					WorkerId: w.ID, Digest: adapter.Digest, State: string(adapter.State), Error: adapter.Error,
 				})

@@ -1,0 +1,79 @@
+package frontend
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"iter"
+
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+// hiddenAdapter stands for an adapter that the tenant may not know of.
+const hiddenAdapter = "(another adapter)"
+
+// publicAdapterName returns what clients call the adapter that engines know by a name. Of one that has
+// been removed, only the stem is left.
+func (x *exchange) publicAdapterName(engineName string) string {
+	if x.adapterNames == nil {
+		x.adapterNames = x.server.Router.AdapterNames()
+	}
+	stem := lora.Stem(engineName)
+	return cmp.Or(x.adapterNames[stem], stem)
+}
+
+// appendWithoutEngineNames appends an engine's error, JSON or not, with public names for adapters.
+// It looks at every word, because an engine that lacks one adapter may list those that it has.
+func (x *exchange) appendWithoutEngineNames(out, text []byte) []byte {
+	copied := 0
+	for start, end := range words(text) {
+		word := string(text[start:end])
+		if !lora.IsEngineName(word) {
+			continue
+		}
+		name := x.publicAdapterName(word)
+		if !x.tenant.MayUse(name) {
+			name = hiddenAdapter
+		}
+		quoted := openai.Quote(name)
+		out, copied = append(append(out, text[copied:start]...), quoted[1:len(quoted)-1]...), end
+	}
+	return append(out, text[copied:]...)
+}
+
+// words yields the bounds of each run of the characters of engine-side names, without full stops
+// at its end, and without the letters of a JSON escape before it.
+func words(text []byte) iter.Seq2[int, int] {
+	inWord := func(c byte) bool { return (c|0x20)-'a' < 26 || c-'0' < 10 || c == '.' || c == '_' || c == '-' }
+	return func(yield func(start, end int) bool) {
+		for at := 0; at < len(text); {
+			switch start := at; {
+			case bytes.HasPrefix(text[at:], []byte(`\u`)):
+				at += len(`\u0000`)
+			case text[at] == '\\':
+				at += len(`\n`)
+			case !inWord(text[at]):
+				at++
+			default:
+				for at < len(text) && inWord(text[at]) {
+					at++
+				}
+				if !yield(start, start+len(bytes.TrimRight(text[start:at], "."))) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// withoutEngineNames is for the router's own refusals, which quote an engine that could not load an adapter.
+func (x *exchange) withoutEngineNames(err error) error {
+	refusal, ok := errors.AsType[*openai.Error](err)
+	if !ok || refusal.Param == "model" { // which quotes the client
+		return err
+	}
+	changed := *refusal
+	changed.Message = string(x.appendWithoutEngineNames(nil, []byte(refusal.Message)))
+	return &changed
+}

@@ -1,0 +1,99 @@
+package e2e
+
+import (
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	"github.com/kvrouter/kvrouter/internal/frontend"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/sim"
+	"github.com/kvrouter/kvrouter/test/rig"
+)
+
+func TestAnEnginesOwnPriorityNeedsThePermission(t *testing.T) {
+	t.Parallel()
+	engine := startMock(t, "a", answerOK)
+	r := serveMocks(t, []*mock{engine}, "--tenants", keyFile(t, `tenants:
+- {name: plain, keys: [<plain>]}
+- {name: trusted, keys: [<trusted>], permissions: [set-priority]}`))
+	for _, priority := range []any{-1, 1, "-1", 0.5} {
+		requireRefusal(t, r.Post(openai.Chat, hello.With("priority", priority), bearer("plain")...), http.StatusForbidden, "set-priority")
+	}
+	for _, header := range []string{"x-vllm-priority", "x-override-priority"} {
+		requireRefusal(t, r.Post(openai.Chat, hello, bearer("plain", header, "-1")...), http.StatusForbidden, "set-priority")
+	}
+	r.Served(openai.Completions, `{"model":"m","priority":-9,"prompt":"hi","priority":0}`, bearer("plain", "x-vllm-priority", "0")...)
+	if got := engine.received(); len(got) != 1 || strings.Contains(got[0], "priority") || engine.lastHeader().Get("x-vllm-priority") != "" {
+		t.Errorf("without the permission the engine got %q and %v", got, engine.lastHeader())
+	}
+	r.Served(openai.Chat, hello.With("priority", -1), bearer("trusted", "x-vllm-priority", "-1")...)
+	if got := engine.received()[1]; !strings.Contains(got, `"priority":-1`) || engine.lastHeader().Get("x-vllm-priority") != "-1" {
+		t.Errorf("with the permission the engine got %q and %v", got, engine.lastHeader())
+	}
+}
+
+func TestAnAdaptersParentIsShownOnlyToTenantsThatMayUseIt(t *testing.T) {
+	t.Parallel()
+	r := rig.Serve(t, rig.Workers(t, 1, sim.Config{Adapters: []string{"sql"}}), "--tenants", keyFile(t, `tenants:
+- {name: narrow, keys: [<narrow>], models: [sql]}
+- {name: wide, keys: [<wide>]}`))
+	for key, want := range map[string]string{"narrow": `"parent":null`, "wide": `"parent":"demo"`} {
+		for _, path := range []string{"/v1/models", "/v1/models/sql"} {
+			got := string(r.Do(http.MethodGet, r.URL+path, nil, bearer(key)...).Body)
+			if !strings.Contains(got, want) || strings.Contains(got, "demo") != (key == "wide") {
+				t.Errorf("%s shows %s %s", path, key, got)
+			}
+		}
+	}
+}
+
+func TestClientsNeverSeeAnEngineSideName(t *testing.T) {
+	t.Parallel()
+	r := rig.Serve(t, rig.Workers(t, 1, sim.Config{}), "--tenants", keyFile(t, `tenants: [{name: a, keys: [<a>], models: [team/*]}]`))
+	own := addAdapter(r, "team/sql", adapterFolder(t, "w")).EngineName
+	foreign := addAdapter(r, "secret", adapterFolder(t, "x")).EngineName
+	complaint := `{"error":{"message":"no ` + own + `.\n` + foreign + ` is loaded"}}`
+	const publicComplaint = `{"error":{"message":"no team/sql.\n(another adapter) is loaded"}}`
+	// What a model writes is left alone, even if it is such a name.
+	stored := func(model string) string {
+		return `{"id":"resp_1","model":"` + model + `","error":null,"output":"` + own + `"}`
+	}
+	event := func(data string) string { return "data: " + data + "\n\n" }
+	completed := func(model string) string {
+		return event(`{"type":"response.completed","response":` + stored(model) + "}")
+	}
+
+	for _, c := range []struct {
+		method, path string
+		status       int
+		said, want   string
+	}{
+		{"POST", "/v1/completions", 400, complaint, publicComplaint},
+		{"POST", "/v1/completions", 404, complaint, publicComplaint},
+		{"POST", "/v1/completions", 500, own + " failed", "team/sql failed"},
+		{"POST", "/v1/completions", 200, event(complaint) + done, event(publicComplaint) + done},
+		{"POST", "/v1/responses", 200, stored(own), stored("team/sql")},
+		{"GET", "/v1/responses/resp_1", 200, stored(own), stored("team/sql")},
+		{"GET", "/v1/responses/resp_1?stream=true", 200, completed(own), completed("team/sql")},
+		{"POST", "/v1/responses/resp_1/cancel", 400, complaint, publicComplaint},
+	} {
+		config := r.Frontend.Config
+		config.Workers = transportFunc(func(*http.Request) (*http.Response, error) {
+			header := http.Header{}
+			if strings.HasPrefix(c.said, "data:") {
+				header.Set("Content-Type", "text/event-stream")
+			}
+			return &http.Response{StatusCode: c.status, Header: header, Body: io.NopCloser(strings.NewReader(c.said))}, nil
+		})
+		config.Fresh = config.Workers
+		request := httptest.NewRequest(c.method, c.path, strings.NewReader(`{"model":"team/sql","prompt":"hi","input":"hi"}`))
+		request.Header.Set("Authorization", "Bearer a")
+		got := httptest.NewRecorder()
+		if frontend.New(config).ServeHTTP(got, request); got.Code != c.status || got.Body.String() != c.want {
+			t.Errorf("%s %s: got %d %q, want %d %q", c.method, c.path, got.Code, got.Body, c.status, c.want)
+		}
+	}
+}

@@ -48,14 +48,14 @@ type miss struct {
 
 // judge finds the causes of misses. It is for one goroutine at a time.
 type judge struct {
-	fleet Fleet
+	fleet *router.Router
 	// The second memory leaves salt and adapter out of its keys.
 	scoped, unscoped *prefixes
 	bareScopes       map[string]block.Scope // by model
 	keys             []block.Key
 }
 
-func newJudge(fleet Fleet) judge {
+func newJudge(fleet *router.Router) judge {
 	return judge{
 		fleet: fleet, scoped: newPrefixes(scopedCapacity), unscoped: newPrefixes(unscopedCapacity),
 		bareScopes: map[string]block.Scope{},

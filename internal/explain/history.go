@@ -15,7 +15,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
-	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/router"
 )
 
@@ -29,13 +28,6 @@ const (
 	// A client can have its whole answer a moment before the request's record is made.
 	recordWait = 250 * time.Millisecond
 )
-
-// Fleet is what a History asks of the router.
-type Fleet interface {
-	Worker(id string) (router.WorkerState, bool)
-	LastEviction(keys []block.Key) time.Time
-	EvictedUpTo(keys []block.Key, held int, before time.Time) int
-}
 
 // History explains recent requests. Make one with New, and Run it.
 type History struct {
@@ -57,7 +49,7 @@ type History struct {
 }
 
 // New returns an empty History, and registers its metrics.
-func New(fleet Fleet, registry prometheus.Registerer) *History {
+func New(fleet *router.Router, registry prometheus.Registerer) *History {
 	factory := promauto.With(registry)
 	return &History{
 		judge: newJudge(fleet), entries: make([]*entry, RequestsKept), byID: map[string]*entry{},

@@ -2,7 +2,6 @@ package router
 
 import (
 	"context"
-	"errors"
 	"runtime"
 	"slices"
 	"time"
@@ -10,10 +9,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/block"
-	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/prompt"
-	"github.com/kvrouter/kvrouter/internal/router/pool"
 )
 
 // TokenSource says where a request's tokens came from.
@@ -31,8 +28,6 @@ const (
 	// Bodies this large take turns at the tokenizer, which bounds its memory and leaves cores for streams.
 	largeBodyBytes = 256 << 10
 	tokenizerWait  = 2 * time.Second
-	renderTimeout  = 2 * time.Second
-	renderBackoff  = 10 * time.Second
 )
 
 func tokenizerSlots() int { return runtime.GOMAXPROCS(0) }
@@ -107,33 +102,4 @@ func (r *Router) encode(ctx context.Context, m *model, body *openai.Request, sco
 		return nil
 	}
 	return prompts
-}
-
-// render asks a worker for the tokens, and returns nil if none can tell in time.
-func (r *Router) render(ctx context.Context, m *model, body *openai.Request) [][]uint32 {
-	if !body.Endpoint.IsCompletion() || !m.mayRender(r.now()) {
-		return nil
-	}
-	renderer, err := m.query(r.now(), &pool.Request{Prompts: []pool.Prompt{{Length: 1}}, Hash: uint64(len(body.Body))})
-	if err != nil {
-		return nil
-	}
-	deadline, cancel := context.WithTimeout(ctx, renderTimeout)
-	defer cancel()
-	ids, err := renderer.Addressing.Render(deadline, r.client(renderer.URL), body, renderer.Target)
-	if err == nil {
-		return ids
-	}
-	// A request that the engine refuses says nothing about the next one.
-	refusal, refused := errors.AsType[*engine.StatusError](err)
-	if ctx.Err() == nil && (!refused || refusal.Status >= 500 || errors.Is(err, engine.ErrUnsupported)) {
-		m.renderAfter.Store(r.now().Add(renderBackoff).UnixNano())
-	}
-	return nil
-}
-
-func (m *model) mayRender(now time.Time) bool { return now.UnixNano() >= m.renderAfter.Load() }
-
-func (r *Router) client(url string) *engine.Client {
-	return &engine.Client{URL: url, HTTP: r.config.HTTP}
 }

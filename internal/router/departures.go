@@ -10,6 +10,7 @@ import (
 
 // Goodbye removes a worker whose agent is stopping.
 func (r *Router) Goodbye(workerID, agent string) {
+	defer r.exitOnPanic()
 	r.membership.Lock()
 	defer r.membership.Unlock()
 	// Only holders of r.membership write a status.

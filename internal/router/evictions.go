@@ -8,14 +8,18 @@ import (
 	"github.com/kvrouter/kvrouter/internal/index"
 )
 
-// evictionsKept is how many of the latest evictions are sure to be found.
-const evictionsKept = 1 << 16
+// The table ages each time that it has taken so many evictions, and each time that so long has passed.
+// An eviction is forgotten at the second ageing after it.
+const (
+	evictionsKept = 1 << 16
+	evictionLife  = time.Hour
+)
 
 // evictions remembers when chains left any worker, by the first block that each lost.
-// It keeps two generations, and drops the older when the newer is full.
 type evictions struct {
-	mu           sync.Mutex
-	newer, older map[block.Key]eviction
+	mu      sync.Mutex
+	byFirst recent[block.Key, eviction]
+	agedAt  time.Time // by the clock
 }
 
 type eviction struct {
@@ -28,18 +32,16 @@ func (r *Router) noteEviction(e index.Eviction) {
 	t, now := &r.evictions, r.now()
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.newer == nil || len(t.newer) >= evictionsKept {
-		t.newer, t.older = map[block.Key]eviction{}, t.newer
-	}
-	t.newer[e.First] = eviction{at: now.UnixNano(), last: e.Last, end: e.End}
+	t.byFirst.put(e.First, eviction{at: now.UnixNano(), last: e.Last, end: e.End}, evictionsKept)
 }
 
-func (t *evictions) find(key block.Key) (eviction, bool) {
-	if e, ok := t.newer[key]; ok {
-		return e, true
+func (t *evictions) expire(now time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if now.Sub(t.agedAt) >= evictionLife {
+		t.byFirst.age()
+		t.agedAt = now
 	}
-	e, ok := t.older[key]
-	return e, ok
 }
 
 // LastEviction returns when a worker last lost any of a prompt's blocks, or the zero time.
@@ -49,7 +51,7 @@ func (r *Router) LastEviction(keys []block.Key) time.Time {
 	defer t.mu.Unlock()
 	var latest int64
 	for _, key := range keys {
-		e, _ := t.find(key)
+		e, _ := t.byFirst.get(key)
 		latest = max(latest, e.at)
 	}
 	if latest == 0 {
@@ -65,7 +67,7 @@ func (r *Router) EvictedUpTo(keys []block.Key, held int, before time.Time) int {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for held < len(keys) {
-		e, ok := t.find(keys[held])
+		e, ok := t.byFirst.get(keys[held])
 		switch {
 		case !ok || e.at > before.UnixNano():
 			return held

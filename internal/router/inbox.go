@@ -38,11 +38,11 @@ func (b *inbox) listenTo(agent string) {
 // Update takes an agent's update, and returns at once. It never creates a worker.
 func (r *Router) Update(agent string, update index.Update) {
 	if w := r.member(update.Worker); w != nil {
-		w.post(agent, letter{Update: update})
+		r.post(w, agent, letter{Update: update})
 	}
 }
 
-func (w *member) post(agent string, l letter) {
+func (r *Router) post(w *member, agent string, l letter) {
 	b := &w.inbox
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -52,11 +52,12 @@ func (w *member) post(agent string, l letter) {
 	b.letters, b.weight = append(b.letters, l), b.weight+l.Weight()
 	if !b.reading {
 		b.reading = true
-		go w.readInbox()
+		go r.readInbox(w)
 	}
 }
 
-func (w *member) readInbox() {
+func (r *Router) readInbox(w *member) {
+	defer r.exitOnPanic()
 	for b := &w.inbox; ; {
 		b.mu.Lock()
 		letters := b.letters

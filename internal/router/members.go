@@ -52,6 +52,7 @@ func (r *Router) Heartbeat(status worker.Status) { r.admit(status, true) }
 func (r *Router) Announce(status worker.Status) { r.admit(status, false) }
 
 func (r *Router) admit(status worker.Status, overNATS bool) {
+	defer r.exitOnPanic()
 	r.membership.Lock()
 	defer r.membership.Unlock()
 	if r.stopped || !r.isUsable(&status) {
@@ -166,7 +167,7 @@ func (r *Router) refresh(now time.Time, w *member, status worker.Status, overNAT
 	if overNATS {
 		w.heard = now
 		for number, rank := range status.Ranks {
-			w.post(status.Agent, position(number, rank))
+			r.post(w, status.Agent, position(number, rank))
 		}
 	}
 	r.review(now, w)

@@ -28,6 +28,7 @@ type model struct {
 	encoderPending atomic.Bool  // the first attempt to load it has not ended
 	tokensDiffer   atomic.Bool  // a worker counts other tokens than the encoder does
 	renderAfter    atomic.Int64 // Unix nanoseconds before which the engines are not asked to render
+	onTrial        atomic.Bool  // an engine is being tried, to see whether it renders at all
 	complaints     rate.Sometimes
 
 	mu        sync.RWMutex // guards the pool, and its members' fields

@@ -3,6 +3,7 @@ package router
 import (
 	"context"
 	"errors"
+	"net/http"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/engine"
@@ -15,7 +16,14 @@ const (
 	renderBackoff = 10 * time.Second
 )
 
-// render asks a worker for the tokens, and returns nil if none can tell in time.
+// trialBodies are requests that any engine can render, if it renders at all.
+var trialBodies = map[openai.Endpoint]string{
+	openai.Chat:        `{"messages":[{"role":"user","content":"Hi"}]}`,
+	openai.Completions: `{"prompt":"Hi"}`,
+}
+
+// render asks a worker for the tokens, and returns nil if none can tell in time. That runs no
+// model and leaves nothing in the worker's cache, so a query may do it too.
 func (r *Router) render(ctx context.Context, m *model, body *openai.Request) [][]uint32 {
 	if !body.Endpoint.IsCompletion() || !m.mayRender(r.now()) {
 		return nil
@@ -24,22 +32,29 @@ func (r *Router) render(ctx context.Context, m *model, body *openai.Request) [][
 	if err != nil {
 		return nil
 	}
-	deadline, cancel := context.WithTimeout(ctx, renderTimeout)
+	ids, failed := r.renderOn(ctx, &renderer, body)
+	// The fault may be this request's own, so only a trial that fails too stops the rendering of others.
+	if failed && m.onTrial.CompareAndSwap(false, true) {
+		defer m.onTrial.Store(false)
+		trial, _ := openai.Parse(body.Endpoint, []byte(trialBodies[body.Endpoint])) // they are valid
+		if _, failed := r.renderOn(ctx, &renderer, trial); failed {
+			m.renderAfter.Store(r.now().Add(renderBackoff).UnixNano())
+		}
+	}
+	return ids
+}
+
+// renderOn does not call it a failure if the engine finds the request invalid, or the caller leaves.
+func (r *Router) renderOn(ctx context.Context, renderer *pool.Decision, body *openai.Request) (ids [][]uint32, failed bool) {
+	deadline, cancel := context.WithTimeout(ctx, r.renderTimeout)
 	defer cancel()
-	ids, err := renderer.Addressing.Render(deadline, r.client(renderer.URL), body, renderer.Target)
+	ids, err := renderer.Addressing.Render(deadline, &engine.Client{URL: renderer.URL, HTTP: r.config.HTTP}, body, renderer.Target)
 	if err == nil {
-		return ids
+		return ids, false
 	}
-	// A request that the engine refuses says nothing about the next one.
 	refusal, refused := errors.AsType[*engine.StatusError](err)
-	if ctx.Err() == nil && (!refused || refusal.Status >= 500 || errors.Is(err, engine.ErrUnsupported)) {
-		m.renderAfter.Store(r.now().Add(renderBackoff).UnixNano())
-	}
-	return nil
+	invalid := refused && refusal.Status < http.StatusInternalServerError && !errors.Is(err, engine.ErrUnsupported)
+	return nil, !invalid && ctx.Err() == nil
 }
 
 func (m *model) mayRender(now time.Time) bool { return now.UnixNano() >= m.renderAfter.Load() }
-
-func (r *Router) client(url string) *engine.Client {
-	return &engine.Client{URL: url, HTTP: r.config.HTTP}
-}

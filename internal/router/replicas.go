@@ -98,6 +98,7 @@ func (r *Router) shareState(now time.Time) {
 
 // PeerState takes another replica's state.
 func (r *Router) PeerState(state ReplicaState) {
+	defer r.exitOnPanic()
 	t := &r.replicas
 	t.applying.Lock()
 	defer t.applying.Unlock()
@@ -170,6 +171,7 @@ func (r *Router) sumPeerLoads() {
 
 // PeerPrediction takes a prompt that another replica sent to a worker whose events will not tell of it.
 func (r *Router) PeerPrediction(source index.Source, keys []block.Key, guessed bool) {
+	defer r.exitOnPanic()
 	if w := r.member(source.Worker); w != nil && uint(source.Rank) < uint(len(w.Ranks)) {
 		w.model.locked(func() { w.model.pool.Remember(r.now(), w.Ranks[source.Rank], keys, guessed) })
 	}

@@ -9,11 +9,10 @@ import (
 // storedResponsesKept is how many of the latest responses are sure to be found.
 const storedResponsesKept = 1 << 17
 
-// storedResponses knows which worker holds each response of the Responses API. It
-// keeps two generations, and drops the older when the newer is full.
+// storedResponses knows which worker holds each response of the Responses API.
 type storedResponses struct {
-	mu           sync.Mutex
-	newer, older map[uint64]string
+	mu      sync.Mutex
+	holders recent[uint64, string]
 }
 
 // The tenant is part of the key, so one tenant cannot continue another's response.
@@ -35,19 +34,14 @@ func (r *Router) PeerResponse(key uint64, workerID string) {
 	t := &r.responses
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.newer == nil || len(t.newer) >= storedResponsesKept {
-		t.newer, t.older = map[uint64]string{}, t.newer
-	}
-	t.newer[key] = workerID
+	t.holders.put(key, workerID, storedResponsesKept)
 }
 
 // ResponseHolder returns the worker that stores a response, if it is known and still there.
 func (r *Router) ResponseHolder(tenant, responseID string) (workerID, url string, ok bool) {
 	t, key := &r.responses, responseKey(tenant, responseID)
 	t.mu.Lock()
-	if workerID, ok = t.newer[key]; !ok {
-		workerID = t.older[key]
-	}
+	workerID, _ = t.holders.get(key)
 	t.mu.Unlock()
 	w := r.member(workerID)
 	if w == nil {

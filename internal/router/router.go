@@ -78,6 +78,8 @@ type Router struct {
 	config Config
 	log    *zap.Logger
 	now    func() time.Time
+	// renderTimeout is on the real clock, so tests lengthen it.
+	renderTimeout time.Duration
 
 	// background ends when Run does, which then waits for tasks.
 	background context.Context
@@ -113,7 +115,7 @@ func New(config Config) *Router {
 	setDefault(&config.AdapterTimeout, 2*time.Minute)
 	setDefault(&config.ProbeInterval, time.Second)
 	r := &Router{
-		config: config, log: config.Log, now: config.Now,
+		config: config, log: config.Log, now: config.Now, renderTimeout: renderTimeout,
 		ownAgents: map[string]bool{}, members: map[string]*member{}, models: map[string]*model{},
 		pulls: make(chan struct{}, concurrentSnapshots), tokenizing: make(chan struct{}, tokenizerSlots()),
 	}

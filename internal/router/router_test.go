@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"reflect"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -101,7 +102,7 @@ func (b *bench) store(id string, tokens []uint32) {
 
 func (b *bench) awaitInboxes() {
 	for _, w := range b.Workers() {
-		for inbox, reading := &b.member(w.ID).inbox, true; reading; time.Sleep(0) {
+		for inbox, reading := &b.member(w.ID).inbox, true; reading; runtime.Gosched() {
 			inbox.mu.Lock()
 			reading = inbox.reading
 			inbox.mu.Unlock()

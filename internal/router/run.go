@@ -4,12 +4,15 @@ import (
 	"context"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 )
 
 // Run keeps time for the router until ctx ends.
 func (r *Router) Run(ctx context.Context) {
 	defer r.shutDown()
+	defer r.exitOnPanic() // first, since shutDown waits for tasks that may wait for a lock
 	const ticksPerSweep = int(time.Second / pool.TickInterval)
 	ticker := time.NewTicker(pool.TickInterval)
 	defer ticker.Stop()
@@ -24,6 +27,15 @@ func (r *Router) Run(ctx context.Context) {
 		if ticks%ticksPerSweep == 0 {
 			r.sweep(now)
 		}
+	}
+}
+
+// exitOnPanic is deferred wherever the fleet's state is changed outside a request. A panic there may
+// leave a lock held or the index half written, and a replica that went on would hang or misroute
+// while its probes pass. One that restarts gets all of that state back from the agents.
+func (r *Router) exitOnPanic() {
+	if fault := recover(); fault != nil {
+		r.log.Fatal("panic while changing the router's state, which can no longer be trusted", zap.Any("panic", fault), zap.Stack("stack"))
 	}
 }
 
@@ -53,6 +65,7 @@ func (r *Router) tick(now time.Time) {
 func (r *Router) sweep(now time.Time) {
 	r.expireLeases(now)
 	r.expireReplicas(now)
+	r.evictions.expire(now)
 	r.membership.Lock()
 	defer r.membership.Unlock()
 	r.removeDisplaced(now)

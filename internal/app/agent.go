@@ -74,19 +74,3 @@ func (a *Agent) start(o *AgentOptions, log *zap.Logger) error {
 	a.serveHTTP(listener, mux, nil)
 	return nil
 }
-
-// handleProbes adds liveness, which checks the process only, and readiness.
-func handleProbes(mux *http.ServeMux, ready func() (bool, string)) {
-	answer := func(w http.ResponseWriter, ok bool, words string) {
-		w.Header().Set("Content-Type", "text/plain; charset=utf-8")
-		if !ok {
-			w.WriteHeader(http.StatusServiceUnavailable)
-		}
-		_, _ = w.Write([]byte(words + "\n")) // nothing is left to do for a client that has gone
-	}
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { answer(w, true, "ok") })
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		ok, words := ready()
-		answer(w, ok, words)
-	})
-}

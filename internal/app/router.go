@@ -1,16 +1,12 @@
 package app
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"fmt"
 	"net"
 	"net/http"
-	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -24,7 +20,6 @@ import (
 	"github.com/kvrouter/kvrouter/internal/fleet"
 	"github.com/kvrouter/kvrouter/internal/frontend"
 	"github.com/kvrouter/kvrouter/internal/lora"
-	"github.com/kvrouter/kvrouter/internal/prompt"
 	"github.com/kvrouter/kvrouter/internal/router"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 	"github.com/kvrouter/kvrouter/internal/rpc"
@@ -98,36 +93,6 @@ func (r *Router) start(log *zap.Logger) error {
 	return nil
 }
 
-func (r *Router) loadAccess() (err error) {
-	o := &r.options
-	if r.tenants, err = access.LoadTenants(o.Tenants, o.TenantHeader, r.log); err != nil {
-		return flagError("tenants", err)
-	}
-	if r.tokens, err = access.LoadTokens(o.AdminTokens, r.log); err != nil {
-		return flagError("admin-tokens", err)
-	}
-	if r.tls, err = access.ServerTLS(o.TLSCert, o.TLSKey, r.log); err != nil {
-		return flagError("tls-cert", err)
-	}
-	for flag, address := range map[string]string{"admin": o.Admin, "grpc": o.GRPC} {
-		if isExposed(address) && r.tokens == nil && !o.InsecureAdmin {
-			return fmt.Errorf("--%s %s is not on loopback, and anyone who reaches it could load adapters and drain workers; "+
-				"set --admin-tokens, or allow it with --insecure-admin", flag, address)
-		}
-	}
-	if o.NATSListen != "" && isExposed(o.NATSListen) && r.natsToken == nil && !o.InsecureNATS {
-		return fmt.Errorf("--nats-listen %s is not on loopback, and anyone who reaches it could register a worker and be sent prompts; "+
-			"set --nats-token-file, or allow it with --insecure-nats", o.NATSListen)
-	}
-	return nil
-}
-
-// isExposed leaves a malformed address for the listener to refuse.
-func isExposed(address string) bool {
-	host, _, err := net.SplitHostPort(address)
-	return err == nil && host != "localhost" && !net.ParseIP(host).IsLoopback()
-}
-
 func (r *Router) openPorts() (err error) {
 	l := &r.listeners
 	if l.http, err = r.listen("http", r.options.HTTP); err != nil {
@@ -189,43 +154,6 @@ func (r *Router) startCore(ownWorkers int) error {
 	})
 	r.run(r.Core.Run)
 	return nil
-}
-
-// modelConfigs adds the flags' model to the file's. Flags win, and without --model stand for any model that names no tokenizer.
-func (o *ServeOptions) modelConfigs() ([]router.ModelConfig, error) {
-	models := slices.Clone(o.Models)
-	named := slices.IndexFunc(models, func(m router.ModelConfig) bool { return m.Name == o.Model || slices.Contains(m.Aliases, o.Model) })
-	if named < 0 {
-		named, models = len(models), append(models, router.ModelConfig{Name: o.Model})
-	}
-	source := &models[named].Source
-	source.Tokenizer, source.ChatTemplate = cmp.Or(o.Tokenizer, source.Tokenizer), cmp.Or(o.ChatTemplate, source.ChatTemplate)
-	for i := range models {
-		source := &models[i].Source
-		if o.Model == "" && source.Tokenizer == "" {
-			source.Tokenizer, source.ChatTemplate = o.Tokenizer, cmp.Or(source.ChatTemplate, o.ChatTemplate)
-		}
-		if err := checkLocalFiles(*source); err != nil {
-			return nil, err
-		}
-	}
-	return models, nil
-}
-
-// checkLocalFiles refuses at start what no retry could mend. Only a hub download is left to the background.
-func checkLocalFiles(source prompt.Source) error {
-	if source.ChatTemplate != "" {
-		if _, err := os.Stat(source.ChatTemplate); err != nil {
-			return flagError("chat-template", err)
-		}
-	}
-	_, missing := os.Stat(source.Tokenizer)
-	looksLikePath := filepath.IsAbs(source.Tokenizer) || strings.HasPrefix(source.Tokenizer, ".") || strings.Count(source.Tokenizer, "/") > 1
-	if missing != nil && (!looksLikePath || strings.Contains(source.Tokenizer, "@")) {
-		return nil
-	}
-	_, err := prompt.Load(context.Background(), source)
-	return flagError("tokenizer", err)
 }
 
 func (r *Router) startService(specs []worker.Spec) error {

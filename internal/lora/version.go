@@ -93,6 +93,10 @@ func (v Version) Size() int64 {
 	return total
 }
 
+func (v Version) same(other Version) bool {
+	return v.Digest == other.Digest && v.URI == other.URI && v.BaseModel == other.BaseModel
+}
+
 // Check refuses a version that Inspect could not have made. One that passes is
 // safe to build paths from.
 func (v Version) Check() error {

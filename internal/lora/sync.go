@@ -1,0 +1,154 @@
+package lora
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+const (
+	storeTimeout = 5 * time.Second
+	retryEvery   = 500 * time.Millisecond
+)
+
+// Run follows the Store and the resolvers until ctx ends.
+func (c *Catalog) Run(ctx context.Context) {
+	var loops sync.WaitGroup
+	defer loops.Wait()
+	defer c.lookups.close()
+	loops.Go(func() {
+		for sleep(ctx, retryEvery) {
+			c.saveUnsaved(ctx)
+		}
+	})
+	if len(c.config.Resolvers) > 0 && c.config.Refresh > 0 {
+		loops.Go(func() { c.followResolvers(ctx) })
+	}
+	for warned := false; ctx.Err() == nil; sleep(ctx, retryEvery) {
+		err := c.config.Store.Watch(ctx, func(stored []Record) {
+			warned = false
+			c.load(stored)
+		}, c.merge)
+		if !warned && ctx.Err() == nil {
+			c.config.Log.Warn("the adapter registry is out of reach; known adapters keep serving", zap.Error(err))
+			warned = true
+		}
+	}
+}
+
+func sleep(ctx context.Context, duration time.Duration) bool {
+	select {
+	case <-time.After(duration):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// load takes in the Store's whole content. A name that it lacks was lost, not deleted.
+func (c *Catalog) load(stored []Record) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for name := range c.records {
+		c.unsaved[name] = struct{}{}
+	}
+	for _, record := range stored {
+		c.mergeLocked(record)
+	}
+	if !c.Synced() {
+		close(c.synced)
+	}
+}
+
+// merge takes in a record that the Store holds.
+func (c *Catalog) merge(stored Record) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.mergeLocked(stored)
+}
+
+func (c *Catalog) mergeLocked(stored Record) {
+	if stored.Serial < c.records[stored.Name].Serial {
+		c.unsaved[stored.Name] = struct{}{}
+		return
+	}
+	c.records[stored.Name] = stored
+	delete(c.unsaved, stored.Name)
+}
+
+func (c *Catalog) saveUnsaved(ctx context.Context) {
+	c.mu.RLock()
+	names := slices.Collect(maps.Keys(c.unsaved))
+	c.mu.RUnlock()
+	for _, name := range names {
+		if err := c.update(ctx, name, func(newest Record) (Record, error) { return newest, nil }); err != nil {
+			return // the next round tries again
+		}
+	}
+}
+
+// update applies change to the newest record of a name, ours or the Store's, and saves the result.
+func (c *Catalog) update(ctx context.Context, name string, change func(newest Record) (Record, error)) error {
+	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
+	defer cancel()
+	for {
+		stored, revision, err := c.config.Store.Get(ctx, name)
+		if err != nil {
+			return registryDown(err)
+		}
+		newest := c.record(name)
+		if stored.Serial >= newest.Serial {
+			newest = stored
+		}
+		next, err := change(newest)
+		if err != nil {
+			return err
+		}
+		if next.Serial != stored.Serial {
+			err = c.config.Store.Put(ctx, next, revision)
+		}
+		if err == nil {
+			c.merge(next)
+			return nil
+		}
+		if !errors.Is(err, ErrConflict) || !sleep(ctx, 5*time.Millisecond) {
+			return registryDown(err)
+		}
+	}
+}
+
+func registryDown(cause error) error {
+	refusal := openai.Refuse(http.StatusServiceUnavailable, "registry_unavailable", "the adapter registry is unavailable: %v", cause)
+	refusal.RetryAfter = time.Second
+	return refusal
+}
+
+// Synced reports whether the Store has been read once. Until then, a name that
+// Lookup lacks may well be registered.
+func (c *Catalog) Synced() bool {
+	select {
+	case <-c.synced:
+		return true
+	default:
+		return false
+	}
+}
+
+func (c *Catalog) awaitSync(ctx context.Context) error {
+	select {
+	case <-c.synced:
+		return nil
+	case <-time.After(storeTimeout):
+		return registryDown(errors.New("it has not answered since this router started"))
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t kvrouter:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile --build-arg VERSION=0.1.0 -t kvrouter:0.1.0 .
 FROM --platform=$BUILDPLATFORM golang:1.26 AS build
 WORKDIR /src
 COPY go.mod go.sum ./
@@ -7,8 +7,10 @@ COPY api api
 COPY cmd cmd
 COPY internal internal
 ARG TARGETOS TARGETARCH
+# What "kvrouter version" prints. The build sees no Git history.
+ARG VERSION=devel
 RUN --mount=type=cache,target=/go/pkg/mod --mount=type=cache,target=/root/.cache/go-build \
-    CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath -ldflags=-s -o /out/kvrouter ./cmd/kvrouter
+    CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath -ldflags="-s -X main.version=$VERSION" -o /out/kvrouter ./cmd/kvrouter
 RUN mkdir /out/state
 
 # Certificate authorities, time zones and a user, but no shell.

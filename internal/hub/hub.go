@@ -11,10 +11,6 @@ import (
 	"io"
 	"net/http"
 	"net/url"
-	"os"
-	"path/filepath"
-	"slices"
-	"strings"
 	"time"
 )
 
@@ -28,8 +24,7 @@ var (
 )
 
 const (
-	defaultEndpoint = "https://huggingface.co"
-	maxRedirects    = 10
+	maxRedirects = 10
 	// maxDownloadBytes bounds a file in the cache. The largest tokenizers are about 35 MB.
 	maxDownloadBytes = 256 << 20
 	// maxOpenBytes bounds a streamed file. It is the hub's own limit for most files.
@@ -40,40 +35,13 @@ const (
 // Client reads model repositories. Make one with FromEnv.
 type Client struct {
 	endpoint string
+	// official is the hub itself, to which a mirror at endpoint may redirect.
+	official string
 	token    string
 	cacheDir string
 	offline  bool
 	// patience is how long the hub may stay silent, before its answer or within it.
 	patience time.Duration
-}
-
-// FromEnv returns a client set up by HF_ENDPOINT, HF_HOME, HF_HUB_CACHE, HF_HUB_OFFLINE, and HF_TOKEN
-// or else the file that "hf auth login" writes (HF_TOKEN_PATH).
-func FromEnv() *Client {
-	userHome, err := os.UserHomeDir()
-	if err != nil {
-		userHome = os.TempDir()
-	}
-	path := func(variable, fallback string) string {
-		value := os.Getenv(variable)
-		if rest, ok := strings.CutPrefix(value, "~/"); ok {
-			return filepath.Join(userHome, rest)
-		}
-		return cmp.Or(value, fallback)
-	}
-	home := path("HF_HOME", filepath.Join(path("XDG_CACHE_HOME", filepath.Join(userHome, ".cache")), "huggingface"))
-	token := cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN"))
-	if token == "" {
-		saved, _ := os.ReadFile(path("HF_TOKEN_PATH", filepath.Join(home, "token"))) // no file, no token
-		token = string(saved)
-	}
-	return &Client{
-		endpoint: strings.TrimRight(cmp.Or(os.Getenv("HF_ENDPOINT"), defaultEndpoint), "/"),
-		token:    strings.TrimSpace(token),
-		cacheDir: path("HF_HUB_CACHE", path("HUGGINGFACE_HUB_CACHE", filepath.Join(home, "hub"))),
-		offline:  slices.Contains([]string{"1", "ON", "YES", "TRUE"}, strings.ToUpper(os.Getenv("HF_HUB_OFFLINE"))),
-		patience: time.Minute,
-	}
 }
 
 // Open streams a file without caching it. An empty revision means main. Reading fails if the file
@@ -97,7 +65,7 @@ type answer struct {
 	body   io.ReadCloser
 }
 
-// request follows redirects, and gives the token only to the endpoint's own scheme, host and port.
+// request follows redirects, and gives the token only to the endpoint's origin and the official hub's.
 // If the status is not 200 it returns an error, and the header without a body.
 func (c *Client) request(ctx context.Context, method, path string, limit int64) (answer, error) {
 	if c.offline {
@@ -133,7 +101,8 @@ func (c *Client) follow(ctx context.Context, method string, origin *url.URL) (*h
 		}
 		req.Header.Set("User-Agent", "kvrouter")
 		req.Header.Set("Accept-Encoding", "identity") // keeps sizes and ETags those of the file
-		atHub := target.Scheme == origin.Scheme && target.Host == origin.Host
+		site := target.Scheme + "://" + target.Host
+		atHub := site == origin.Scheme+"://"+origin.Host || site == c.official
 		if atHub && c.token != "" {
 			req.Header.Set("Authorization", "Bearer "+c.token)
 		}
@@ -174,42 +143,4 @@ func checkResponse(resp *http.Response, limit int64) error {
 		return tooLarge(limit)
 	}
 	return nil
-}
-
-func tooLarge(limit int64) error { return fmt.Errorf("larger than the limit of %d MiB", limit>>20) }
-
-// guardedBody ends a response that stalls or outgrows its limit.
-type guardedBody struct {
-	source      io.ReadCloser
-	ctx         context.Context
-	cancel      context.CancelCauseFunc
-	watchdog    *time.Timer
-	patience    time.Duration
-	size, limit int64
-}
-
-func newGuardedBody(ctx context.Context, patience time.Duration, limit int64) *guardedBody {
-	b := &guardedBody{source: http.NoBody, patience: patience, limit: limit}
-	b.ctx, b.cancel = context.WithCancelCause(ctx)
-	b.watchdog = time.AfterFunc(patience, func() { b.cancel(fmt.Errorf("the hub sent nothing for %v", patience)) })
-	return b
-}
-
-func (b *guardedBody) Read(p []byte) (int, error) {
-	b.watchdog.Reset(b.patience)
-	n, err := b.source.Read(p)
-	b.watchdog.Stop()
-	if b.size += int64(n); b.size > b.limit {
-		return 0, tooLarge(b.limit)
-	}
-	if err != nil && !errors.Is(err, io.EOF) {
-		err = cmp.Or(context.Cause(b.ctx), err)
-	}
-	return n, err
-}
-
-func (b *guardedBody) Close() error {
-	b.watchdog.Stop()
-	defer b.cancel(nil)
-	return b.source.Close()
 }

@@ -63,6 +63,7 @@ func newMockHub(t *testing.T) *mockHub {
 func clearEnvironment(t *testing.T) {
 	for _, name := range []string{
 		"HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE", "XDG_CACHE_HOME",
+		"TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN",
 	} {
 		t.Setenv(name, "")
 	}
@@ -222,6 +223,26 @@ func TestTheTokenGoesToTheHubAlone(t *testing.T) {
 	}
 }
 
+func TestAMirrorMayRedirectToTheOfficialHub(t *testing.T) {
+	h := newMockHub(t)
+	mirror := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		http.Redirect(w, r, h.server.URL+r.URL.Path, http.StatusPermanentRedirect)
+	}))
+	defer mirror.Close()
+	t.Setenv("HF_ENDPOINT", mirror.URL)
+	t.Setenv("HF_TOKEN", "secret")
+	client := FromEnv()
+	client.official = h.server.URL
+	if _, err := client.Download(t.Context(), repo, "", "large.bin"); err != nil {
+		t.Fatal(err)
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !slices.Equal(slices.Compact(h.hubTokens), []string{"Bearer secret"}) || !slices.Equal(h.storageTokens, []string{""}) {
+		t.Errorf("the hub saw %q, and storage %q", h.hubTokens, h.storageTokens)
+	}
+}
+
 func TestTheStandardVariablesAreFollowed(t *testing.T) {
 	clearEnvironment(t)
 	home, other := os.Getenv("HOME"), t.TempDir()
@@ -233,12 +254,19 @@ func TestTheStandardVariablesAreFollowed(t *testing.T) {
 		{"XDG_CACHE_HOME", other, other + "/huggingface/hub", ""},
 		{"HF_HOME", other, other + "/hub", "saved"},
 		{"HF_HUB_CACHE", "~/models", home + "/models", "saved"},
+		{"HF_TOKEN", " ", home + "/models", "saved"},
 		{"HF_TOKEN", "given", home + "/models", "given"},
+		{"HF_HUB_CACHE", "${HF_HOME}/$no_such_variable", other + "/$no_such_variable", "given"},
+		{"HF_HUB_CACHE", "~", home, "given"},
+		{"HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", home, ""},
 	} {
 		t.Setenv(step.variable, step.value)
 		if c := FromEnv(); c.cacheDir != step.cacheDir || c.token != step.token {
 			t.Errorf("with %s: cache %s and token %q", step.variable, c.cacheDir, c.token)
 		}
+	}
+	if t.Setenv("TRANSFORMERS_OFFLINE", "1"); !FromEnv().offline {
+		t.Error("TRANSFORMERS_OFFLINE is ignored")
 	}
 }
 
@@ -332,7 +360,7 @@ func TestListAndOpenLeaveTheCacheAlone(t *testing.T) {
 	h := newMockHub(t)
 	client := FromEnv()
 	commit, files, err := client.List(t.Context(), repo, "")
-	if want := []File{{"a.json", 3, ""}, {"sub/large.bin", 9, "ab12"}}; err != nil || commit != firstCommit || !slices.Equal(files, want) {
+	if want := []File{{"a.json", 3}, {"sub/large.bin", 9}}; err != nil || commit != firstCommit || !slices.Equal(files, want) {
 		t.Fatalf("got %s, %v, %v", commit, files, err)
 	}
 	body, err := client.Open(t.Context(), repo, commit, files[1].Path)

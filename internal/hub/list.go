@@ -11,9 +11,8 @@ import (
 
 // File is a file of a repository.
 type File struct {
-	Path   string // relative, with forward slashes, and never leading outside the repository
-	Size   int64  // zero if the hub does not say
-	SHA256 string // in hex; the hub knows it only for large files
+	Path string // relative, with forward slashes, and never leading outside the repository
+	Size int64  // zero if the hub does not say
 }
 
 // List returns the commit that a revision stands for, and its files. An empty revision means main.
@@ -38,9 +37,6 @@ func (c *Client) list(ctx context.Context, repo, revision string) (string, []Fil
 		Siblings []struct {
 			Path string `json:"rfilename"`
 			Size int64  `json:"size"`
-			LFS  struct {
-				SHA256 string `json:"sha256"`
-			} `json:"lfs"`
 		} `json:"siblings"`
 	}
 	if err := json.NewDecoder(answer.body).Decode(&info); err != nil {
@@ -54,7 +50,7 @@ func (c *Client) list(ctx context.Context, repo, revision string) (string, []Fil
 		if !isRelativePath(s.Path) {
 			return "", nil, fmt.Errorf("the list of files has the invalid name %q", s.Path)
 		}
-		files[i] = File{Path: s.Path, Size: s.Size, SHA256: s.LFS.SHA256}
+		files[i] = File{Path: s.Path, Size: s.Size}
 	}
 	return info.Commit, files, nil
 }

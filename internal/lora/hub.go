@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"net/url"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -23,9 +24,12 @@ type hubFolder struct {
 	dir      string
 }
 
+// slashedRevision matches the two kinds of revision that the hub's own URIs write with plain slashes.
+var slashedRevision = regexp.MustCompile(`^([^/]+/[^/@]+@)refs/(?:(pr)/(\d+)|(convert)/([\w.-]+))(/|$)`)
+
 func (s *Sources) locateHub(rest string) (folder, error) {
 	rest = strings.TrimSuffix(rest, "/")
-	parts := strings.SplitN(rest, "/", 3)
+	parts := strings.SplitN(slashedRevision.ReplaceAllString(rest, "${1}refs%2F$2$4%2F$3$5$6"), "/", 3)
 	if len(parts) < 2 || !plainPath(rest) || strings.ContainsAny(parts[0], "@:") {
 		return nil, badURI("a hub URI must be hf://OWNER/REPO[@REVISION][/FOLDER]")
 	}

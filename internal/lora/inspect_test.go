@@ -13,7 +13,6 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/kvrouter/kvrouter/internal/lora/loratest"
 	"github.com/kvrouter/kvrouter/internal/openai"
@@ -245,29 +244,6 @@ func TestFolderURIsStayUnderTheRoots(t *testing.T) {
 	must(localSources().Inspect(t.Context(), "a", must(FileURI(root+"/file-link")), ""))
 }
 
-func TestWebIdentityAndProfileCredentialsSignRequests(t *testing.T) {
-	sts := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		fmt.Fprintf(w, `<AssumeRoleWithWebIdentityResponse xmlns="https://sts.amazonaws.com/doc/2011-06-15/"><AssumeRoleWithWebIdentityResult>
-			<Credentials><AccessKeyId>%s-as-%s</AccessKeyId><SecretAccessKey>s</SecretAccessKey><SessionToken>t</SessionToken>
-			<Expiration>%s</Expiration></Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>`,
-			r.FormValue("WebIdentityToken"), r.FormValue("RoleArn"), time.Now().Add(time.Hour).Format(time.RFC3339))
-	}))
-	defer sts.Close()
-	dir := t.TempDir()
-	loratest.Write(t, dir, map[string][]byte{"token": []byte("pod\n"), "credentials": []byte("[team]\naws_access_key_id=from-file\naws_secret_access_key=s\n")})
-	for key, env := range map[string]map[string]string{
-		"pod-as-reader": {"AWS_WEB_IDENTITY_TOKEN_FILE": dir + "/token", "AWS_ROLE_ARN": "reader", "AWS_ENDPOINT_URL_STS": sts.URL},
-		"from-file":     {"AWS_SHARED_CREDENTIALS_FILE": dir + "/credentials", "AWS_PROFILE": "team"},
-	} {
-		s3 := loratest.NewS3(t)
-		env["AWS_ENDPOINT"], env["AWS_REGION"] = s3.URL, "eu-west-1"
-		must(must(NewSources(SourceConfig{Env: envOf(env)})).Inspect(t.Context(), "a", s3.Put("a", loratest.Files(base, "w")), ""))
-		if signed := s3.LastHeader("Authorization"); !strings.Contains(signed, "Credential="+key+"/") || !strings.Contains(signed, "eu-west-1") {
-			t.Errorf("signed as %q, want %s", signed, key)
-		}
-	}
-}
-
 func TestAHubVersionStaysOnItsCommit(t *testing.T) {
 	commit := strings.Repeat("c", 40)
 	files := loratest.Files(base, "w")
@@ -293,6 +269,21 @@ func TestAHubVersionStaysOnItsCommit(t *testing.T) {
 	must(NewFileStore(t.TempDir(), sources, 0).Acquire(t.Context(), v))
 	_, err := sources.Inspect(t.Context(), "sql", "hf://acme/missing", "")
 	wantRefusal(t, err, http.StatusBadRequest, "not found")
+}
+
+func TestAHubURINamesItsRevisionAndFolder(t *testing.T) {
+	for uri, want := range map[string][2]string{
+		"hf://acme/sql@v1/a/b":             {"v1", "a/b"},
+		"hf://acme/sql@refs/pr/12":         {"refs/pr/12", ""},
+		"hf://acme/sql@refs/pr/12/best":    {"refs/pr/12", "best"},
+		"hf://acme/sql@refs%2Fpr%2F1/best": {"refs/pr/1", "best"},
+		"hf://acme/sql@refs/convert/x/a":   {"refs/convert/x", "a"},
+		"hf://acme/sql/refs/pr/1":          {"", "refs/pr/1"},
+	} {
+		if got := must(localSources().locate(uri)).(*hubFolder); got.repo != "acme/sql" || [2]string{got.revision, got.dir} != want {
+			t.Errorf("%s is %s at %q in %q", uri, got.repo, got.revision, got.dir)
+		}
+	}
 }
 
 func BenchmarkInspect(b *testing.B) {

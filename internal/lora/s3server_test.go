@@ -60,7 +60,7 @@ func startSeaweed(t *testing.T) map[string]string {
 func TestARealS3Server(t *testing.T) {
 	env := startSeaweed(t)
 	sources := must(NewSources(SourceConfig{Env: envOf(env)}))
-	client := must(sources.s3.client()).Client
+	client := must(sources.s3.home()).Client
 	starting, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()
 	for err := errDown; err != nil; err = client.MakeBucket(starting, "adapters", minio.MakeBucketOptions{}) {

@@ -64,7 +64,7 @@ func NewSources(config SourceConfig) (*Sources, error) {
 			config.Roots[i], err = filepath.EvalSymlinks(absolute)
 		}
 		if err != nil {
-			return nil, fmt.Errorf("adapter root %s: %w", root, err)
+			return nil, fmt.Errorf("--lora-root %s: %w", root, err)
 		}
 	}
 	return &Sources{config: config, s3: newS3Access(config), hub: sync.OnceValue(hub.FromEnv)}, nil

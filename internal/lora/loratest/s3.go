@@ -36,7 +36,7 @@ type S3 struct {
 // NewS3 starts a mock on loopback, for as long as the test runs.
 func NewS3(t testing.TB) *S3 {
 	s := &S3{objects: map[string][]byte{}, gets: map[string]int{}}
-	server := httptest.NewServer(http.HandlerFunc(s.serve))
+	server := httptest.NewServer(s)
 	t.Cleanup(server.Close)
 	s.URL = server.URL
 	return s
@@ -78,7 +78,8 @@ func (s *S3) LastHeader(name string) string {
 	return s.header.Get(name)
 }
 
-func (s *S3) serve(w http.ResponseWriter, r *http.Request) {
+// ServeHTTP lets a test put the mock behind a server of its own.
+func (s *S3) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.header = r.Header

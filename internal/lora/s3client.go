@@ -1,0 +1,142 @@
+package lora
+
+import (
+	"cmp"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+	"sync"
+
+	"github.com/minio/minio-go/v7"
+	"github.com/minio/minio-go/v7/pkg/s3utils"
+
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
+
+// maxMovedBuckets bounds the buckets whose region is remembered.
+const maxMovedBuckets = 256
+
+// s3Access reads AWS's variables on first use, so that those meant for another
+// program cannot stop a router that reads no bucket. It is safe for concurrent use.
+type s3Access struct {
+	home func() (*s3Client, error)
+
+	mu    sync.Mutex
+	moved map[string]*s3Client // by bucket, for those outside the configured region
+}
+
+// s3Client talks to one region.
+type s3Client struct {
+	*minio.Core
+	host    string
+	options minio.Options
+	signer  string // where the credentials come from, for errors
+}
+
+func newS3Access(config SourceConfig) *s3Access {
+	return &s3Access{home: sync.OnceValues(func() (*s3Client, error) { return newS3Client(config) }), moved: map[string]*s3Client{}}
+}
+
+// do makes a call in the bucket's own region. S3 answers a call to another region by naming the right
+// one, which AWS's own tools follow and minio does not.
+func (a *s3Access) do(bucket string, call func(*s3Client) error) error {
+	client, err := a.clientFor(bucket)
+	if err != nil {
+		return err
+	}
+	err = call(client)
+	refusal := minio.ToErrorResponse(err)
+	misdirected := refusal.StatusCode/100 == 3 || refusal.StatusCode == http.StatusBadRequest
+	if misdirected && refusal.Region != "" && refusal.Region != client.options.Region {
+		if client, err = client.in(refusal.Region); err != nil {
+			return err
+		}
+		a.remember(bucket, client)
+		err = call(client)
+	}
+	return client.explain(bucket, err)
+}
+
+func (a *s3Access) clientFor(bucket string) (*s3Client, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if client := a.moved[bucket]; client != nil {
+		return client, nil
+	}
+	return a.home()
+}
+
+func (a *s3Access) remember(bucket string, client *s3Client) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if len(a.moved) >= maxMovedBuckets {
+		clear(a.moved)
+	}
+	a.moved[bucket] = client
+}
+
+func newS3Client(config SourceConfig) (*s3Client, error) {
+	env := config.Env
+	c := &s3Client{host: "s3.amazonaws.com", options: minio.Options{Secure: true, MaxRetries: 3}}
+	region := cmp.Or(env("AWS_REGION"), env("AWS_DEFAULT_REGION"))
+	var err error
+	if c.options.Creds, c.signer, err = s3Credentials(config, region); err != nil {
+		return nil, err
+	}
+	if c.options.Transport, err = s3Transport(env("AWS_CA_BUNDLE")); err != nil {
+		return nil, err
+	}
+	if custom := cmp.Or(env("AWS_ENDPOINT_URL_S3"), env("AWS_ENDPOINT_URL"), env("AWS_ENDPOINT")); custom != "" {
+		endpoint, err := url.Parse(custom)
+		if err != nil || (endpoint.Scheme != "http" && endpoint.Scheme != "https") || strings.Trim(endpoint.Path, "/") != "" {
+			return nil, errors.New("the S3 endpoint in AWS_ENDPOINT_URL must be http://HOST[:PORT] or https://HOST[:PORT]")
+		}
+		c.host, c.options.Secure = endpoint.Host, endpoint.Scheme == "https"
+		region = cmp.Or(region, s3utils.GetRegionFromURL(*endpoint), "us-east-1")
+	}
+	return c.in(region)
+}
+
+// in returns a client for a region, with the same connections and credentials. With none, minio asks each bucket.
+func (c *s3Client) in(region string) (_ *s3Client, err error) {
+	other := *c
+	other.options.Region = region
+	other.Core, err = minio.NewCore(other.host, &other.options)
+	return &other, err
+}
+
+// s3Transport also trusts the authorities in bundle, if that names a file.
+func s3Transport(bundle string) (*http.Transport, error) {
+	transport, err := minio.DefaultTransport(true)
+	if err != nil || bundle == "" {
+		return transport, err
+	}
+	authorities, err := os.ReadFile(bundle)
+	if err != nil {
+		return nil, fmt.Errorf("AWS_CA_BUNDLE: %w", err)
+	}
+	system, _ := x509.SystemCertPool() // nil on a system that has none
+	roots := cmp.Or(transport.TLSClientConfig.RootCAs, system, x509.NewCertPool())
+	if !roots.AppendCertsFromPEM(authorities) {
+		return nil, fmt.Errorf("AWS_CA_BUNDLE: %s holds no PEM certificate", bundle)
+	}
+	transport.TLSClientConfig.RootCAs = roots
+	return transport, nil
+}
+
+func (c *s3Client) explain(bucket string, err error) error {
+	switch response := minio.ToErrorResponse(err); {
+	case response.Code == minio.NoSuchKey:
+		return fs.ErrNotExist
+	case response.Code == minio.NoSuchBucket:
+		return openai.Invalid("source.uri", "the bucket %s does not exist", bucket)
+	case response.StatusCode == http.StatusForbidden:
+		return fmt.Errorf("S3 answered %s; check the AWS credentials, and that they may list and get objects; they come from %s", response.Code, c.signer)
+	}
+	return err
+}

@@ -15,6 +15,8 @@ from conftest import REPOSITORY, wait_for
 from kvrouter import AsyncClient, Client, RouterError, _wire
 
 WORKER_KEY = {"Authorization": "Bearer worker-key"}
+# Seconds. A reservation survives a stall of three quarters of this, as on a busy machine.
+TTL = 8
 
 
 def new_chat(**fields):
@@ -85,8 +87,8 @@ def test_refusals_carry_the_routers_status_and_message(fleet):
 
 
 def test_reservation_outlives_its_ttl_and_ends_with_its_block(router):
-    with pytest.raises(KeyError), router.reserve(prompt="a", ttl_seconds=2) as reservation:
-        time.sleep(3.5)
+    with pytest.raises(KeyError), router.reserve(prompt="a", ttl_seconds=TTL) as reservation:
+        time.sleep(TTL + 1.5)
         reservation.prefill_done()
         assert load(router) == {reservation.choice.worker.id: 1}
         assert not reservation.lost
@@ -96,7 +98,7 @@ def test_reservation_outlives_its_ttl_and_ends_with_its_block(router):
 
 
 def test_reservation_that_the_router_dropped_is_lost(router, fleet):
-    with router.reserve(prompt="a", ttl_seconds=1) as reservation:
+    with router.reserve(prompt="a", ttl_seconds=TTL) as reservation:
         url = f"{fleet.settings['admin_url']}/v1/router/reservations/{reservation.id}"
         httpx.delete(url, headers={"Authorization": "Bearer schedule-token"}).raise_for_status()
         wait_for(lambda: reservation.lost)
@@ -159,14 +161,15 @@ def test_async_client_answers_as_the_blocking_one(router, fleet):
 
 def test_async_reservation_is_renewed_and_then_released_by_cancellation(router, fleet):
     async def hold(client):
-        async with client.reserve(prompt="a", worker_ids=["b"], ttl_seconds=2) as reservation:
+        async with client.reserve(prompt="a", worker_ids=["b"], ttl_seconds=TTL) as reservation:
             await reservation.prefill_done()
             await asyncio.Event().wait()
 
     async def scenario():
         async with AsyncClient(**fleet.settings) as client:
             task = asyncio.create_task(hold(client))
-            await asyncio.sleep(3.5)
+            await asyncio.to_thread(wait_for, lambda: load(router) == {"b": 1})
+            await asyncio.sleep(TTL + 1.5)
             assert load(router) == {"b": 1}
             task.cancel()
             with pytest.raises(asyncio.CancelledError):
@@ -187,4 +190,14 @@ def test_example_finds_each_conversation_in_a_cache(router, fleet):
     later_turns = re.findall(r"turn [23]: worker \w+ had (\d+) of (\d+)", output)
     assert len(later_turns) == 6
     assert all(int(had) > int(total) / 2 for had, total in later_turns), output
+    assert load(router) == {}
+
+
+def test_readme_example_runs(router, fleet, capsys):
+    readme = (REPOSITORY / "api" / "python" / "README.md").read_text()
+    example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    example, replaced = re.subn(r"Client\(.*\) as", "Client(**settings) as", example)
+    assert replaced == 1
+    exec(example, {"settings": fleet.settings})
+    assert "chat.completion" in capsys.readouterr().out
     assert load(router) == {}

@@ -8,38 +8,14 @@ from typing import Any, Self, Unpack
 import httpx
 
 from kvrouter import _wire
+from kvrouter._base import BaseClient
 from kvrouter._types import Choice, Question, RouterError, Worker
 
 
-class AsyncClient:
+class AsyncClient(BaseClient[httpx.AsyncClient]):
     """Client, for asyncio. The tasks of one event loop may share it."""
 
-    def __init__(
-        self,
-        admin_url: str = _wire.ADMIN_URL,
-        *,
-        token: str | None = None,
-        http_url: str | None = None,
-        api_key: str | None = None,
-        ca_file: _wire.CAFile = None,
-        timeout: float = 60,
-        generation_timeout: float = 600,
-    ) -> None:
-        trust = _wire.trust(ca_file)
-        self._admin = httpx.AsyncClient(
-            base_url=admin_url,
-            headers=_wire.bearer(token),
-            verify=trust,
-            limits=_wire.LIMITS,
-            timeout=timeout,
-        )
-        self._http = httpx.AsyncClient(
-            verify=trust,
-            limits=_wire.LIMITS,
-            timeout=httpx.Timeout(timeout, read=generation_timeout),
-        )
-        self._http_url = http_url
-        self._api_key = api_key
+    _connection = httpx.AsyncClient
 
     async def __aenter__(self) -> Self:
         return self

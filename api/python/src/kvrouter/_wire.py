@@ -2,8 +2,6 @@
 
 import json
 import logging
-import os
-import ssl
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
@@ -14,26 +12,18 @@ from kvrouter._types import Candidate, Choice, Problem, Question, RouterError, W
 
 log = logging.getLogger("kvrouter")
 
-ADMIN_URL = "http://127.0.0.1:8081"
 QUERY = "/v1/router/query"
 RESERVATIONS = "/v1/router/reservations"
 WORKERS = "/v1/router/workers"
 # Two renewals in a row can fail before a reservation expires.
 RENEWALS_PER_TTL = 4
-# With a cap on connections, a renewal could wait behind other calls until too late.
-LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=100)
 
 Target = str | WorkerAddress | Worker
-CAFile = str | os.PathLike[str] | None
 
 
 def pin(worker: Target) -> dict[str, str]:
     """Return the header that sends a request to one worker, for any OpenAI client."""
     return {"x-kvrouter-worker": worker if isinstance(worker, str) else worker.id}
-
-
-def trust(ca_file: CAFile) -> ssl.SSLContext | bool:
-    return True if ca_file is None else ssl.create_default_context(cafile=ca_file)
 
 
 def bearer(token: str | None) -> dict[str, str]:

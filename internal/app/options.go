@@ -4,10 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"strconv"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/kvrouter/kvrouter/internal/router"
 	"github.com/kvrouter/kvrouter/internal/worker"
@@ -25,8 +23,8 @@ type CommonOptions struct {
 	Config    string `placeholder:"FILE" help:"YAML file with any of these flags as keys. Flags and variables win over it."`
 	Model     string `placeholder:"NAME" help:"Name to serve the model under, for workers given with --worker. By default the engine's own."`
 	StateDir  string `placeholder:"DIR" help:"Folder for checkpoints, adapter files and the embedded registry. Without it, none outlives the process."`
-	LogLevel  string `default:"info" enum:"debug,info,warn,error" placeholder:"LEVEL" help:"One of ${enum}."`
-	LogFormat string `default:"console" enum:"console,json" placeholder:"FORMAT" help:"One of ${enum}."`
+	LogLevel  string `default:"info" enum:"debug, info, warn, error" placeholder:"LEVEL" help:"One of ${enum}."`
+	LogFormat string `default:"console" enum:"console, json" placeholder:"FORMAT" help:"One of ${enum}."`
 
 	NATS          string `group:"NATS" name:"nats" placeholder:"URL" help:"NATS server to use; several with commas. A router without it embeds one."`
 	Cluster       string `group:"NATS" default:"default" placeholder:"NAME" help:"Name that keeps this fleet apart from others on the same NATS."`
@@ -66,7 +64,7 @@ type ServeOptions struct {
 	Ports
 	CommonOptions
 
-	Policy        string        `group:"Routing" default:"cost" enum:"cost,overlap,least-requests,round-robin" placeholder:"NAME" help:"One of ${enum}."`
+	Policy        string        `group:"Routing" default:"cost" enum:"cost, overlap, least-requests, round-robin" placeholder:"NAME" help:"One of ${enum}."`
 	OverlapWeight float64       `group:"Routing" default:"1" placeholder:"X" help:"For the overlap policy: the weight of prefill against active tokens."`
 	Temperature   float64       `group:"Routing" default:"0" placeholder:"X" help:"For the overlap policy: the softmax temperature."`
 	QueueLength   int           `group:"Routing" default:"4096" placeholder:"N" help:"Requests that may wait for each model; 0 turns the queue off."`
@@ -84,7 +82,7 @@ type ServeOptions struct {
 	TLSKey        string `group:"Security" name:"tls-key" placeholder:"FILE" help:"Key of --tls-cert."`
 
 	LoraResolver       []string      `group:"Adapters" sep:"none" placeholder:"WHERE" help:"Folder, s3:// prefix or HTTP endpoint to ask for an unknown model name; repeatable, and tried in order."`
-	LoraRefresh        time.Duration `group:"Adapters" default:"1m" placeholder:"TIME" help:"How often adapters that a resolver found are checked for new files."`
+	LoraRefresh        time.Duration `group:"Adapters" default:"1m" placeholder:"TIME" help:"How often adapters that a resolver found are checked for new files; 0 means never."`
 	LoraLoadTimeout    time.Duration `group:"Adapters" default:"2m" placeholder:"TIME" help:"How long a request waits for its adapter."`
 	LoraForwardUnknown bool          `group:"Adapters" help:"Send unknown model names to the engines, which run their own resolver."`
 
@@ -96,32 +94,14 @@ type ServeOptions struct {
 	StreamIdleTimeout time.Duration `group:"Limits" default:"5m" placeholder:"TIME" help:"Longest silence of a worker within a stream."`
 	SlowClientTimeout time.Duration `group:"Limits" default:"1m" placeholder:"TIME" help:"Longest that a client may go without sending or reading."`
 
-	ReadyTimeout time.Duration `group:"Operations" default:"10s" placeholder:"TIME" help:"Longest wait for sync before turning ready."`
+	ReadyTimeout time.Duration `group:"Operations" default:"10s" placeholder:"TIME" help:"Longest wait at start to learn what the workers hold, before turning ready anyway."`
 	DrainPause   time.Duration `group:"Operations" default:"3s" placeholder:"TIME" help:"On SIGTERM, how long to keep accepting after turning unready."`
-	DrainTimeout time.Duration `group:"Operations" default:"1m" placeholder:"TIME" help:"And then how long open requests may take to finish."`
+	DrainTimeout time.Duration `group:"Operations" default:"1m" placeholder:"TIME" help:"After --drain-pause, how long open requests may take to finish."`
 	RequestLog   string        `group:"Operations" placeholder:"FILE" help:"File to append a JSON line to for each request."`
 	Record       string        `group:"Operations" placeholder:"FILE" help:"File to append a trace to, for kvrouter replay."`
 
 	// Models come from the config file.
 	Models []router.ModelConfig `kong:"-"`
-}
-
-// Bytes is a size, written as a number with an optional KiB, MiB, GiB or TiB.
-type Bytes int64
-
-// UnmarshalText implements encoding.TextUnmarshaler.
-func (b *Bytes) UnmarshalText(text []byte) error {
-	digits := strings.TrimRightFunc(string(text), unicode.IsLetter)
-	unit := strings.TrimSuffix(strings.ToLower(string(text[len(digits):])), "b")
-	scale := map[string]int64{
-		"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40,
-	}[unit]
-	count, err := strconv.ParseInt(strings.TrimSpace(digits), 10, 64)
-	if err != nil || scale == 0 || count <= 0 || count > math.MaxInt64/4/scale {
-		return fmt.Errorf("%q is not a size; write, say, 1048576 or 64MiB", text)
-	}
-	*b = Bytes(count * scale)
-	return nil
 }
 
 type limit struct {

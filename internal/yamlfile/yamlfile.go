@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -36,9 +37,12 @@ func Root(data []byte) (*yaml.Node, error) {
 
 // withLikelyCause names what pasting and editors leave in a file, since the parser's own words do not.
 func withLikelyCause(err error, data []byte) error {
+	isUTF16 := bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff"))
 	for number, line := range strings.Split(string(data), "\n") {
 		cause := ""
 		switch start := strings.TrimLeft(line, " "); {
+		case !utf8.ValidString(line) && !isUTF16:
+			cause = "is not UTF-8; save the file in that encoding"
 		case strings.HasPrefix(start, "\t"):
 			cause = "is indented with a tab; use spaces"
 		case strings.HasPrefix(start, "```"):

@@ -166,8 +166,8 @@ func (p *parser) add(number int, text []byte) error {
 	a := arrival{line: number}
 	var errs [5]error
 	if l.Recording != nil { // other producers' "version" means something else
-		if version := string(l.Version); version != strconv.Itoa(formatVersion) {
-			return fmt.Errorf("it was recorded in format version %.20q, and this kvrouter reads version %d", version, formatVersion)
+		if version, _ := parseNumber(l.Version); version != formatVersion {
+			return fmt.Errorf("it was recorded in format version %.20q, and this kvrouter reads version %d", l.Version, formatVersion)
 		}
 		a.recording, errs[0] = milliseconds("recording", l.Recording)
 	}

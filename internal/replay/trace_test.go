@@ -51,6 +51,7 @@ func TestATraceReadsTheSameHoweverItWasSaved(t *testing.T) {
 		"wide ids":         strings.NewReplacer("[7,", "[18446744073709551615,", " 30]", " 18446744073709551614]").Replace(plain),
 		"string ids":       strings.ReplaceAll(plain, "[7,", `["ab12",`),
 		"other fields":     strings.ReplaceAll(plain, "{", `{"session": {"a": [1]}, "version": "x", `),
+		"version as 1.0":   strings.ReplaceAll(plain, "{", `{"recording": 5.0, "version": 1.0, `),
 		"no output":        strings.Replace(plain, `"output_length": 1,`, `"output_length": 0,`, 1),
 		"no id for a tail": strings.Replace(plain, "7, 30", "7", 1),
 	} {

@@ -3,19 +3,16 @@ package main
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
-	"os"
 	"strconv"
 	"strings"
-	"text/tabwriter"
 	"time"
-	"unicode"
 
-	"go.uber.org/zap"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
@@ -60,7 +57,7 @@ func (a *adminFlags) call(ctx context.Context, method, path string, in, out prot
 	}
 	response, err := (&http.Transport{TLSClientConfig: trust, DisableKeepAlives: true}).RoundTrip(request)
 	if err != nil {
-		return fmt.Errorf("no router answers at %s; name its admin address with --admin: %w", request.URL.Host, err)
+		return a.whyUnanswered(ctx, request.URL.Host, err)
 	}
 	defer response.Body.Close()
 	body, err := io.ReadAll(io.LimitReader(response.Body, maxAdminReplyBytes))
@@ -85,6 +82,9 @@ func (a *adminFlags) newRequest(ctx context.Context, method, path string, in pro
 		}
 	}
 	base := strings.TrimRight(a.Admin, "/")
+	if _, err := strconv.Atoi(base); err == nil {
+		return nil, fmt.Errorf("--admin %s lacks a host; write, say, 127.0.0.1:%[1]s", base)
+	}
 	if !strings.Contains(base, "://") {
 		base = map[bool]string{false: "http://", true: "https://"}[a.CA != ""] + base
 	}
@@ -92,19 +92,35 @@ func (a *adminFlags) newRequest(ctx context.Context, method, path string, in pro
 	if err != nil {
 		return nil, fmt.Errorf("--admin: %w", err)
 	}
-	token, err := access.LoadSecret(a.TokenFile, zap.NewNop())
+	token, err := readSecret("token-file", a.TokenFile)
 	if err != nil {
-		return nil, fmt.Errorf("--token-file: %w", err)
+		return nil, err
 	}
-	if token != nil {
-		request.Header.Set("Authorization", "Bearer "+token.Value())
+	if token != "" {
+		request.Header.Set("Authorization", "Bearer "+token)
 	}
 	request.Header.Set("Content-Type", "application/json")
 	return request, nil
 }
 
+func (a *adminFlags) whyUnanswered(ctx context.Context, host string, err error) error {
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	switch {
+	case errors.Is(ctx.Err(), context.DeadlineExceeded):
+		return fmt.Errorf("%s did not answer within --timeout %v; a change that was asked for may still be made", host, a.Timeout)
+	case ctx.Err() != nil:
+		return errors.New("interrupted; a change that was asked for may still be made")
+	case untrusted:
+		return fmt.Errorf("the certificate of %s is not trusted; check the host's name, and give its authority with --ca: %w", host, err)
+	}
+	return fmt.Errorf("no router's admin port answers at %s; start kvrouter serve, or name its address with --admin: %w", host, err)
+}
+
 func refusalIn(response *http.Response, body []byte) error {
 	var refusal struct{ Message string }
+	if bytes.Contains(body, []byte("HTTP request to an HTTPS server")) {
+		return fmt.Errorf("%s uses TLS; write --admin https://%[1]s", response.Request.URL.Host)
+	}
 	if json.Unmarshal(body, &refusal) != nil || refusal.Message == "" {
 		return fmt.Errorf("%s answered %s, and not as a router's admin port does; check --admin", response.Request.URL.Host, response.Status)
 	}
@@ -112,45 +128,4 @@ func refusalIn(response *http.Response, body []byte) error {
 		refusal.Message += " (--token-file)"
 	}
 	return &adminError{response.StatusCode, printable(refusal.Message)}
-}
-
-// print writes a reply as JSON if that was asked for, and otherwise has forPeople write it.
-func (a *adminFlags) print(reply proto.Message, forPeople func(*table)) error {
-	if !a.JSON {
-		t := &table{tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)}
-		forPeople(t)
-		return t.out.Flush()
-	}
-	data, err := protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true}.Marshal(reply)
-	if err != nil {
-		return err
-	}
-	var indented bytes.Buffer
-	if err := json.Indent(&indented, data, "", "  "); err != nil {
-		return err
-	}
-	_, err = fmt.Println(indented.String())
-	return err
-}
-
-// table lines up rows on standard output.
-type table struct{ out *tabwriter.Writer }
-
-func (t *table) row(cells ...any) {
-	texts := make([]string, len(cells))
-	for i, cell := range cells {
-		texts[i] = printable(fmt.Sprint(cell))
-	}
-	fmt.Fprintln(t.out, strings.Join(texts, "\t"))
-}
-
-// line writes text that is not part of any column.
-func (t *table) line(format string, args ...any) { t.row(fmt.Sprintf(format, args...)) }
-
-// printable keeps a name from moving the terminal's cursor.
-func printable(text string) string {
-	if strings.ContainsFunc(text, unicode.IsControl) {
-		return strconv.Quote(text)
-	}
-	return text
 }

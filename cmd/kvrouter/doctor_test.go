@@ -1,42 +1,12 @@
 package main
 
 import (
-	"context"
-	"os"
-	"path/filepath"
-	"regexp"
 	"testing"
 
-	"github.com/kvrouter/kvrouter/internal/app"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
-
-// expectPrinted runs a command, and matches its output followed by "error: " and its error, or by "no error".
-func expectPrinted(t *testing.T, pattern string, args ...string) {
-	t.Helper()
-	command, err := app.Parse(&commands{}, args)
-	if err != nil {
-		t.Fatal(err)
-	}
-	output, err := os.Create(filepath.Join(t.TempDir(), "output"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer output.Close()
-	defer func(stdout *os.File) { os.Stdout = stdout }(os.Stdout)
-	os.Stdout = output
-	command.BindTo(t.Context(), (*context.Context)(nil))
-	ending := "no error"
-	if err := command.Run(); err != nil {
-		ending = "error: " + err.Error()
-	}
-	printed, _ := os.ReadFile(output.Name())
-	if got := string(printed) + ending; !regexp.MustCompile("(?s)" + pattern).MatchString(got) {
-		t.Errorf("%q printed:\n%s\nwant %s", args, got, pattern)
-	}
-}
 
 func TestDoctorNeedsNoRouterAndFailsOnAMissingFlag(t *testing.T) {
 	good := rig.Worker(t, sim.Config{Name: "good"})

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -10,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 
-	"go.yaml.in/yaml/v3"
 	"golang.org/x/sync/errgroup"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
@@ -122,30 +120,4 @@ func printApplied(flags *adminFlags, results []applied) error {
 			}
 		}
 	})
-}
-
-func printIndented(value any) error {
-	encoder := json.NewEncoder(os.Stdout)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
-}
-
-type loraExportCommand struct{}
-
-// Run prints the current version of every adapter.
-func (loraExportCommand) Run(ctx context.Context, parent *loraCommand) error {
-	list, err := parent.list(ctx)
-	if err != nil {
-		return err
-	}
-	file := adapterFile{Format: adapterFileFormat, Adapters: []adapterEntry{}}
-	for _, adapter := range list.Loras {
-		file.Adapters = append(file.Adapters, adapterEntry{Name: adapter.LoraName, URI: adapter.Source.GetUri(), BaseModel: adapter.BaseModel})
-	}
-	if parent.Flags.JSON {
-		return printIndented(file)
-	}
-	encoder := yaml.NewEncoder(os.Stdout)
-	encoder.SetIndent(2)
-	return errors.Join(encoder.Encode(file), encoder.Close())
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"io"
 	"path/filepath"
 	"strconv"
@@ -35,12 +34,9 @@ type adapterEntry struct {
 // readAdapterFile checks the whole file, so that a slip in its last line changes
 // nothing. Relative folders are taken from dir.
 func readAdapterFile(from io.Reader, dir string) ([]adapterEntry, error) {
-	data, err := io.ReadAll(io.LimitReader(from, maxAdapterFileBytes+1))
+	data, err := readAtMost(from, maxAdapterFileBytes)
 	if err != nil {
 		return nil, err
-	}
-	if len(data) > maxAdapterFileBytes {
-		return nil, fmt.Errorf("it is over %d bytes", maxAdapterFileBytes)
 	}
 	items, err := adapterItems(data)
 	if err != nil {

@@ -4,21 +4,16 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"unicode/utf16"
 )
 
 func TestAdapterFilesReadTheSameHoweverTheyWereSaved(t *testing.T) {
 	const plain = "format: 1\nadapters:\n  - name: 007\n    uri: s3://b/a\n    base_model: m\n  - name: no\n    uri: my adapter\n"
 	want := []adapterEntry{{"007", "s3://b/a", "m"}, {"no", "file:///files/my%20adapter", ""}}
-	var wide []byte
-	for _, unit := range utf16.Encode([]rune("\ufeff" + plain)) {
-		wide = append(wide, byte(unit), byte(unit>>8))
-	}
 	for form, text := range map[string]string{
 		"plain":            plain,
 		"empty base model": plain + "    base_model: \"\"\n",
 		"Notepad":          "\ufeff" + strings.ReplaceAll(plain, "\n", "\r\n"),
-		"PowerShell":       string(wide),
+		"PowerShell":       asPowerShellSaves(plain),
 		"blank lines":      "\n# ours\n---\n" + strings.ReplaceAll(plain, "\n", "  \n\n") + "---\n",
 		"JSON":             `{"adapters": [{"name": "007", "uri": "s3://b/a", "base_model": "m"}, {"name": "no", "uri": "/files/my adapter", "base_model": null}]}`,
 	} {

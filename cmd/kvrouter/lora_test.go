@@ -1,14 +1,11 @@
 package main
 
 import (
-	"context"
-	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
 
-	"github.com/kvrouter/kvrouter/internal/app"
 	"github.com/kvrouter/kvrouter/internal/lora/loratest"
 	"github.com/kvrouter/kvrouter/internal/sim"
 	"github.com/kvrouter/kvrouter/test/rig"
@@ -17,24 +14,7 @@ import (
 // runLora runs "kvrouter lora" against a router, and returns its output and then its error.
 func runLora(t *testing.T, r *rig.Router, args ...string) string {
 	t.Helper()
-	command, err := app.Parse(&commands{}, append([]string{"lora", "--admin", r.AdminURL}, args...))
-	if err != nil {
-		t.Fatal(err)
-	}
-	output, err := os.Create(filepath.Join(t.TempDir(), "output"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer output.Close()
-	defer func(stdout *os.File) { os.Stdout = stdout }(os.Stdout)
-	os.Stdout = output
-	command.BindTo(t.Context(), (*context.Context)(nil))
-	failure := command.Run()
-	printed, _ := os.ReadFile(output.Name())
-	if failure != nil {
-		return string(printed) + "error: " + failure.Error()
-	}
-	return string(printed)
+	return run(t, append([]string{"lora", "--admin", r.AdminURL}, args...)...)
 }
 
 func TestLoraCommandsManageAnAdaptersWholeLife(t *testing.T) {

@@ -34,11 +34,7 @@ type commands struct {
 var errTerminated = errors.New("terminated")
 
 func main() {
-	args := os.Args[1:]
-	if len(args) == 0 {
-		args = []string{"--help"}
-	}
-	command, err := app.Parse(&commands{}, args, kong.Name("kvrouter"),
+	command, err := app.Parse(&commands{}, spelledOut(os.Args[1:]), kong.Name("kvrouter"),
 		kong.Description("kvrouter sends each LLM request to the worker whose KV cache already holds its prompt."),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true}),
 		kong.ValueFormatter(describeFlag))
@@ -53,9 +49,22 @@ func main() {
 	}
 }
 
+// spelledOut takes the other usual ways to ask for help and for the version.
+func spelledOut(args []string) []string {
+	switch {
+	case len(args) == 0:
+		return []string{"--help"}
+	case args[0] == "help":
+		return append(args[1:], "--help")
+	case args[0] == "--version":
+		return []string{"version"}
+	}
+	return args
+}
+
 // describeFlag shows the default where a placeholder would hide it.
 func describeFlag(value *kong.Value) string {
-	if value.Default == "" || value.Flag == nil || value.Flag.PlaceHolder == "" || value.OrigHelp != value.Help && value.Enum == "" {
+	if value.Default == "" || value.Flag == nil || value.Flag.PlaceHolder == "" {
 		return value.Help
 	}
 	return value.Help + " Default: " + value.Default + "."

@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
+	"unicode/utf8"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 )
@@ -14,7 +14,7 @@ import (
 const maxQueryBytes = 64 << 20
 
 type queryCommand struct {
-	Prompt    string     `arg:"" optional:"" help:"The prompt, as text."`
+	Prompt    string     `arg:"" optional:"" help:"The prompt, as text in quotes."`
 	Request   *os.File   `placeholder:"FILE" help:"A chat or completions body instead; - for standard input."`
 	TokenIDs  []uint32   `name:"token-ids" placeholder:"ID" help:"Token ids instead, with commas."`
 	Model     string     `placeholder:"NAME" help:"A base model or an adapter. It may be left out if only one model is served."`
@@ -27,7 +27,7 @@ type queryCommand struct {
 func (c *queryCommand) Run(ctx context.Context) error {
 	query := &pb.QueryRequest{Model: c.Model, CacheSalt: c.CacheSalt, Tenant: c.Tenant, Prompt: c.Prompt, TokenIds: c.TokenIDs}
 	if c.Request != nil {
-		body, err := io.ReadAll(io.LimitReader(c.Request, maxQueryBytes))
+		body, err := readAtMost(asUTF8(c.Request), maxQueryBytes)
 		if err != nil {
 			return fmt.Errorf("--request: %w", err)
 		}
@@ -35,6 +35,9 @@ func (c *queryCommand) Run(ctx context.Context) error {
 	}
 	if query.Prompt == "" && query.RequestJson == "" && len(query.TokenIds) == 0 {
 		return errors.New("give a prompt, or --request FILE, or --token-ids")
+	}
+	if !utf8.ValidString(query.Prompt) || !utf8.ValidString(query.RequestJson) {
+		return errors.New("the prompt is not UTF-8 text; save it in that encoding")
 	}
 	var reply pb.QueryResponse
 	if err := c.Flags.call(ctx, http.MethodPost, "/v1/router/query", query, &reply); err != nil {

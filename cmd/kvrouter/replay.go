@@ -11,7 +11,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/replay"
@@ -23,35 +22,35 @@ import (
 // replayCommand runs a trace against simulated workers or a live endpoint.
 type replayCommand struct {
 	Trace       string   `arg:"" help:"Trace in Mooncake's format, as serve --record writes it; - for standard input."`
-	Workers     int      `default:"8" help:"Workers in the fleet."`
-	CacheTokens int      `default:"430000" help:"Tokens in each worker's cache."`
+	Workers     int      `default:"8" placeholder:"N" help:"Workers in the fleet."`
+	CacheTokens int      `default:"430000" placeholder:"N" help:"Tokens in each worker's cache."`
 	Policy      []string `placeholder:"NAME" help:"cost (default), overlap, least-requests, round-robin or all. Several give one table."`
-	Rate        float64  `placeholder:"N" help:"Requests a second (default: the trace's own)."`
-	Capacity    bool     `help:"Also find the highest rate at which 90% of requests meet the SLO."`
+	Rate        float64  `placeholder:"N" help:"Requests a second. By default the trace's own."`
+	Capacity    bool     `help:"Also find the highest rate at which 90% of requests meet the latency goal (SLO)."`
 	Plot        string   `placeholder:"FILE" help:"Write an SVG of each policy against the rate; implies --capacity."`
 	JSON        bool     `name:"json" help:"Print one JSON object instead of a table."`
 
 	Limit       int  `group:"Trace" placeholder:"N" help:"Use only the first N requests."`
-	BlockTokens int  `group:"Trace" default:"512" help:"Tokens that one id stands for."`
+	BlockTokens int  `group:"Trace" default:"512" placeholder:"N" help:"Tokens that one id stands for."`
 	KeepBursts  bool `group:"Trace" help:"Send requests that share a timestamp at once, instead of spreading them over the trace's tick."`
 
-	SLOFirstToken    time.Duration `group:"SLO" name:"slo-ttft" default:"1s" help:"Time to first token, on top of the prompt's allowance."`
-	SLOPrefillFactor float64       `group:"SLO" name:"slo-prefill-factor" default:"2" help:"A prompt's allowance, in times its uncached prefill on an idle simulated worker."`
-	SLOPerToken      time.Duration `group:"SLO" name:"slo-tpot" default:"50ms" help:"Time for each output token, on top of 0.5s."`
-	WarmUp           float64       `group:"SLO" default:"0.15" help:"Share of the trace, at its start, that latencies and the SLO leave out."`
+	SLOFirstToken    time.Duration `group:"SLO" name:"slo-ttft" default:"1s" placeholder:"TIME" help:"Time allowed for the first token, on top of the prompt's allowance."`
+	SLOPrefillFactor float64       `group:"SLO" name:"slo-prefill-factor" default:"2" placeholder:"X" help:"A prompt's allowance, in times its uncached prefill on an idle simulated worker."`
+	SLOPerToken      time.Duration `group:"SLO" name:"slo-tpot" default:"50ms" placeholder:"TIME" help:"Time allowed for each output token, on top of 0.5s for the whole reply."`
+	WarmUp           float64       `group:"SLO" default:"0.15" placeholder:"X" help:"Share of the trace, at its start, that latencies and the SLO leave out."`
 
-	AdapterSlots  int           `group:"Simulation" default:"4" help:"Adapters resident in a worker at once."`
-	EventDelay    time.Duration `group:"Simulation" default:"50ms" help:"How late cache events reach the router."`
+	AdapterSlots  int           `group:"Simulation" default:"4" placeholder:"N" help:"Adapters resident in a worker at once."`
+	EventDelay    time.Duration `group:"Simulation" default:"50ms" placeholder:"TIME" help:"How late cache events reach the router."`
 	NoQueue       bool          `group:"Simulation" help:"Turn off the cost policy's queue."`
-	OverlapWeight float64       `group:"Simulation" default:"1" help:"The overlap policy's weight of prefill."`
-	Temperature   float64       `group:"Simulation" help:"The overlap policy's softmax temperature."`
+	OverlapWeight float64       `group:"Simulation" default:"1" placeholder:"X" help:"The overlap policy's weight of prefill."`
+	Temperature   float64       `group:"Simulation" placeholder:"X" help:"The overlap policy's softmax temperature."`
 
 	Target     string        `group:"Live" placeholder:"URL" help:"Send the trace to this OpenAI-compatible endpoint instead of simulating."`
-	Model      string        `group:"Live" placeholder:"NAME" help:"Model to ask for (default: the first that the endpoint lists)."`
+	Model      string        `group:"Live" placeholder:"NAME" help:"Model to ask for. By default the first that the endpoint lists."`
 	APIKeyFile string        `group:"Live" placeholder:"FILE" help:"File with the bearer token to send."`
 	Text       bool          `group:"Live" help:"Send chats of words instead of completions of token ids."`
-	Seed       uint64        `group:"Live" placeholder:"N" help:"Makes the prompts (default: random, so that a run gets no hits from the one before)."`
-	Timeout    time.Duration `group:"Live" default:"10m" help:"Limit for each request."`
+	Seed       uint64        `group:"Live" placeholder:"N" help:"Seed from which the prompts are made. By default random, so that a run gets no hits from the one before."`
+	Timeout    time.Duration `group:"Live" default:"10m" placeholder:"TIME" help:"Limit for each request."`
 }
 
 // Run prints the report. Progress goes to standard error.
@@ -196,47 +195,12 @@ func (c *replayCommand) sendLive(ctx context.Context, setup *replay.Setup, progr
 		fmt.Fprintln(os.Stderr, "--policy has no effect with --target, since the endpoint does its own routing")
 	}
 	live := replay.Live{URL: url, Model: c.Model, Text: c.Text, Seed: cmp.Or(c.Seed, rand.Uint64()), Timeout: c.Timeout, Progress: progress}
-	if c.APIKeyFile != "" {
-		key, err := os.ReadFile(c.APIKeyFile)
-		if err != nil {
-			return nil, fmt.Errorf("--api-key-file: %w", err)
-		}
-		live.APIKey = strings.TrimSpace(string(key))
+	if live.APIKey, err = readSecret("api-key-file", c.APIKeyFile); err != nil {
+		return nil, err
 	}
 	result, err := live.Run(ctx, setup.Trace, setup.Goal, c.Rate)
 	if err != nil {
 		return nil, err
 	}
 	return replay.NewReport(setup.Trace, setup.Fleet, false, []replay.PolicyReport{{Policy: "target", Result: result}}), nil
-}
-
-// statusLine shows progress on standard error: in place on a terminal, and now and then in a log.
-type statusLine struct {
-	terminal bool
-	mu       sync.Mutex
-	shown    time.Time
-}
-
-func newStatusLine() *statusLine {
-	info, err := os.Stderr.Stat()
-	return &statusLine{terminal: err == nil && info.Mode()&os.ModeCharDevice != 0}
-}
-
-func (s *statusLine) show(status string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	pause, format := 2*time.Second, "%s\n"
-	if s.terminal {
-		pause, format = 100*time.Millisecond, "\r\x1b[K%s"
-	}
-	if time.Since(s.shown) >= pause {
-		s.shown = time.Now()
-		fmt.Fprintf(os.Stderr, format, status)
-	}
-}
-
-func (s *statusLine) clear() {
-	if s.terminal {
-		fmt.Fprint(os.Stderr, "\r\x1b[K")
-	}
 }

@@ -10,7 +10,9 @@ import (
 type serveCommand struct{ app.ServeOptions }
 
 // Help is shown above the flags.
-func (*serveCommand) Help() string { return settingsHelp }
+func (*serveCommand) Help() string {
+	return "Name its workers, as in \"kvrouter serve --worker http://127.0.0.1:8000\", or let agents join through --nats or --nats-listen.\n\n" + settingsHelp
+}
 
 const settingsHelp = "Every flag is also a variable (--state-dir is KVROUTER_STATE_DIR) and a key of the --config file."
 
@@ -23,6 +25,9 @@ func (c *serveCommand) Run(ctx context.Context) error {
 	router, err := app.StartRouter(c.ServeOptions, log)
 	if err != nil {
 		return err
+	}
+	if len(c.Worker) == 0 && c.NATS == "" && c.NATSListen == "" {
+		log.Warn("no worker can ever join; name one with --worker URL, or let agents in with --nats or --nats-listen")
 	}
 	select {
 	case err = <-router.Failed():

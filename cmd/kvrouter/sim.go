@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/sim"
@@ -14,41 +13,41 @@ import (
 
 // simCommand runs one simulated worker.
 type simCommand struct {
-	Listen       string        `default:"127.0.0.1:8000" placeholder:"ADDR" help:"HTTP address; port 0 picks a free one (default: ${default})."`
-	Engine       string        `default:"vllm" enum:"vllm,sglang,trtllm,generic" help:"Engine to imitate: ${enum}."`
-	Name         string        `help:"Worker name in the printed spec."`
-	Model        string        `default:"demo" help:"Name of the served model."`
-	Tokenizer    string        `placeholder:"DIR|HUB_ID" help:"Tokenizer and chat template (default: the built-in ones)."`
+	Listen       string        `default:"127.0.0.1:8000" placeholder:"ADDR" help:"HTTP address; port 0 picks a free one."`
+	Engine       string        `default:"vllm" enum:"vllm, sglang, trtllm, generic" placeholder:"NAME" help:"Engine to imitate: ${enum}."`
+	Name         string        `placeholder:"NAME" help:"Worker name in the printed spec."`
+	Model        string        `default:"demo" placeholder:"NAME" help:"Name of the served model."`
+	Tokenizer    string        `placeholder:"DIR|HUB_ID" help:"Tokenizer and chat template. By default the built-in ones."`
 	APIKeyFile   string        `placeholder:"FILE" help:"File with the bearer token that requests must carry."`
-	DrainTimeout time.Duration `default:"25s" help:"How long open requests may take to finish on shutdown."`
-	Speedup      float64       `default:"1" help:"Run this many times faster than an 8B model on an H100."`
+	DrainTimeout time.Duration `default:"25s" placeholder:"TIME" help:"How long open requests may take to finish on shutdown."`
+	Speedup      float64       `default:"1" placeholder:"X" help:"Run this many times faster than an 8B model on an H100."`
 	Instant      bool          `help:"Take no time to compute."`
-	OutputTokens int           `default:"16" help:"Length of a reply that sets no limit."`
+	OutputTokens int           `default:"16" placeholder:"N" help:"Length of a reply that sets no limit."`
 
-	Ranks          int      `group:"Capacity" default:"1" help:"Data-parallel ranks."`
-	BlockSize      int      `group:"Capacity" default:"16" help:"Tokens in a cache block."`
-	CacheTokens    int      `group:"Capacity" default:"430000" help:"Tokens in each rank's cache."`
-	HostTokens     int      `group:"Capacity" help:"Tokens in each rank's CPU tier."`
-	ContextLength  int      `group:"Capacity" help:"Longest prompt and reply together (default: 131072, or the cache's size if less)."`
-	MaxSequences   int      `group:"Capacity" default:"256" help:"Requests that a rank runs at once."`
+	Ranks          int      `group:"Capacity" default:"1" placeholder:"N" help:"Data-parallel ranks."`
+	BlockSize      int      `group:"Capacity" default:"16" placeholder:"N" help:"Tokens in a cache block."`
+	CacheTokens    int      `group:"Capacity" default:"430000" placeholder:"N" help:"Tokens in each rank's cache."`
+	HostTokens     int      `group:"Capacity" placeholder:"N" help:"Tokens in each rank's CPU tier."`
+	ContextLength  int      `group:"Capacity" placeholder:"N" help:"Longest prompt and reply together. By default 131072, or the cache's size if less."`
+	MaxSequences   int      `group:"Capacity" default:"256" placeholder:"N" help:"Requests that a rank runs at once."`
 	Adapter        []string `group:"Capacity" placeholder:"NAME" help:"Adapter to serve from the start; repeatable."`
-	AdapterSlots   int      `group:"Capacity" default:"4" help:"Adapters resident in a rank at once."`
+	AdapterSlots   int      `group:"Capacity" default:"4" placeholder:"N" help:"Adapters resident in a rank at once."`
 	AnyAdapterPath bool     `group:"Capacity" help:"Load adapters without looking for their files."`
 
-	EventsPort    int           `group:"Events" help:"Rank 0's ZMQ port (default: a free one)."`
-	ReplayPort    int           `group:"Events" help:"Rank 0's replay port (default: a free one)."`
+	EventsPort    int           `group:"Events" placeholder:"PORT" help:"Rank 0's ZMQ port. By default a free one."`
+	ReplayPort    int           `group:"Events" placeholder:"PORT" help:"Rank 0's replay port. By default a free one."`
 	NoEvents      bool          `group:"Events" help:"Publish no events."`
 	NoReplay      bool          `group:"Events" help:"Have no replay socket."`
-	EventDelay    time.Duration `group:"Events" help:"Publish events this much later."`
-	Layout        wire.Layout   `group:"Events" help:"Generation of events: map, array or array-no-salt; for SGLang also map-no-adapter."`
-	Hash          wire.Hash     `group:"Events" help:"vLLM: unsigned, signed or bytes. TensorRT-LLM: v1_block_key, v2_sha256 or v2_sha256_64."`
-	SlidingWindow int           `group:"Events" help:"Also publish a sliding window of this many tokens."`
+	EventDelay    time.Duration `group:"Events" placeholder:"TIME" help:"Publish events this much later."`
+	Layout        wire.Layout   `group:"Events" placeholder:"NAME" help:"Generation of events: map, array or array-no-salt; for SGLang also map-no-adapter."`
+	Hash          wire.Hash     `group:"Events" placeholder:"NAME" help:"vLLM: unsigned, signed or bytes. TensorRT-LLM: v1_block_key, v2_sha256 or v2_sha256_64."`
+	SlidingWindow int           `group:"Events" placeholder:"N" help:"Also publish a sliding window of this many tokens."`
 	Eagle         bool          `group:"Events" help:"Publish SGLang's EAGLE token pairs."`
 
 	ManagerV2    bool        `group:"TensorRT-LLM" name:"manager-v2" help:"Imitate cache manager V2, which hides the salt."`
 	ZMQ          bool        `group:"TensorRT-LLM" name:"zmq" help:"Publish events over ZMQ instead of waiting for a poll."`
-	SaltID       wire.SaltID `group:"TensorRT-LLM" help:"How a salt becomes a number: murmur, sha256 or blake3."`
-	TokenWidth   int         `group:"TensorRT-LLM" help:"Bytes for each token in a V2 hash: 4 or 8."`
+	SaltID       wire.SaltID `group:"TensorRT-LLM" placeholder:"NAME" help:"How a salt becomes a number: murmur, sha256 or blake3."`
+	TokenWidth   int         `group:"TensorRT-LLM" placeholder:"N" help:"Bytes for each token in a V2 hash: 4 or 8."`
 	PartialReuse bool        `group:"TensorRT-LLM" help:"Let a cache hit end inside a block."`
 }
 
@@ -58,14 +57,9 @@ func (c *simCommand) Run(ctx context.Context) error {
 		return errors.New("--speedup must be above 0; for no delay at all, use --instant")
 	}
 	config := c.config()
-	if c.APIKeyFile != "" {
-		key, err := os.ReadFile(c.APIKeyFile)
-		if err != nil {
-			return fmt.Errorf("--api-key-file: %w", err)
-		}
-		if config.APIKey = strings.TrimSpace(string(key)); config.APIKey == "" {
-			return fmt.Errorf("--api-key-file: %s is empty", c.APIKeyFile)
-		}
+	var err error
+	if config.APIKey, err = readSecret("api-key-file", c.APIKeyFile); err != nil {
+		return err
 	}
 	server, err := sim.Start(config)
 	if err != nil {

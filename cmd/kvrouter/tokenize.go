@@ -58,7 +58,7 @@ func (c *tokenizeCommand) tokenize(ctx context.Context, in io.Reader, out io.Wri
 	if err != nil {
 		return err
 	}
-	lines, results := bufio.NewScanner(in), json.NewEncoder(out)
+	lines, results := bufio.NewScanner(asUTF8(in)), json.NewEncoder(out)
 	lines.Buffer(nil, maxTokenizeLine)
 	results.SetEscapeHTML(false)
 	for lines.Scan() {

@@ -12,8 +12,8 @@ import (
 	"unsafe"
 )
 
-// An unannounced call holds up the garbage collector while it runs, so a long copy goes the ordinary way.
-const maxQuickBytes = 64 << 10
+// An unannounced call holds up the garbage collector while it runs, so each copies no more than this.
+const maxCallBytes = 256 << 10
 
 type quickConn struct {
 	*net.TCPConn
@@ -45,7 +45,7 @@ func quicken(conn net.Conn) net.Conn {
 }
 
 func (c *quickConn) Read(p []byte) (int, error) {
-	if len(p) == 0 || len(p) > maxQuickBytes {
+	if len(p) == 0 {
 		return c.TCPConn.Read(p)
 	}
 	t := &c.in
@@ -60,7 +60,7 @@ func (c *quickConn) Read(p []byte) (int, error) {
 }
 
 func (c *quickConn) Write(p []byte) (int, error) {
-	if len(p) == 0 || len(p) > maxQuickBytes {
+	if len(p) == 0 {
 		return c.TCPConn.Write(p)
 	}
 	t := &c.out
@@ -99,7 +99,7 @@ func (t *transfer) send(fd uintptr) (finished bool) {
 }
 
 func (t *transfer) call(trap, fd, flags uintptr) syscall.Errno {
-	for rest := t.data[t.done:]; ; {
+	for rest := t.data[t.done:min(len(t.data), t.done+maxCallBytes)]; ; {
 		n, _, errno := syscall.RawSyscall6(trap, fd, uintptr(unsafe.Pointer(&rest[0])), uintptr(len(rest)), flags, 0, 0)
 		switch errno {
 		case syscall.EINTR:

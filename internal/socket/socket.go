@@ -1,8 +1,9 @@
-// Package socket makes the small reads and writes of a TCP connection cheaper.
+// Package socket makes the reads and writes of a TCP connection cheaper.
 //
 // Go announces each system call to its scheduler, in case the call blocks, and on a
 // mostly idle process that wakes the runtime's monitor thread. A relay pays for this at
 // every token. A socket's calls never block, so on Linux they are made unannounced.
+// The monitor, which preempts long goroutines, still wakes for the next timer.
 //
 // A connection behaves as a net.TCPConn does, and is as safe for concurrent use.
 package socket

@@ -42,9 +42,9 @@ func connect(t *testing.T, quick bool) (client, server net.Conn) {
 func TestBytesArriveWholeThroughFullBuffers(t *testing.T) {
 	client, server := connect(t, true)
 	must(t, client.(interface{ SetWriteBuffer(int) error }).SetWriteBuffer(16<<10))
-	sent := make([]byte, 4<<20)
+	sent := make([]byte, 8<<20)
 	_, _ = rand.NewChaCha8([32]byte{1}).Read(sent)
-	size := func(random *rand.Rand) int { return random.IntN(1 << random.IntN(18)) }
+	size := func(random *rand.Rand) int { return random.IntN(1 << random.IntN(21)) }
 
 	written := make(chan error, 1)
 	go func() {
@@ -62,7 +62,7 @@ func TestBytesArriveWholeThroughFullBuffers(t *testing.T) {
 	}()
 	var received []byte
 	var err error
-	for buffer, random := make([]byte, 1<<17), rand.New(rand.NewPCG(2, 2)); err == nil; {
+	for buffer, random := make([]byte, 1<<20), rand.New(rand.NewPCG(2, 2)); err == nil; {
 		var n int
 		n, err = server.Read(buffer[:size(random)])
 		received = append(received, buffer[:n]...)

@@ -41,6 +41,8 @@ type turn struct {
 	alive context.Context
 	end   context.CancelCauseFunc
 	undo  []func()
+
+	profiles int
 }
 
 func (b *bench) newTurn(ctx context.Context, name string) (t *turn, err error) {
@@ -119,7 +121,8 @@ func (t *turn) routerCPU(name string, work func() error) (time.Duration, error) 
 		return 0, work()
 	}
 	if t.profile {
-		perf := exec.Command("perf", "record", "--quiet", "-e", "cpu-clock", "-g", "-p", strconv.Itoa(t.router.Pid), "-o", t.logPath(name+".perf"))
+		t.profiles++ // a case may be measured in several batches
+		perf := exec.Command("perf", "record", "--quiet", "-e", "cpu-clock", "-g", "-p", strconv.Itoa(t.router.Pid), "-o", t.logPath(fmt.Sprint(name, " ", t.profiles, ".perf")))
 		if err := perf.Start(); err != nil {
 			return 0, err
 		}

@@ -18,6 +18,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/kvrouter/kvrouter/internal/socket"
 )
 
 const (
@@ -88,19 +90,19 @@ func dial(ctx context.Context, endpoint string, kind socketType) (*Conn, error) 
 	}
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
-	dialer := net.Dialer{KeepAliveConfig: keepAlive}
-	socket, err := dialer.DialContext(ctx, network, address)
+	dialer := socket.Dialer{Dialer: net.Dialer{KeepAliveConfig: keepAlive}}
+	link, err := dialer.DialContext(ctx, network, address)
 	if err != nil {
 		return nil, fmt.Errorf("zmq: connect to %s: %w", endpoint, err)
 	}
-	c := newConn(socket, MaxMessageSize)
-	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
+	c := newConn(link, MaxMessageSize)
+	stop := context.AfterFunc(ctx, func() { _ = link.Close() })
 	err = c.handshake(kind)
 	if !stop() {
 		err = ctx.Err()
 	}
 	if err != nil {
-		_ = socket.Close()
+		_ = link.Close()
 		return nil, fmt.Errorf("zmq: handshake with %s: %w", endpoint, err)
 	}
 	return c, nil

@@ -53,7 +53,7 @@ type seedWord struct {
 
 func newWordCache(seeds []seedWord, seed uint64) *wordCache {
 	size := min(tableSize(max(4*len(seeds), 1<<14)), maxWordSlots)
-	c := &wordCache{slots: make([]wordSlot, size), spill: make([]uint32, size), seed: seed}
+	c := &wordCache{slots: newSlots(size), spill: make([]uint32, size), seed: seed}
 	// Low ids are the common words, and going first gets them the slot that is looked at first.
 	for _, word := range seeds {
 		i := c.probe(word.key).slot

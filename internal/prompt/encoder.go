@@ -102,7 +102,7 @@ func (e *Encoder) Encode(req *openai.Request, scope block.Scope) ([]Prompt, erro
 	j := startJob(req)
 	defer j.finish()
 	if req.Endpoint == openai.Rerank {
-		return j.rerank(func(query string) []uint32 { return e.cache.Encode(nil, uint64(scope.Seed()), query, false) })
+		return j.rerank(func(query string) []uint32 { return e.cache.Encode(uint64(scope.Seed()), query, false) })
 	}
 	inputs, err := e.inputs(j)
 	if err != nil {
@@ -114,25 +114,25 @@ func (e *Encoder) Encode(req *openai.Request, scope block.Scope) ([]Prompt, erro
 	}
 	prompts := make([]Prompt, len(inputs))
 	for i, in := range inputs {
-		prompts[i] = e.truncate(e.encode(j, in, uint64(scope.Seed())), in, limit)
+		prompts[i] = e.truncate(e.encode(in, uint64(scope.Seed())), in, limit)
 	}
 	return prompts, nil
 }
 
-func (e *Encoder) encode(j *job, in input, scope uint64) Prompt {
+func (e *Encoder) encode(in input, scope uint64) Prompt {
 	if in.ids != nil {
 		return Prompt{Tokens: in.ids, Length: len(in.ids), Exact: true}
 	}
-	j.tokens = e.cache.Encode(j.tokens[:0], scope, in.text, in.special)
-	p := Prompt{Length: len(j.tokens) + in.media*tokensPerMedium, Exact: in.media == 0 && !in.approximate && !in.detached}
+	tokens := e.cache.Encode(scope, in.text, in.special)
+	p := Prompt{Length: len(tokens) + in.media*tokensPerMedium, Exact: in.media == 0 && !in.approximate && !in.detached}
 	switch {
 	case in.detached:
 	case in.media > 0:
 		// The last token before a medium may merge with what the engine puts in its place.
-		before := e.cache.Encode(nil, scope, in.text[:in.known], in.special)
-		p.Tokens = before[:max(0, min(commonPrefix(before, j.tokens), len(before)-1))]
+		before := e.cache.Encode(scope, in.text[:in.known], in.special)
+		p.Tokens = before[:max(0, min(commonPrefix(before, tokens), len(before)-1))]
 	default:
-		p.Tokens = slices.Clone(j.tokens)
+		p.Tokens = tokens
 	}
 	return p
 }

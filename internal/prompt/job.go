@@ -14,7 +14,6 @@ type job struct {
 	decoder jinja.Decoder
 	err     error // the first field that could not be decoded
 	text    []byte
-	tokens  []uint32
 }
 
 var jobs = sync.Pool{New: func() any { return new(job) }}

@@ -139,12 +139,12 @@ func BenchmarkNextTurn(b *testing.B) {
 	const history, message = 450 << 10, 1 << 10
 	messages := documents(text[history:], message)
 	prompt, cache := []byte(text[:history+message]), NewPrefixCache(Builtin(), 64<<20)
-	ids := cache.Encode(nil, 0, text[:history], true)
+	cache.Encode(0, text[:history], true)
 	b.SetBytes(history + message)
 	b.ReportAllocs()
 	for i := 0; b.Loop(); i++ {
 		copy(prompt[history:], messages[i%len(messages)])
-		ids = cache.Encode(ids[:0], 0, unsafe.String(&prompt[0], len(prompt)), true)
+		cache.Encode(0, unsafe.String(&prompt[0], len(prompt)), true)
 	}
 }
 

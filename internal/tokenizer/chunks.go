@@ -17,7 +17,7 @@ const (
 type chunk struct {
 	text  string
 	first bool
-	ids   []uint32 // nil until known
+	entry *chunkEntry // nil until the ids are known
 }
 
 // cutIntoChunks appends chunks of at least size bytes, and a last one of any size. Texts that start
@@ -31,16 +31,20 @@ func (t *Tokenizer) cutIntoChunks(chunks []chunk, text string, size int) []chunk
 	return chunks
 }
 
-func appendChunks(dst []uint32, chunks []chunk) []uint32 {
-	total := 0
+// joinChunks appends the ids of chunks, growing dst once. It lets go of their text and their entries.
+func (t *Tokenizer) joinChunks(dst []uint32, chunks []chunk, addSpecial bool) []uint32 {
+	before, after := t.specialTokens(addSpecial)
+	total := len(before) + len(after)
 	for i := range chunks {
-		total += len(chunks[i].ids)
+		total += len(chunks[i].entry.ids)
 	}
-	dst = slices.Grow(dst, total)
+	dst = append(slices.Grow(dst, total), before...)
 	for i := range chunks {
-		dst = append(dst, chunks[i].ids...)
+		dst = append(dst, chunks[i].entry.ids...)
+		chunks[i].entry.release()
 	}
-	return dst
+	clear(chunks)
+	return append(dst, after...)
 }
 
 // busyCores counts the goroutines of this process that are at work on long texts.
@@ -49,13 +53,13 @@ var busyCores atomic.Int64
 // spareCores returns how many cores could help one more long text.
 func spareCores() int { return runtime.GOMAXPROCS(0) - 1 - int(busyCores.Load()) }
 
-// encodeMissing fills in the ids that chunks lack. If that is much work, other goroutines take
+// encodeMissing gives an entry to each chunk that lacks one. If that is much work, other goroutines take
 // chunks too. The caller never waits for one that has not started, so busy cores cost it nothing.
 func (t *Tokenizer) encodeMissing(chunks []chunk) {
 	job := &chunkJob{tokenizer: t}
 	size := 0
 	for i := range chunks {
-		if chunks[i].ids == nil {
+		if chunks[i].entry == nil {
 			job.chunks, size = append(job.chunks, &chunks[i]), size+len(chunks[i].text)
 		}
 	}
@@ -86,7 +90,7 @@ func (j *chunkJob) work() {
 	for i := j.taken.Add(1); i <= int64(len(j.chunks)); i = j.taken.Add(1) {
 		c := j.chunks[i-1]
 		*scratch = j.tokenizer.encodeChunk((*scratch)[:0], c.text, c.first)
-		c.ids = append([]uint32{}, *scratch...)
+		c.entry = newEntry(*scratch)
 		j.unfinished.Done()
 	}
 	if cap(*scratch) <= maxPooledBytes {

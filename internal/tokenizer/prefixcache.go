@@ -11,8 +11,8 @@ import (
 const (
 	// cachedChunkBytes is about the most old text that a follow-up turn encodes again.
 	cachedChunkBytes = 2 << 10
-	// entryOverhead is what an entry costs beside its ids, its share of the map included.
-	entryOverhead = 160
+	// bytesPerBucket leaves most buckets of a full cache empty.
+	bytesPerBucket = 1 << 10
 )
 
 // PrefixCache encodes like its Tokenizer, but remembers the ids of text that it has seen, so that
@@ -24,8 +24,9 @@ type PrefixCache struct {
 	seed      uint64
 	lookups   sync.Pool
 
-	mu      sync.Mutex
-	entries map[chunkKey]*chunkEntry
+	mu sync.Mutex
+	// The entries are rarely in the processor's cache. A map would wait for memory several times for each.
+	buckets []*chunkEntry
 	recent  chunkEntry // the head of a ring: older is the newest entry, newer the oldest
 	bytes   int
 }
@@ -36,12 +37,6 @@ type chunkKey struct {
 	first bool
 }
 
-type chunkEntry struct {
-	key          chunkKey
-	ids          []uint32 // never written, so they may be read outside the lock
-	newer, older *chunkEntry
-}
-
 // chunkLookup is the scratch space of one call.
 type chunkLookup struct {
 	chunks []chunk
@@ -50,55 +45,58 @@ type chunkLookup struct {
 
 // NewPrefixCache returns an empty cache that holds up to about maxBytes.
 func NewPrefixCache(t *Tokenizer, maxBytes int) *PrefixCache {
-	c := &PrefixCache{tokenizer: t, maxBytes: maxBytes, seed: rand.Uint64(), entries: map[chunkKey]*chunkEntry{}}
+	c := &PrefixCache{tokenizer: t, maxBytes: maxBytes, seed: rand.Uint64(), buckets: make([]*chunkEntry, tableSize(maxBytes/bytesPerBucket))}
 	c.lookups.New = func() any { return new(chunkLookup) }
 	c.recent.newer, c.recent.older = &c.recent, &c.recent
 	return c
 }
 
-// Encode appends the same ids as Tokenizer.Encode. Text is only ever reused within one scope, so
-// that how long a call takes does not tell which prompts another scope has sent.
-func (c *PrefixCache) Encode(dst []uint32, scope uint64, text string, addSpecial bool) []uint32 {
+// Encode returns the same ids as Tokenizer.Encode, in a new slice. Text is only ever reused within one
+// scope, so that how long a call takes does not tell which prompts another scope has sent.
+func (c *PrefixCache) Encode(scope uint64, text string, addSpecial bool) []uint32 {
 	t := c.tokenizer
-	if len(text) <= cachedChunkBytes || c.maxBytes <= 0 {
-		return t.Encode(dst, text, addSpecial)
+	if text == "" {
+		return t.Encode(nil, text, addSpecial)
 	}
 	lookup, _ := c.lookups.Get().(*chunkLookup)
 	all := t.cutIntoChunks(lookup.chunks[:0], text, cachedChunkBytes)
 	// A short last chunk will have grown by the next turn, so it is not worth keeping.
-	chunks, tail := all, ""
-	if last := all[len(all)-1]; len(last.text) < 2*cachedChunkBytes {
-		chunks, tail = all[:len(all)-1], last.text
+	kept := all
+	if last := len(all) - 1; len(all[last].text) < 2*cachedChunkBytes {
+		kept = all[:last]
 	}
 	keys := lookup.keys[:0]
-	for i := range chunks {
-		keys = append(keys, chunkKey{hash: xxh3.HashString128Seed(chunks[i].text, c.seed), scope: scope, first: i == 0})
+	for i := range kept {
+		// With the scope in the seed, one text under many salts cannot crowd a bucket.
+		keys = append(keys, chunkKey{hash: xxh3.HashString128Seed(kept[i].text, c.seed^scope), scope: scope, first: i == 0})
 	}
-	if !c.find(keys, chunks) {
-		t.encodeMissing(chunks)
-		c.store(keys, chunks)
+	complete := len(kept) == 0 || c.find(keys, kept)
+	if t.encodeMissing(all); !complete {
+		c.store(keys, kept)
 	}
-	if addSpecial {
-		dst = append(dst, t.before...)
-	}
-	dst = t.encodeChunk(appendChunks(dst, chunks), tail, len(chunks) == 0)
-	if addSpecial {
-		dst = append(dst, t.after...)
-	}
-	clear(all)
+	ids := t.joinChunks(nil, all, addSpecial)
 	lookup.chunks, lookup.keys = all, keys
 	c.lookups.Put(lookup)
-	return dst
+	return ids
 }
 
-// find fills in the ids of the chunks that are cached, and reports whether all were.
+// link returns what points at the entry of a key, or the nil that ends its bucket.
+func (c *PrefixCache) link(key *chunkKey) **chunkEntry {
+	link := &c.buckets[key.hash.Lo&uint64(len(c.buckets)-1)]
+	for *link != nil && (*link).key != *key {
+		link = &(*link).sameBucket
+	}
+	return link
+}
+
+// find gives the chunks that are cached their entries, and reports whether all were.
 func (c *PrefixCache) find(keys []chunkKey, chunks []chunk) (all bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	all = true
-	for i, key := range slices.Backward(keys) {
-		if entry := c.entries[key]; entry != nil {
-			chunks[i].ids = entry.ids
+	for i := range slices.Backward(keys) {
+		if entry := *c.link(&keys[i]); entry != nil {
+			chunks[i].entry = entry.hold()
 			entry.unlink()
 			c.pushNewest(entry)
 		} else {
@@ -108,27 +106,30 @@ func (c *PrefixCache) find(keys []chunkKey, chunks []chunk) (all bool) {
 	return all
 }
 
-// store adds the chunks that are not cached yet.
+// store adds the chunks that are not cached, or no longer.
 func (c *PrefixCache) store(keys []chunkKey, chunks []chunk) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for i, key := range slices.Backward(keys) {
-		if c.entries[key] != nil || entrySize(chunks[i].ids) > c.maxBytes {
+	for i := range slices.Backward(keys) {
+		link, entry := c.link(&keys[i]), chunks[i].entry
+		if *link != nil || entry.size() > c.maxBytes {
 			continue
 		}
-		entry := &chunkEntry{key: key, ids: chunks[i].ids}
-		c.entries[key] = entry
+		entry.key, *link = keys[i], entry.hold()
 		c.pushNewest(entry)
-		for c.bytes += entrySize(entry.ids); c.bytes > c.maxBytes; {
-			oldest := c.recent.newer
-			oldest.unlink()
-			delete(c.entries, oldest.key)
-			c.bytes -= entrySize(oldest.ids)
+		for c.bytes += entry.size(); c.bytes > c.maxBytes; {
+			c.evict(c.recent.newer)
 		}
 	}
 }
 
-func entrySize(ids []uint32) int { return 4*cap(ids) + entryOverhead }
+func (c *PrefixCache) evict(entry *chunkEntry) {
+	*c.link(&entry.key) = entry.sameBucket
+	entry.unlink()
+	entry.sameBucket, entry.newer, entry.older = nil, nil, nil
+	c.bytes -= entry.size()
+	entry.release()
+}
 
 func (c *PrefixCache) pushNewest(entry *chunkEntry) {
 	entry.newer, entry.older = &c.recent, c.recent.older

@@ -20,12 +20,12 @@ var tokenFragments = []string{
 func checkEveryCut(t *testing.T, name string, tok *Tokenizer, text string) int {
 	t.Helper()
 	chunks := tok.cutIntoChunks(nil, text, 1)
+	var pieces []string
+	for _, c := range chunks {
+		pieces = append(pieces, c.text)
+	}
 	tok.encodeMissing(chunks)
-	if got, want := appendChunks(nil, chunks), tok.encodeChunk(nil, text, true); !slices.Equal(got, want) {
-		var pieces []string
-		for _, c := range chunks {
-			pieces = append(pieces, c.text)
-		}
+	if got, want := tok.joinChunks(nil, chunks, false), tok.encodeChunk(nil, text, true); !slices.Equal(got, want) {
 		t.Fatalf("%s: %+q\n got %v\nwant %v", name, pieces, got, want)
 	}
 	return len(chunks) - 1
@@ -57,7 +57,7 @@ func TestConversationsGetTheSameIDsWithTheCache(t *testing.T) {
 					// A template may rewrite the end of the last turn, and may cut a character or a token in two.
 					text = text[:len(text)-rng.IntN(1+len(text)/8)] + jumble(rng, fragments, 700)
 					special := turn%2 == 0
-					if !slices.Equal(cache.Encode([]uint32{9}, 0, text, special), tok.Encode([]uint32{9}, text, special)) {
+					if !slices.Equal(cache.Encode(0, text, special), tok.Encode(nil, text, special)) {
 						t.Errorf("%s: the ids of turn %d differ", name, turn)
 					}
 				}
@@ -76,7 +76,7 @@ func prose(seed uint64, words int) string {
 
 // markEntries overwrites the cached ids, so that whatever is served from the cache shows.
 func markEntries(c *PrefixCache) {
-	for _, entry := range c.entries {
+	for entry := c.recent.older; entry != &c.recent; entry = entry.older {
 		for i := range entry.ids {
 			entry.ids[i] = noID
 		}
@@ -89,18 +89,18 @@ func freshIDs(ids []uint32) int {
 
 func TestAFollowUpTurnEncodesLittleMoreThanItsNewText(t *testing.T) {
 	cache, history := NewPrefixCache(Builtin(), 1<<20), prose(1, 10_000)
-	cache.Encode(nil, 1, history, false)
+	cache.Encode(1, history, false)
 	markEntries(cache)
-	if fresh := freshIDs(cache.Encode(nil, 1, history+prose(2, 100), false)); fresh < 100 || fresh > 100+cachedChunkBytes/3 {
+	if fresh := freshIDs(cache.Encode(1, history+prose(2, 100), false)); fresh < 100 || fresh > 100+cachedChunkBytes/3 {
 		t.Errorf("%d tokens were encoded for 100 new words", fresh)
 	}
 }
 
 func TestScopesShareNothing(t *testing.T) {
 	cache, text := NewPrefixCache(Builtin(), 1<<20), prose(1, 3000)
-	cache.Encode(nil, 1, text, false)
+	cache.Encode(1, text, false)
 	markEntries(cache)
-	if slices.Contains(cache.Encode(nil, 2, text, false), noID) {
+	if slices.Contains(cache.Encode(2, text, false), noID) {
 		t.Error("one scope was served what another had sent")
 	}
 }
@@ -108,16 +108,16 @@ func TestScopesShareNothing(t *testing.T) {
 func TestTheLeastRecentlyUsedTextIsForgottenFirst(t *testing.T) {
 	cache := NewPrefixCache(Builtin(), 1<<20)
 	busy, idle := prose(1, 3000), prose(2, 3000)
-	cache.Encode(nil, 0, busy, false)
-	cache.Encode(nil, 0, idle, false)
+	cache.Encode(0, busy, false)
+	cache.Encode(0, idle, false)
 	cache.maxBytes = cache.bytes
 	markEntries(cache)
-	before := freshIDs(cache.Encode(nil, 0, busy, false))
-	cache.Encode(nil, 0, prose(3, 2000), false)
-	if after := freshIDs(cache.Encode(nil, 0, busy, false)); after != before {
+	before := freshIDs(cache.Encode(0, busy, false))
+	cache.Encode(0, prose(3, 2000), false)
+	if after := freshIDs(cache.Encode(0, busy, false)); after != before {
 		t.Errorf("the busy text needed %d tokens encoded, and now %d", before, after)
 	}
-	if fresh := freshIDs(cache.Encode(nil, 0, idle, false)); fresh < 1500 {
+	if fresh := freshIDs(cache.Encode(0, idle, false)); fresh < 1500 {
 		t.Errorf("only %d tokens of the idle text were forgotten", fresh)
 	}
 }
@@ -125,9 +125,23 @@ func TestTheLeastRecentlyUsedTextIsForgottenFirst(t *testing.T) {
 func TestTheCacheKeepsNoText(t *testing.T) {
 	cache, text := NewPrefixCache(Builtin(), 1<<20), strings.Clone(prose(1, 3000))
 	memory := weak.Make(unsafe.StringData(text))
-	cache.Encode(nil, 0, text, false)
+	cache.Encode(0, text, false)
 	runtime.GC()
-	if memory.Value() != nil || len(cache.entries) == 0 {
-		t.Errorf("the text is still reachable, or is not among the %d entries", len(cache.entries))
+	if memory.Value() != nil || cache.bytes == 0 {
+		t.Errorf("the text is still reachable, or is not among the %d bytes of entries", cache.bytes)
+	}
+}
+
+func TestAnEntryThatIsEvictedInUseKeepsItsIDs(t *testing.T) {
+	cache, text := NewPrefixCache(Builtin(), 8<<10), prose(1, 1000)
+	cache.Encode(0, text, false)
+	entry := cache.recent.older
+	want, found := slices.Clone(entry.ids), make([]chunk, 1)
+	cache.find([]chunkKey{entry.key}, found)
+	for seed := range uint64(20) {
+		cache.Encode(0, prose(2+seed, 1000), false)
+	}
+	if got := cache.tokenizer.joinChunks(nil, found, false); entry.newer != nil || !slices.Equal(got, want) {
+		t.Errorf("the entry is still cached, or its ids have changed:\n got %v\nwant %v", got, want)
 	}
 }

@@ -34,20 +34,20 @@ type Tokenizer struct {
 // around a text, such as a BOS token. It never truncates or pads. A very long text is shared with
 // idle cores. Bytes that are not valid UTF-8 are encoded as the bytes that they are.
 func (t *Tokenizer) Encode(dst []uint32, text string, addSpecial bool) []uint32 {
-	if addSpecial {
-		dst = append(dst, t.before...)
-	}
 	if len(text) < minSharedBytes || spareCores() <= 0 {
-		dst = t.encodeChunk(dst, text, true)
-	} else {
-		chunks := t.cutIntoChunks(nil, text, sharedChunkBytes)
-		t.encodeMissing(chunks)
-		dst = appendChunks(dst, chunks)
+		before, after := t.specialTokens(addSpecial)
+		return append(t.encodeChunk(append(dst, before...), text, true), after...)
 	}
-	if addSpecial {
-		dst = append(dst, t.after...)
+	chunks := t.cutIntoChunks(nil, text, sharedChunkBytes)
+	t.encodeMissing(chunks)
+	return t.joinChunks(dst, chunks, addSpecial)
+}
+
+func (t *Tokenizer) specialTokens(wanted bool) (before, after []uint32) {
+	if !wanted {
+		return nil, nil
 	}
-	return dst
+	return t.before, t.after
 }
 
 // Decode returns the text of ids, special tokens included. It skips unknown ids, and replaces each

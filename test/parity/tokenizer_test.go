@@ -63,7 +63,7 @@ func checkCases(t *testing.T, tok *tokenizer.Tokenizer, lines []byte) {
 			t.Fatal(err)
 		}
 		count++
-		plain, cached := tok.Encode(nil, c.Text, c.Special), cache.Encode(nil, 0, c.Text, c.Special)
+		plain, cached := tok.Encode(nil, c.Text, c.Special), cache.Encode(0, c.Text, c.Special)
 		switch {
 		case !slices.Equal(plain, c.IDs):
 			reportDifference(t, tok, "Encode", c.Text, plain, c.IDs)

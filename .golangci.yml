@@ -34,16 +34,21 @@ linters:
           list-mode: lax
           deny: *internal
           allow: [&worker github.com/kvrouter/kvrouter/internal/worker]
+        jsonrun:
+          files: ["**/internal/jsonrun/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&jsonrun github.com/kvrouter/kvrouter/internal/jsonrun]
         openai:
           files: ["**/internal/openai/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&openai github.com/kvrouter/kvrouter/internal/openai]
+          allow: [&openai github.com/kvrouter/kvrouter/internal/openai, *jsonrun]
         jinja:
           files: ["**/internal/jinja/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&jinja github.com/kvrouter/kvrouter/internal/jinja]
+          allow: [&jinja github.com/kvrouter/kvrouter/internal/jinja, *jsonrun]
         tokenizer:
           files: ["**/internal/tokenizer/**", "!$test"]
           list-mode: lax

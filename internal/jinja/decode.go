@@ -1,15 +1,15 @@
 package jinja
 
 import (
-	"encoding/binary"
 	"errors"
 	"math"
-	"math/bits"
 	"strconv"
 	"strings"
 	"unicode/utf16"
 	"unicode/utf8"
 	"unsafe"
+
+	"github.com/kvrouter/kvrouter/internal/jsonrun"
 )
 
 // Errors of Decode.
@@ -225,51 +225,10 @@ func (d *Decoder) number(s string) Value {
 
 func borrow(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
 
-const (
-	eachByte = 0x0101010101010101
-	highBits = 0x8080808080808080
-)
-
-// special marks, by their high bits, the first quote, backslash or control byte among eight.
-// Bytes after the first may be marked wrongly.
-func special(w uint64) uint64 {
-	return ((w ^ '"'*eachByte - eachByte) | (w ^ '\\'*eachByte - eachByte) | (w - ' '*eachByte)) &^ w & highBits
-}
-
-// plainRun returns the end of the bytes from i on that stand for themselves, and their union.
-func plainRun(data []byte, i int) (end int, union uint64) {
-	for ; i+8 <= len(data); i += 8 {
-		w := binary.LittleEndian.Uint64(data[i:])
-		union |= w
-		if marks := special(w); marks != 0 {
-			return i + bits.TrailingZeros64(marks)/8, union
-		}
-	}
-	for ; i < len(data) && data[i] != '"' && data[i] != '\\' && data[i] >= ' '; i++ {
-		union |= uint64(data[i])
-	}
-	return i, union
-}
-
-// copyPlainRun is plainRun, and copies the run as it goes. dst must have room for the rest of data.
-func copyPlainRun(dst, data []byte, i int) (end int, union uint64) {
-	for src := data[i:]; len(src) >= 8 && len(dst) >= 8; src, dst, i = src[8:], dst[8:], i+8 {
-		w := binary.LittleEndian.Uint64(src)
-		binary.LittleEndian.PutUint64(dst, w)
-		union |= w
-		if marks := special(w); marks != 0 {
-			return i + bits.TrailingZeros64(marks)/8, union
-		}
-	}
-	end, tail := plainRun(data, i)
-	copy(dst, data[i:end])
-	return end, union | tail
-}
-
 func (d *Decoder) string() string {
 	d.expect('"')
 	data, start := d.data, d.pos
-	end, union := plainRun(data, start)
+	end, ascii := jsonrun.End(data, start)
 	text := data[start:end]
 	if end < len(data) && data[end] == '\\' {
 		out := d.unescaped
@@ -279,17 +238,17 @@ func (d *Decoder) string() string {
 		first := len(out)
 		out = append(out, text...)
 		for end < len(data) && data[end] == '\\' {
-			var more uint64
+			var stillASCII bool
 			out, start = unescape(out, data, end+1)
-			end, more = copyPlainRun(out[len(out):cap(out)], data, start)
-			out, union = out[:len(out)+end-start], union|more
+			end, stillASCII = jsonrun.End(data, start)
+			out, ascii = append(out, data[start:end]...), ascii && stillASCII
 		}
 		d.unescaped, text = out, out[first:]
 	}
 	if end == len(data) || data[end] != '"' {
 		panic(failure{ErrInvalidJSON})
 	}
-	if union&highBits != 0 && !utf8.Valid(text) {
+	if !ascii && !utf8.Valid(text) {
 		panic(failure{ErrNotText})
 	}
 	d.pos = end + 1

@@ -2,11 +2,11 @@ package openai
 
 import (
 	"bytes"
-	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"iter"
-	"math/bits"
+
+	"github.com/kvrouter/kvrouter/internal/jsonrun"
 )
 
 // MaxDepth is how deeply a body's arrays and objects may nest.
@@ -125,19 +125,8 @@ func (s *scanner) array(i, depth int) int {
 }
 
 func (s *scanner) text(i int) int {
-	const ones, highs = 0x0101010101010101, 0x8080808080808080
-	data := s.data
 	for i++; ; {
-		// Prompts are most of a body, so look for a quote, backslash or control byte a word at a time.
-		for i+8 <= len(data) {
-			word := binary.LittleEndian.Uint64(data[i:])
-			special := (((word ^ (ones * '"')) - ones) | ((word ^ (ones * '\\')) - ones) | (word - ones*' ')) &^ word & highs
-			if special != 0 {
-				i += bits.TrailingZeros64(special) / 8
-				break
-			}
-			i += 8
-		}
+		i, _ = jsonrun.End(s.data, i)
 		switch c := s.at(i); {
 		case c == '"':
 			return i + 1
@@ -145,10 +134,8 @@ func (s *scanner) text(i int) int {
 			if i = s.escape(i); i < 0 {
 				return -1
 			}
-		case c < ' ':
-			return s.fail(i, "a string holds an unescaped control character")
 		default:
-			i++
+			return s.fail(i, "a string holds an unescaped control character")
 		}
 	}
 }

@@ -1,0 +1,5 @@
+//go:build !amd64 || purego
+
+package jsonrun
+
+func length(data []byte) (n int, ascii bool) { return portableLength(data) }

@@ -2,7 +2,8 @@
 // each rank's cache, and tells routers what the worker holds and how it is doing.
 //
 // The logic is in the pure sub-packages mirror and feed; this package gives them
-// sockets, a clock and a disk. An Agent is safe for concurrent use: one mutex
+// sockets, a clock and a disk. An event comes in through subscribe.go, replay.go or
+// poll.go, passes its rank's feed, and leaves through the Uplink. An Agent is safe for concurrent use: one mutex
 // guards all its state, and is never held during I/O.
 package agent
 
@@ -10,7 +11,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"net/http"
 	"sync"
@@ -88,17 +88,13 @@ func (a *Agent) ID() string { return a.id }
 // Instance tells this run of the agent from any other. It is Status.Agent.
 func (a *Agent) Instance() string { return a.instance }
 
-// Run follows the engine, waiting for it if it is not up yet. It returns nil once
+// Run follows the engine, waiting for it if it is not up yet. It returns once
 // ctx has ended and the last checkpoint is written.
-func (a *Agent) Run(ctx context.Context) error {
-	if a.config.Uplink == nil {
-		return errors.New("an agent needs an uplink")
-	}
+func (a *Agent) Run(ctx context.Context) {
 	found, ok := a.awaitEngine(ctx)
 	for restarted := false; ok; restarted = true {
 		found, ok = newSession(a, found, restarted).run(ctx)
 	}
-	return nil
 }
 
 // Status returns the worker's state, or false until the first has been published.

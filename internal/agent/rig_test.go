@@ -74,13 +74,9 @@ func (r *rig) startAgent() *rig {
 	r.mu.Unlock()
 	r.agent = New(r.config)
 	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan error, 1)
-	go func() { done <- r.agent.Run(ctx) }()
-	r.stop = sync.OnceFunc(func() {
-		if cancel(); <-done != nil {
-			r.Error("the agent failed")
-		}
-	})
+	var running sync.WaitGroup
+	running.Go(func() { r.agent.Run(ctx) })
+	r.stop = func() { cancel(); running.Wait() }
 	r.Cleanup(r.stop)
 	return r
 }

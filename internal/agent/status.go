@@ -47,17 +47,6 @@ func (s *session) currentInfo() worker.Info {
 	return info
 }
 
-// hiddenScope names the part of a scope that the engine has served and its events hide, if any.
-func (s *session) hiddenScope(info worker.Info) (part string, since time.Time) {
-	switch {
-	case info.HidesSalt && !s.servedSalt.IsZero():
-		return "cache salt", s.servedSalt
-	case info.HidesAdapter && !s.servedAdapter.IsZero():
-		return "adapter", s.servedAdapter
-	}
-	return "", time.Time{}
-}
-
 // adapters lists the loader's, and then those that the engine came with.
 func (s *session) adapters() []worker.Adapter {
 	adapters := slices.Clone(s.loaded)

@@ -152,11 +152,7 @@ func (p *process) startAgent(spec worker.Spec, advertise string, announce func(w
 	}
 	p.onClose(leave)
 	p.run(loader.Run)
-	p.run(func(ctx context.Context) {
-		if err := a.Run(ctx); ctx.Err() == nil {
-			p.fail(fmt.Errorf("the agent of %s stopped: %w", a.ID(), err))
-		}
-	})
+	p.run(a.Run)
 	return a, nil
 }
 

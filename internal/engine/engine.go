@@ -85,25 +85,3 @@ func ServedName(info worker.Info) string {
 	}
 	return info.Model
 }
-
-// WholeBlocks is the reuse of an engine that always computes a prompt's last token
-// and reuses only whole blocks.
-func WholeBlocks(heldTokens, promptTokens, blockSize int) int {
-	if promptTokens <= 0 || blockSize <= 0 {
-		return 0
-	}
-	return min(heldTokens, (promptTokens-1)/blockSize*blockSize)
-}
-
-// PresenceHint is the hint of a dialect that cannot recover a hidden scope. It
-// says only whether the scope has an adapter and a salt.
-func PresenceHint(target Target, seed uint64) worker.ScopeHint {
-	hint := worker.ScopeHint{Seed: seed}
-	if target.Adapter.EngineName != "" {
-		hint.AdapterID = 1
-	}
-	if target.Salt != "" {
-		hint.SaltIDs = []uint64{1}
-	}
-	return hint
-}

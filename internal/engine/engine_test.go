@@ -48,7 +48,7 @@ done{engine="3",why="length"} 3`))
 
 func TestAFullyCachedPromptStillComputesItsLastBlock(t *testing.T) {
 	for _, c := range [][3]int{{32, 32, 16}, {32, 33, 32}, {16, 100, 16}, {0, 0, 0}} {
-		if got := WholeBlocks(c[0], c[1], 16); got != c[2] {
+		if got := (Usual{}).Reusable(c[0], c[1], 16); got != c[2] {
 			t.Errorf("%v: got %d", c, got)
 		}
 	}

@@ -24,14 +24,9 @@ import (
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
-// Config configures a Loader. It needs either Store, or Dir and Sources.
+// Config configures a Loader. It needs only Store.
 type Config struct {
-	// Store is a file store shared with other Loaders. If nil, the Loader makes its
-	// own from Dir, Sources and MaxBytes.
-	Store    *lora.FileStore
-	Dir      string // the engine must see it under the same path
-	Sources  *lora.Sources
-	MaxBytes int64
+	Store *lora.FileStore // Loaders may share one; the engine must see it under the same path
 
 	Grace     time.Duration // how long an unused adapter stays loaded; 0 means 10 minutes
 	Timeout   time.Duration // of one fetch and load; 0 means 5 minutes
@@ -109,9 +104,6 @@ type Loader struct {
 
 // New returns a Loader. It loads nothing before the first Sync.
 func New(config Config) *Loader {
-	if config.Store == nil {
-		config.Store = lora.NewFileStore(config.Dir, config.Sources, config.MaxBytes)
-	}
 	config.Grace = cmp.Or(config.Grace, 10*time.Minute)
 	config.Timeout = cmp.Or(config.Timeout, 5*time.Minute)
 	config.MaxLoaded = cmp.Or(config.MaxLoaded, 64)

@@ -104,16 +104,18 @@ type rig struct {
 
 var sources = must(lora.NewSources(lora.SourceConfig{}))
 
+func storeIn(dir string) *lora.FileStore { return lora.NewFileStore(dir, sources, 0) }
+
 func start(t *testing.T, config Config, fake *fakeEngine) *rig {
 	if fake == nil {
 		fake = &fakeEngine{paths: map[string]string{}}
 	}
 	r := &rig{t: t, engine: fake}
 	r.pin()
-	if config.Dir == "" {
-		config.Dir = t.TempDir()
+	if config.Store == nil {
+		config.Store = storeIn(t.TempDir())
 	}
-	config.Sources, config.Grace = sources, grace
+	config.Grace = grace
 	config.Notify = func() { r.noticed.Store(new(r.Adapters())) }
 	r.Loader = New(config)
 	ctx, cancel := context.WithCancel(t.Context())
@@ -253,7 +255,7 @@ func TestALoadWinsAtEveryStepOfAnUnload(t *testing.T) {
 func TestEachFailedStepIsReportedAndARetrySucceeds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := filepath.Join(t.TempDir(), "store")
-		r, a := start(t, Config{Dir: dir}, nil), version(t, "a", "w")
+		r, a := start(t, Config{Store: storeIn(dir)}, nil), version(t, "a", "w")
 		source := strings.TrimPrefix(a.URI, "file://")
 
 		must(0, os.WriteFile(dir, nil, 0o644))
@@ -339,13 +341,13 @@ func TestALoadAsksTheEngineHoweverFreshTheLastOne(t *testing.T) {
 func TestANewAgentAdoptsOursAndLeavesTheEnginesOwn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := t.TempDir()
-		old, kept, fileless := start(t, Config{Dir: dir}, nil), version(t, "a", "a"), version(t, "b", "b")
+		old, kept, fileless := start(t, Config{Store: storeIn(dir)}, nil), version(t, "a", "a"), version(t, "b", "b")
 		path := old.load(kept).Path
 		must(0, os.RemoveAll(old.load(fileless).Path))
 		old.stop()
 		old.engine.change(func() { old.engine.paths["own"] = "/own" })
 
-		r := start(t, Config{Dir: dir}, old.engine)
+		r := start(t, Config{Store: storeIn(dir)}, old.engine)
 		r.pin(kept)
 		time.Sleep(2 * time.Second)
 		want := []worker.Adapter{{EngineName: kept.EngineName(), Digest: kept.Digest, Path: path, State: worker.AdapterReady}}
@@ -391,7 +393,7 @@ func TestNothingIsUnloadedWhileCutOff(t *testing.T) {
 
 func TestOnlyAnIdleAdapterGivesWay(t *testing.T) {
 	size := version(t, "a", "a").Size()
-	for limit, config := range map[string]Config{"count": {MaxLoaded: 2}, "bytes": {MaxBytes: 2 * size}} {
+	for limit, config := range map[string]Config{"count": {MaxLoaded: 2}, "bytes": {Store: lora.NewFileStore(t.TempDir(), sources, 2*size)}} {
 		t.Run(limit, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				r, a, b, c := start(t, config, nil), version(t, "a", "a"), version(t, "b", "b"), version(t, "c", "c")
@@ -414,7 +416,7 @@ func TestOnlyAnIdleAdapterGivesWay(t *testing.T) {
 
 func TestAHungUnloadHoldsUpNoOtherAdapterOrWorker(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		config := Config{MaxLoaded: 2, Store: lora.NewFileStore(t.TempDir(), sources, 0)}
+		config := Config{MaxLoaded: 2, Store: storeIn(t.TempDir())}
 		stuck, healthy := start(t, config, nil), start(t, config, nil)
 		a, b, c := version(t, "a", "a"), version(t, "b", "b"), version(t, "c", "c")
 		for _, r := range []*rig{stuck, healthy} {

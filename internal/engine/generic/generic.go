@@ -3,7 +3,6 @@
 package generic
 
 import (
-	"cmp"
 	"context"
 	"net/http"
 
@@ -14,7 +13,7 @@ import (
 )
 
 // Dialect is an engine.Dialect.
-type Dialect struct{}
+type Dialect struct{ engine.Usual }
 
 // Name returns "generic".
 func (Dialect) Name() string { return "generic" }
@@ -39,25 +38,10 @@ func (Dialect) Observe(ctx context.Context, client *engine.Client) (engine.Vital
 // NewDecoder reads vLLM's format, for a worker that is given an events= key.
 func (Dialect) NewDecoder() engine.Decoder { return &packed.Decoder{} }
 
-// EngineModel returns the adapter's name, or else the base model's.
-func (Dialect) EngineModel(target engine.Target) string {
-	return cmp.Or(target.Adapter.EngineName, engine.ServedName(target.Worker))
-}
-
 // Address sets the model, and passes the salt on for the server to honour or refuse.
 func (d Dialect) Address(request *openai.Request, target engine.Target, edits *openai.Edits, _ http.Header) error {
 	engine.SetModel(request, edits, d.EngineModel(target))
 	return engine.SetSalt(request, edits, target, true)
-}
-
-// Reusable counts whole blocks, and never the last token.
-func (Dialect) Reusable(heldTokens, promptTokens, blockSize int) int {
-	return engine.WholeBlocks(heldTokens, promptTokens, blockSize)
-}
-
-// Hint says which parts the scope has.
-func (Dialect) Hint(target engine.Target, seed uint64) worker.ScopeHint {
-	return engine.PresenceHint(target, seed)
 }
 
 // HealthPath returns the one route that every such server has.

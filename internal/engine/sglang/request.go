@@ -30,19 +30,6 @@ func (d Dialect) Address(request *openai.Request, target engine.Target, edits *o
 	return engine.SetSalt(request, edits, target, request.Endpoint.Generates())
 }
 
-// Reusable counts whole pages, and never the last token.
-func (Dialect) Reusable(heldTokens, promptTokens, blockSize int) int {
-	return engine.WholeBlocks(heldTokens, promptTokens, blockSize)
-}
-
-// Hint says which parts the scope has. A part that the events hide is not in their hashes either.
-func (Dialect) Hint(target engine.Target, seed uint64) worker.ScopeHint {
-	return engine.PresenceHint(target, seed)
-}
-
-// HealthPath returns "/health". It generates a token, and takes a second or more.
-func (Dialect) HealthPath() string { return "/health" }
-
 // Render uses /v1/tokenize, which takes conversations only in newer releases.
 // That route obeys two fields which the completion routes ignore.
 func (Dialect) Render(ctx context.Context, client *engine.Client, request *openai.Request, target engine.Target) ([][]uint32, error) {

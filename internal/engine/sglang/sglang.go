@@ -12,7 +12,7 @@ import (
 )
 
 // Dialect is an engine.Dialect and an engine.AdapterHost.
-type Dialect struct{}
+type Dialect struct{ engine.Usual }
 
 // Name returns "sglang".
 func (Dialect) Name() string { return "sglang" }

@@ -1,7 +1,6 @@
 package vllm
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,30 +14,12 @@ import (
 
 const loadPath, unloadPath = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
-// EngineModel returns the adapter's name, or else the base model's.
-func (Dialect) EngineModel(target engine.Target) string {
-	return cmp.Or(target.Adapter.EngineName, engine.ServedName(target.Worker))
-}
-
 // Address sets the model, the salt and the rank. Every route that runs the model takes a salt.
 func (d Dialect) Address(request *openai.Request, target engine.Target, edits *openai.Edits, header http.Header) error {
 	engine.SetModel(request, edits, d.EngineModel(target))
 	engine.SetRank(header, target)
 	return engine.SetSalt(request, edits, target, true)
 }
-
-// Reusable counts whole blocks, and never the last token.
-func (Dialect) Reusable(heldTokens, promptTokens, blockSize int) int {
-	return engine.WholeBlocks(heldTokens, promptTokens, blockSize)
-}
-
-// Hint says which parts the scope has. Only old releases hide any.
-func (Dialect) Hint(target engine.Target, seed uint64) worker.ScopeHint {
-	return engine.PresenceHint(target, seed)
-}
-
-// HealthPath returns "/health".
-func (Dialect) HealthPath() string { return "/health" }
 
 // Render uses the render routes where they are on, and else /tokenize, which
 // knows fewer of a request's fields.

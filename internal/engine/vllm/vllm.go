@@ -15,7 +15,7 @@ import (
 )
 
 // Dialect is an engine.Dialect and an engine.AdapterHost.
-type Dialect struct{}
+type Dialect struct{ engine.Usual }
 
 // Name returns "vllm".
 func (Dialect) Name() string { return "vllm" }

@@ -1,0 +1,64 @@
+package trtllm
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+
+	"github.com/kvrouter/kvrouter/internal/engine"
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+// EngineModel returns the base model, because an adapter is named in lora_request.
+func (Dialect) EngineModel(target engine.Target) string { return engine.ServedName(target.Worker) }
+
+// Address sets the model, the adapter and the salt. Only the completion routes take the last two.
+func (d Dialect) Address(request *openai.Request, target engine.Target, edits *openai.Edits, _ http.Header) error {
+	engine.SetModel(request, edits, d.EngineModel(target))
+	edits.Delete("nvext") // the engine refuses fields that it does not know
+	if adapter := target.Adapter; adapter.EngineName != "" && request.Endpoint.RunsModel() {
+		if !request.Endpoint.IsCompletion() {
+			return engine.RefuseAdapter(request, target)
+		}
+		edits.Set("lora_request", fmt.Appendf(nil, `{"lora_name":%s,"lora_int_id":%d,"lora_path":%s}`,
+			openai.Quote(adapter.EngineName), AdapterID(adapter), openai.Quote(adapter.Path)))
+	}
+	return engine.SetSalt(request, edits, target, request.Endpoint.IsCompletion())
+}
+
+// Hint gives the numbers that the engine hashes in place of the adapter and the salt.
+func (Dialect) Hint(target engine.Target, seed uint64) worker.ScopeHint {
+	hint := worker.ScopeHint{Seed: seed, SaltIDs: saltIDs(target.Salt)}
+	if target.Adapter.EngineName != "" {
+		hint.AdapterID = AdapterID(target.Adapter)
+	}
+	return hint
+}
+
+// Render uses the render routes, which are off by default.
+func (Dialect) Render(ctx context.Context, client *engine.Client, request *openai.Request, target engine.Target) ([][]uint32, error) {
+	return engine.RenderRoute(ctx, client, request.Endpoint, engine.RenderBody(request, target, &openai.Edits{}))
+}
+
+const eventsOption = "kv_cache_config: {enable_block_reuse: true, event_buffer_max_size: 65536}"
+
+var advice = map[worker.ProblemKind]string{
+	worker.EventsSilent: "give trtllm-serve the option " + eventsOption + ", and let only one agent poll it",
+	worker.MirrorIncomplete: "let only one agent poll " + eventsPath + " (a sidecar, if there are several routers), " +
+		"and raise kv_cache_config.event_buffer_max_size",
+	worker.HitsNotDelivered: "give trtllm-serve the option kv_cache_config: {enable_block_reuse: true}",
+	worker.NoCachedTokens:   "upgrade TensorRT-LLM to a release that reports usage.prompt_tokens_details",
+	worker.WrongBlockSize:   "remove block-size= from the worker, or make it equal to kv_cache_config.tokens_per_block",
+	worker.TokensDiffer: "give the router the same tokenizer and chat template as trtllm-serve, " +
+		"or set TRTLLM_ENABLE_RENDER_ENDPOINTS=1 so that it can render prompts for the router",
+}
+
+// Advice names the engine's options.
+func (Dialect) Advice(kind worker.ProblemKind) string { return advice[kind] }
+
+// LoadAdapter has nothing to do: the engine reads an adapter's folder when a request names it.
+func (Dialect) LoadAdapter(context.Context, *engine.Client, worker.Adapter) error { return nil }
+
+// UnloadAdapter has nothing to do: the engine evicts adapters by itself.
+func (Dialect) UnloadAdapter(context.Context, *engine.Client, worker.Adapter) error { return nil }

@@ -114,6 +114,49 @@ func TestDroppedBatchesAreReplayedEvenTheLast(t *testing.T) {
 	}
 }
 
+func TestAMirrorIsRepairedWhenTheReplaySocketReturns(t *testing.T) {
+	t.Parallel()
+	r := startEngine(t, sim.Config{ReplayBuffer: 6})
+	var err error
+	if r.config.Spec, err = worker.ParseSpec(r.engine.Spec()); err != nil {
+		t.Fatal(err)
+	}
+	r.startAgent().subscribed()
+	for seed := range 8 { // the first can no longer be replayed
+		r.catchUp(seed)
+	}
+	r.setFaults(sim.Faults{NoReplay: true, DropEvents: true})
+	r.send(tokens(1, 100), place{})
+	r.setFaults(sim.Faults{NoReplay: true})
+	r.catchUp(8)
+	r.awaitMode(worker.Partial, worker.MirrorIncomplete)
+	r.setFaults(sim.Faults{})
+	r.awaitMode(worker.Exact)
+	r.awaitPrediction(tokens(30_100, 18), place{}, 16)
+	r.awaitPrediction(tokens(1, 100), place{}, 96)
+}
+
+func TestADistrustedMirrorIsExactOnceTheCacheHasTurnedOver(t *testing.T) {
+	forEngines(t, plainEngines, func(t *testing.T, config sim.Config) {
+		config.CacheTokens = 512
+		r := start(t, config)
+		r.catchUp(0)
+		r.agent.Distrust(0)
+		r.awaitMode(worker.Partial, worker.MirrorIncomplete)
+		const prompts = 20
+		for seed := range prompts {
+			r.send(tokens(seed, 100), place{})
+		}
+		r.catchUp(1)
+		r.awaitMode(worker.Exact)
+		for seed := range prompts {
+			if got, want := r.predict(tokens(seed, 100), place{}), r.engine.Cached(tokens(seed, 100), sim.Scope{}); got != want {
+				t.Errorf("prompt %d: predicted %d, and the engine has %d", seed, got, want)
+			}
+		}
+	})
+}
+
 func TestALostSubscriptionIsNamedAndTheMirrorOutlastsIt(t *testing.T) {
 	t.Parallel()
 	r := startEngine(t, sim.Config{})

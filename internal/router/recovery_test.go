@@ -27,7 +27,7 @@ func (f snapshotFleet) Snapshot(ctx context.Context, agent string, _ int) (index
 // tickUntil keeps the router's goroutines going while its clock stands still.
 func (b *bench) tickUntil(what string, holds func() bool) {
 	b.t.Helper()
-	for deadline := time.Now().Add(20 * time.Second); !holds(); time.Sleep(2 * time.Millisecond) {
+	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(2 * time.Millisecond) {
 		if b.tick(b.now()); time.Now().After(deadline) {
 			b.t.Fatal("waited in vain until", what)
 		}

@@ -80,11 +80,3 @@ func (s *Service) SummarizeMisses(ctx context.Context, in *pb.SummarizeMissesReq
 	asking.Wait()
 	return explain.Merge(summaries...), nil
 }
-
-// Diagnose implements pb.RouterServer.
-func (s *Service) Diagnose(ctx context.Context, in *pb.DiagnoseRequest) (*pb.DiagnoseResponse, error) {
-	if len(in.WorkerIds) > maxWorkerIDs {
-		return nil, openai.Invalid("worker_ids", "worker_ids has more than %d entries", maxWorkerIDs)
-	}
-	return s.Doctor(ctx, in.WorkerIds)
-}

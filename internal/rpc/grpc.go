@@ -2,22 +2,17 @@ package rpc
 
 import (
 	"context"
-	"errors"
-	"net/http"
-	"strings"
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/reflection"
-	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/tap"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
-	"github.com/kvrouter/kvrouter/internal/openai"
 )
 
 var handlers = func() map[string]grpc.MethodHandler {
@@ -27,6 +22,12 @@ var handlers = func() map[string]grpc.MethodHandler {
 	}
 	return byName
 }()
+
+const (
+	maxMetadataBytes = 256 << 10 // gRPC's own limit is 16 MiB for each call
+	// Even Stop waits for a connection that has not finished its handshake, so this delays an exit.
+	handshakeTimeout = 5 * time.Second
+)
 
 // GRPCServer is the gRPC door, with health and reflection.
 type GRPCServer struct {
@@ -38,7 +39,8 @@ type GRPCServer struct {
 func (s *Service) NewGRPCServer(options ...grpc.ServerOption) *GRPCServer {
 	server := &GRPCServer{health: health.NewServer()}
 	server.Server = grpc.NewServer(append(options,
-		grpc.MaxRecvMsgSize(int(s.MaxBytes)), grpc.MaxConcurrentStreams(4096), grpc.ConnectionTimeout(30*time.Second),
+		grpc.MaxRecvMsgSize(int(s.MaxBytes)), grpc.MaxConcurrentStreams(4096),
+		grpc.MaxHeaderListSize(maxMetadataBytes), grpc.ConnectionTimeout(handshakeTimeout), grpc.InTapHandle(s.refuseEarly),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 		grpc.UnaryInterceptor(func(ctx context.Context, in any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 			out, err := s.guard(ctx, grpcToken(ctx), info.FullMethod, in, handler)
@@ -58,6 +60,15 @@ func (s *Service) NewGRPCServer(options ...grpc.ServerOption) *GRPCServer {
 	return server
 }
 
+// refuseEarly checks the role as soon as a call's headers come. An interceptor runs only once the
+// message has been read and decoded, which would let a stranger fill the router's memory.
+func (s *Service) refuseEarly(ctx context.Context, call *tap.Info) (context.Context, error) {
+	if handlers[call.FullMethodName] == nil {
+		return ctx, nil
+	}
+	return ctx, asStatus(s.authorize(first(call.Header.Get("authorization")), call.FullMethodName))
+}
+
 // SetServing makes the health service say so, unless SetLeaving came first.
 func (g *GRPCServer) SetServing() { g.setStatus(grpc_health_v1.HealthCheckResponse_SERVING) }
 
@@ -70,39 +81,12 @@ func (g *GRPCServer) setStatus(state grpc_health_v1.HealthCheckResponse_ServingS
 }
 
 func grpcToken(ctx context.Context) string {
-	if values := metadata.ValueFromIncomingContext(ctx, "authorization"); len(values) > 0 {
-		return values[0]
-	}
-	return ""
+	return first(metadata.ValueFromIncomingContext(ctx, "authorization"))
 }
 
-var statusCodes = map[int]codes.Code{
-	http.StatusBadRequest:            codes.InvalidArgument,
-	http.StatusUnauthorized:          codes.Unauthenticated,
-	http.StatusForbidden:             codes.PermissionDenied,
-	http.StatusNotFound:              codes.NotFound,
-	http.StatusMethodNotAllowed:      codes.Unimplemented,
-	http.StatusConflict:              codes.FailedPrecondition,
-	http.StatusRequestEntityTooLarge: codes.ResourceExhausted,
-	http.StatusUnprocessableEntity:   codes.InvalidArgument,
-	http.StatusTooManyRequests:       codes.ResourceExhausted,
-	http.StatusNotImplemented:        codes.Unimplemented,
-	http.StatusBadGateway:            codes.Unavailable,
-	http.StatusServiceUnavailable:    codes.Unavailable,
-	http.StatusGatewayTimeout:        codes.DeadlineExceeded,
-	http.StatusInsufficientStorage:   codes.ResourceExhausted,
-}
-
-func asStatus(err error) error {
-	if refusal, ok := errors.AsType[*openai.Error](err); ok {
-		code, known := statusCodes[refusal.Status]
-		if !known {
-			code = codes.Internal
-		}
-		return status.Error(code, strings.ToValidUTF8(refusal.Message, "\uFFFD"))
+func first(values []string) string {
+	if len(values) == 0 {
+		return ""
 	}
-	if _, ok := status.FromError(err); ok {
-		return err
-	}
-	return status.FromContextError(err).Err()
+	return values[0]
 }

@@ -43,12 +43,19 @@ func (s *Service) setDraining(id string, draining bool) (*pb.Worker, error) {
 }
 
 func describeWorker(state *router.WorkerState) *pb.Worker {
-	out := &pb.Worker{
+	return &pb.Worker{
 		Id: state.ID, InstanceId: float64(state.InstanceID), Url: state.URL, Model: state.Model,
 		Healthy: state.Healthy, Draining: state.Draining, Mode: string(state.Mode),
 		CachedBlocks: uint32(state.CachedBlocks), ActiveRequests: uint32(state.OwnRequests + state.PeerRequests),
 		Engine: state.Engine, BlockSize: uint32(state.BlockSize), CapacityBlocks: uint32(state.CacheBlocks * state.Ranks),
 		DpRanks: uint32(state.Ranks), Adapters: state.ReadyAdapters(), Problems: explain.Problems(state.Problems),
 	}
-	return out
+}
+
+// Diagnose implements pb.RouterServer.
+func (s *Service) Diagnose(ctx context.Context, in *pb.DiagnoseRequest) (*pb.DiagnoseResponse, error) {
+	if len(in.WorkerIds) > maxWorkerIDs {
+		return nil, openai.Invalid("worker_ids", "worker_ids has more than %d entries", maxWorkerIDs)
+	}
+	return s.Doctor(ctx, in.WorkerIds)
 }

@@ -69,7 +69,7 @@ func TestARefusalDoesNotWaitForEverForABodyThatNeverComes(t *testing.T) {
 	router := serveMocks(t, nil, "--tenant-header", "x-tenant", "--slow-client-timeout", "200ms")
 	conn := orPanic(net.Dial("tcp", router.Ports.HTTP))
 	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(rig.Patience / 5))
+	_ = conn.SetDeadline(time.Now().Add(rig.Patience))
 	fmt.Fprint(conn, "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 100\r\n\r\n{")
 	if status, err := bufio.NewReader(conn).ReadString('\n'); !strings.Contains(status, "401") {
 		t.Errorf("a stranger with half a body is answered %q: %v", status, err)

@@ -64,6 +64,11 @@ linters:
           list-mode: lax
           deny: *internal
           allow: [&socket github.com/kvrouter/kvrouter/internal/socket]
+        pulse:
+          files: ["**/internal/pulse/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&pulse github.com/kvrouter/kvrouter/internal/pulse]
         intake:
           files: ["**/internal/intake/**", "!$test"]
           list-mode: lax
@@ -108,12 +113,12 @@ linters:
           files: ["**/internal/router/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&router github.com/kvrouter/kvrouter/internal/router, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access]
+          allow: [&router github.com/kvrouter/kvrouter/internal/router, *pulse, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access]
         agent:
           files: ["**/internal/agent/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&agent github.com/kvrouter/kvrouter/internal/agent, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access]
+          allow: [&agent github.com/kvrouter/kvrouter/internal/agent, *pulse, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access]
         sim:
           files: ["**/internal/sim/**", "!$test"]
           list-mode: lax
@@ -123,7 +128,7 @@ linters:
           files: ["**/internal/explain/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&explain github.com/kvrouter/kvrouter/internal/explain, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim]
+          allow: [&explain github.com/kvrouter/kvrouter/internal/explain, *pulse, *block, *worker, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *agent, *sim]
         frontend:
           files: ["**/internal/frontend/**", "!$test"]
           list-mode: lax

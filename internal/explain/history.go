@@ -15,6 +15,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/pulse"
 	"github.com/kvrouter/kvrouter/internal/router"
 )
 
@@ -24,7 +25,7 @@ const RequestsKept = 10_000
 const (
 	maxBacklog       = 1 << 14
 	maxBacklogTokens = 1 << 24
-	digestInterval   = 20 * time.Millisecond
+	digestInterval   = 50 * time.Millisecond
 	// A client can have its whole answer a moment before the request's record is made.
 	recordWait = 250 * time.Millisecond
 )
@@ -76,13 +77,12 @@ func (h *History) Observe(record *router.Record) {
 
 // Run explains what is queued until ctx ends. It goes by the clock, so that requests wake no goroutine.
 func (h *History) Run(ctx context.Context) {
-	ticker := time.NewTicker(digestInterval)
-	defer ticker.Stop()
+	ticks := pulse.Every(ctx, digestInterval)
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-ticker.C:
+		case <-ticks:
 			h.upToDate(func() {})
 		}
 	}

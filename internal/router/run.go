@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/kvrouter/kvrouter/internal/pulse"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 )
 
@@ -14,13 +15,12 @@ func (r *Router) Run(ctx context.Context) {
 	defer r.shutDown()
 	defer r.exitOnPanic() // first, since shutDown waits for tasks that may wait for a lock
 	const ticksPerSweep = int(time.Second / pool.TickInterval)
-	ticker := time.NewTicker(pool.TickInterval)
-	defer ticker.Stop()
+	ticker := pulse.Every(ctx, pool.TickInterval)
 	for ticks := 1; ; ticks++ {
 		select {
 		case <-ctx.Done():
 			return
-		case <-ticker.C:
+		case <-ticker:
 		}
 		now := r.now()
 		r.tick(now)

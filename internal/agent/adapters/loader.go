@@ -21,6 +21,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/pulse"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
@@ -125,14 +126,13 @@ func New(config Config) *Loader {
 // for requests in flight and for the next agent to adopt.
 func (l *Loader) Run(ctx context.Context) {
 	defer l.stop()
-	sweep, audit := time.NewTicker(sweepEvery), time.NewTicker(auditEvery)
-	defer sweep.Stop()
+	sweep, audit := pulse.Every(ctx, sweepEvery), time.NewTicker(auditEvery)
 	defer audit.Stop()
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-sweep.C:
+		case <-sweep:
 			l.sweep()
 		case <-audit.C:
 			l.audit()

@@ -55,13 +55,6 @@ type Slot struct {
 // NewSlot returns an idle slot. Its hash breaks ties, and should be the same on every replica.
 func NewSlot(hash uint64) *Slot { return &Slot{hash: hash} }
 
-// SetAdapterSlots says how many adapters the GPU holds at once; 0 if unknown.
-func (s *Slot) SetAdapterSlots(count int) {
-	if s.adapterSlots = count; count > 0 && len(s.adapters) > count {
-		s.adapters = slices.Delete(s.adapters, 0, len(s.adapters)-count)
-	}
-}
-
 // Requests counts this replica's reservations.
 func (s *Slot) Requests() int { return s.own.Requests }
 
@@ -82,33 +75,6 @@ func (s *Slot) Report(requests int) {
 	s.peaks[0] = s.own.Sequences + s.peers.Sequences
 }
 
-// AdaptersInUse appends the adapter of each reservation that has one.
-func (s *Slot) AdaptersInUse(dst []string) []string {
-	for _, r := range s.reservations {
-		if r.adapter != "" {
-			dst = append(dst, r.adapter)
-		}
-	}
-	return dst
-}
-
-func (s *Slot) isBusyWith(adapter string) bool {
-	_, busy := slices.BinarySearch(s.busyAdapters, adapter)
-	return busy
-}
-
-func (s *Slot) usersOf(adapter string) (users int) {
-	if !s.isBusyWith(adapter) {
-		return 0
-	}
-	for _, r := range s.reservations {
-		if r.adapter == adapter {
-			users++
-		}
-	}
-	return users
-}
-
 func (s *Slot) derive() {
 	s.own, s.unkeyedTokens = Load{}, 0
 	for _, r := range s.reservations {
@@ -116,12 +82,6 @@ func (s *Slot) derive() {
 		s.unkeyedTokens += r.unkeyed
 	}
 	s.notePeak()
-}
-
-func (s *Slot) deriveBusyAdapters() {
-	s.busyAdapters = s.AdaptersInUse(s.busyAdapters[:0])
-	slices.Sort(s.busyAdapters)
-	s.busyAdapters = slices.Compact(s.busyAdapters)
 }
 
 func (s *Slot) recent(now time.Time) (work, requests float64) {
@@ -136,32 +96,3 @@ func (s *Slot) recent(now time.Time) (work, requests float64) {
 func (s *Slot) notePeak() { s.peaks[0] = max(s.peaks[0], s.own.Sequences+s.peers.Sequences) }
 
 func (s *Slot) sequences() int { return s.own.Sequences + s.peers.Sequences + s.foreign }
-
-// assumedAdapterSlots stands in for an engine that does not say.
-const assumedAdapterSlots = 8
-
-func (s *Slot) adaptersFull() bool {
-	if s.adapterSlots == 0 {
-		return len(s.adapters) >= assumedAdapterSlots
-	}
-	return len(s.adapters) >= s.adapterSlots
-}
-
-// touchAdapter follows a booking or a release. Like an engine, it pushes out an idle adapter before a busy one.
-func (s *Slot) touchAdapter(name string) {
-	if name == "" {
-		return
-	}
-	s.deriveBusyAdapters()
-	leaving := slices.Index(s.adapters, name)
-	if leaving < 0 && s.adaptersFull() {
-		leaving = max(0, slices.IndexFunc(s.adapters, func(other string) bool {
-			_, busy := slices.BinarySearch(s.busyAdapters, other)
-			return !busy
-		}))
-	}
-	if leaving >= 0 {
-		s.adapters = slices.Delete(s.adapters, leaving, leaving+1)
-	}
-	s.adapters = append(s.adapters, name)
-}

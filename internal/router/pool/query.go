@@ -6,10 +6,8 @@ import (
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/block"
-	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
-	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // What a block is worth in each tier, against one on the device.
@@ -140,50 +138,4 @@ func zeroed[T any](s []T, length int) []T {
 	s = slices.Grow(s[:0], length)[:length]
 	clear(s)
 	return s
-}
-
-func (s *scratch) decision(request *Request) Decision {
-	rank := s.ranks[s.best]
-	w := rank.Worker
-	d := Decision{
-		Candidate: s.offer(s.best), Mode: rank.Mode(), Addressing: w.Addressing,
-		Target:       engine.Target{Worker: w.Status.Info, Rank: rank.Number, Ranks: len(w.Ranks)},
-		PromptTokens: s.demand.PromptTokens, MirroredTokens: s.mirroredTokens[s.best],
-	}
-	if adapter := w.Adapter(request.Adapter); adapter.State == worker.AdapterReady {
-		d.Target.Adapter = adapter
-	}
-	s.order = s.order[:0]
-	for i := range s.candidates {
-		d.AvailableTokens = max(d.AvailableTokens, s.candidates[i].CachedTokens)
-		if i != s.best {
-			s.rankAmong(i, request.Candidates-1)
-		}
-	}
-	if request.Candidates > 0 {
-		d.Candidates = append(make([]Candidate, 0, 1+len(s.order)), d.Candidate)
-		for _, i := range s.order {
-			d.Candidates = append(d.Candidates, s.offer(i))
-		}
-	}
-	return d
-}
-
-// rankAmong keeps in s.order the best limit candidates seen so far.
-func (s *scratch) rankAmong(candidate, limit int) {
-	at := len(s.order)
-	for at > 0 && s.candidates[candidate].Before(&s.candidates[s.order[at-1]]) {
-		at--
-	}
-	if at < limit {
-		s.order = slices.Insert(s.order[:min(len(s.order), limit-1)], at, candidate)
-	}
-}
-
-func (s *scratch) offer(i int) Candidate {
-	rank := s.ranks[i]
-	return Candidate{
-		Worker: rank.Worker.Status.ID, InstanceID: rank.Worker.InstanceID, URL: rank.Worker.Status.URL,
-		Rank: rank.Number, CachedTokens: s.candidates[i].CachedTokens, Cost: s.candidates[i].Cost,
-	}
 }

@@ -1,15 +1,10 @@
 package pool
 
 import (
-	"net/http"
 	"slices"
-	"time"
 
 	"github.com/kvrouter/kvrouter/internal/block"
-	"github.com/kvrouter/kvrouter/internal/engine"
-	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
-	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // MaxScoredPrompts is how many prompts of a batch are looked up. The rest count as uncached.
@@ -61,41 +56,3 @@ func (r *Request) keys(prompt *Prompt, blockSize int) []block.Key {
 }
 
 func (r *Request) scoredPrompts() []Prompt { return r.Prompts[:min(len(r.Prompts), MaxScoredPrompts)] }
-
-// Candidate is one rank's offer for a request.
-type Candidate struct {
-	Worker       string
-	InstanceID   uint64
-	URL          string
-	Rank         int
-	CachedTokens int // what its engine would report
-	Cost         scheduler.Cost
-}
-
-// Decision is where a request should go, and why.
-type Decision struct {
-	Candidate
-	Mode         worker.Mode
-	Target       engine.Target // without the salt, and without the adapter if it has yet to be loaded
-	Addressing   engine.Addressing
-	PromptTokens int
-	// MirroredTokens is the part of CachedTokens that events vouch for.
-	MirroredTokens int
-	// AvailableTokens is the most that any eligible rank has cached.
-	AvailableTokens int
-	Candidates      []Candidate // the chosen one first, then the cheapest
-}
-
-func errNoWorker(format string, args ...any) error {
-	refusal := openai.Refuse(http.StatusServiceUnavailable, "no_worker", format, args...)
-	refusal.RetryAfter = time.Second
-	return refusal
-}
-
-func errQueueTimeout(wait time.Duration) error {
-	return openai.Overloaded("queue_timeout", "every worker is busy, and the request waited %v in the queue", wait)
-}
-
-func errQueueFull(length int) error {
-	return openai.Overloaded("queue_full", "every worker is busy, and the queue of %d requests is full", length)
-}

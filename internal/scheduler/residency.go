@@ -1,0 +1,69 @@
+package scheduler
+
+import "slices"
+
+// assumedAdapterSlots stands in for an engine that does not say.
+const assumedAdapterSlots = 8
+
+// SetAdapterSlots says how many adapters the GPU holds at once; 0 if unknown.
+func (s *Slot) SetAdapterSlots(count int) {
+	if s.adapterSlots = count; count > 0 && len(s.adapters) > count {
+		s.adapters = slices.Delete(s.adapters, 0, len(s.adapters)-count)
+	}
+}
+
+// AdaptersInUse appends the adapter of each reservation that has one.
+func (s *Slot) AdaptersInUse(dst []string) []string {
+	for _, r := range s.reservations {
+		if r.adapter != "" {
+			dst = append(dst, r.adapter)
+		}
+	}
+	return dst
+}
+
+func (s *Slot) isBusyWith(adapter string) bool {
+	_, busy := slices.BinarySearch(s.busyAdapters, adapter)
+	return busy
+}
+
+func (s *Slot) usersOf(adapter string) (users int) {
+	if !s.isBusyWith(adapter) {
+		return 0
+	}
+	for _, r := range s.reservations {
+		if r.adapter == adapter {
+			users++
+		}
+	}
+	return users
+}
+
+func (s *Slot) deriveBusyAdapters() {
+	s.busyAdapters = s.AdaptersInUse(s.busyAdapters[:0])
+	slices.Sort(s.busyAdapters)
+	s.busyAdapters = slices.Compact(s.busyAdapters)
+}
+
+func (s *Slot) adaptersFull() bool {
+	if s.adapterSlots == 0 {
+		return len(s.adapters) >= assumedAdapterSlots
+	}
+	return len(s.adapters) >= s.adapterSlots
+}
+
+// touchAdapter follows a booking or a release. Like an engine, it pushes out an idle adapter before a busy one.
+func (s *Slot) touchAdapter(name string) {
+	if name == "" {
+		return
+	}
+	s.deriveBusyAdapters()
+	leaving := slices.Index(s.adapters, name)
+	if leaving < 0 && s.adaptersFull() {
+		leaving = max(0, slices.IndexFunc(s.adapters, func(other string) bool { return !s.isBusyWith(other) }))
+	}
+	if leaving >= 0 {
+		s.adapters = slices.Delete(s.adapters, leaving, leaving+1)
+	}
+	s.adapters = append(s.adapters, name)
+}

@@ -1,0 +1,91 @@
+package scheduler
+
+import "time"
+
+// Demand is what a request asks of whichever worker gets it.
+type Demand struct {
+	PromptTokens int // summed over a batch
+	Prompts      int // at least 1
+	Choices      int // sequences for each prompt; at least 1
+	// Sharers counts the requests in flight that contain the deepest block that any worker matches.
+	Sharers    int
+	Adapter    string // its engine-side name; empty for the base model
+	Hash       uint64 // of the prompt; breaks ties
+	PrefillEnd PrefillEnd
+}
+
+// Candidate is one slot as one request sees it.
+type Candidate struct {
+	Slot         *Slot
+	CachedTokens int
+	Prefill      float64 // PrefillWork, summed over a batch
+	// SlowTierTokens is what CachedTokens loses in worth by lying in host memory or on disk.
+	SlowTierTokens float64
+	// ActiveTokens is the request's own tokens and the distinct keyed blocks in flight on the slot, shared ones counted once.
+	ActiveTokens int
+	// UnkeyedTokens is the part of the request that has no keys, and so is shared with no other.
+	UnkeyedTokens int
+	NeedsFetch    bool // the worker has yet to load the request's adapter
+
+	Cost Cost // set by Score
+	tie  uint64
+}
+
+// Cost is the price of a candidate, by cause. Its unit depends on the policy.
+type Cost struct {
+	Queue   float64 // prefill work ahead of the request
+	Prefill float64 // its own prefill, at the price of recomputing
+	Decode  float64 // the slowdown that it suffers and causes
+	Adapter float64 // bringing in its adapter
+}
+
+// Total is what candidates are ranked by.
+func (c *Cost) Total() float64 { return c.Queue + c.Prefill + c.Decode + c.Adapter }
+
+// Before reports whether c ranks ahead of other, once both are scored.
+func (c *Candidate) Before(other *Candidate) bool {
+	mine, theirs := c.Cost.Total(), other.Cost.Total()
+	return mine < theirs || (mine == theirs && c.tie < other.tie)
+}
+
+// Scorer is the read-only side of a Scheduler.
+type Scorer interface {
+	// Score sets the cost of each candidate, of which there must be at least one,
+	// and returns the index of the one that the policy chooses.
+	Score(now time.Time, demand *Demand, candidates []Candidate) int
+}
+
+// Score implements Scorer.
+func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate) int {
+	price, adapter := recomputePrice(demand, candidates), surveyAdapter(now, demand.Adapter, candidates)
+	best := 0
+	for i := range candidates {
+		c := &candidates[i]
+		c.tie = mix(demand.Hash ^ c.Slot.hash)
+		switch s.config.Policy {
+		case PolicyCost:
+			c.Cost = s.cost(now, demand, c, price)
+			c.Cost.Adapter = adapter.charge(now, c)
+		case PolicyOverlap:
+			c.Cost = s.overlapCost(demand, c)
+		case PolicyLeastRequests:
+			c.Cost = Cost{Decode: float64(c.Slot.sequences())}
+		case PolicyRoundRobin:
+			c.Cost, c.tie = Cost{Queue: float64(c.Slot.lastBooking)}, c.Slot.hash
+		}
+		if c.Before(&candidates[best]) {
+			best = i
+		}
+	}
+	if s.config.Policy == PolicyOverlap && s.config.Temperature > 0 {
+		return s.sample(candidates, best)
+	}
+	return best
+}
+
+// mix is the finalizer of SplitMix64.
+func mix(x uint64) uint64 {
+	x = (x ^ x>>30) * 0xBF58476D1CE4E5B9
+	x = (x ^ x>>27) * 0x94D049BB133111EB
+	return x ^ x>>31
+}

@@ -67,6 +67,7 @@ func (r *rank) listen(ctx context.Context) error {
 			}
 			r.changed(now)
 		})
+		zmq.Recycle(frames)
 	}
 }
 

@@ -67,6 +67,7 @@ func (q *queue) add(now time.Time, message engine.Message) bool {
 	if len(q.batches) >= maxWaitingBatches || q.bytes > maxWaitingBytes {
 		return false
 	}
+	message.Payload = slices.Clone(message.Payload) // the caller reuses its memory
 	q.batches = slices.Insert(q.batches, at, arrival{message, now})
 	q.bytes += len(message.Payload)
 	return true

@@ -3,6 +3,7 @@ package feed
 import (
 	"bytes"
 	"encoding/binary"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -91,7 +92,9 @@ func (r *rig) emit(events ...any) engine.Message {
 
 func (r *rig) deliver(messages ...engine.Message) {
 	for _, message := range messages {
+		message.Payload = slices.Clone(message.Payload)
 		r.Receive(r.now, message)
+		clear(message.Payload) // as the subscription, which reuses it
 	}
 }
 

@@ -16,7 +16,7 @@ const (
 	hintWait = 500 * time.Millisecond
 )
 
-// Receive takes a published message, whose payload it may keep.
+// Receive takes a published message, and keeps no part of its memory.
 func (f *Feed) Receive(now time.Time, message engine.Message) {
 	if !f.connected || f.fenced(now, message) {
 		return

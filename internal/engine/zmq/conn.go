@@ -192,7 +192,7 @@ func (c *Conn) readFrame(limit uint64) (flags byte, body []byte, err error) {
 	if size > limit {
 		return 0, nil, fmt.Errorf("%w: a frame of %d bytes, with room for %d", ErrTooLarge, size, limit)
 	}
-	body = []byte{}
+	body = emptyFrame(size)
 	for have := 0; have < int(size); have = len(body) {
 		more := min(int(size)-have, max(firstAllocation, 3*have))
 		body = slices.Grow(body, more)[:have+more]

@@ -78,6 +78,7 @@ func expect(t *testing.T, c *Conn, want ...string) {
 	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Fatalf("received %.40q, %v; want %.40q", got, err, want)
 	}
+	Recycle(frames)
 }
 
 func TestMessagesArriveWholeAndInOrderOnEveryTransport(t *testing.T) {
@@ -92,13 +93,13 @@ func TestMessagesArriveWholeAndInOrderOnEveryTransport(t *testing.T) {
 			closeLater(t, must(p, err))
 			c := subscribed(t, p.Endpoint())
 			eventually(t, "the subscription arrives", func() bool { return p.Subscribers() == 1 })
-			sizes := []int{0, 1, 255, 256, firstAllocation, firstAllocation + 1, 3 << 20}
+			sizes := []int{0, 1, 255, 256, firstAllocation, firstAllocation + 1, 3 << 20, minRecycledBytes}
 			payload := strings.Repeat("0123456789a", 300_000)
 			for _, size := range sizes {
-				p.Publish(nil, []byte("sequence"), []byte(payload[:size]))
+				p.Publish(nil, []byte("sequence"), []byte(payload[size%11:][:size]))
 			}
 			for _, size := range sizes {
-				expect(t, c, "", "sequence", payload[:size])
+				expect(t, c, "", "sequence", payload[size%11:][:size])
 			}
 			_ = p.Close()
 			if _, err := c.Receive(); !errors.Is(err, io.EOF) {

@@ -1,7 +1,6 @@
 package prompt
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -222,48 +221,6 @@ func (w *rewriter) part(role string, item jinja.Value) (*jinja.Dict, error) {
 		}
 	}
 	return part, nil
-}
-
-// toolCalls rebuilds calls in the order of the OpenAI package's types, with their arguments parsed.
-func (w *rewriter) toolCalls(given jinja.Value) (jinja.List, error) {
-	calls := make(jinja.List, len(asList(given)))
-	for i, item := range asList(given) {
-		call := asDict(item)
-		function := asDict(call.At("function"))
-		if function == nil || cmp.Or(asString(call.At("type")), "function") != "function" {
-			return nil, errors.New("a tool call must be a function's")
-		}
-		arguments := function.At("arguments")
-		if text, ok := arguments.(string); ok {
-			var err error
-			if arguments, err = w.decoder.DecodeString(text); err != nil && !errors.Is(err, jinja.ErrInvalidJSON) {
-				return nil, fmt.Errorf("a tool call's arguments: %w", err)
-			}
-		}
-		if asDict(arguments) == nil {
-			arguments = &jinja.Dict{}
-		}
-		if w.endpoint == openai.Responses { // these calls are made after validation, which orders the others
-			function = inOrder(function, "name", "arguments")
-		} else {
-			function = inOrder(function, "arguments", "name")
-		}
-		function.Set("arguments", arguments)
-		calls[i] = inOrder(call, "id", "function", "type").Set("function", function)
-	}
-	if len(calls) == 0 {
-		return nil, errors.New("tool_calls must be a list")
-	}
-	return calls, nil
-}
-
-// inOrder returns a copy of d with the given keys first.
-func inOrder(d *jinja.Dict, keys ...string) *jinja.Dict {
-	ordered := setPresent(jinja.NewDict(d.Len()), d, keys...)
-	for key, v := range d.All() {
-		ordered.Set(key, v)
-	}
-	return ordered
 }
 
 // developerAsSystem renames the role. Unless that leaves one system message, in front,

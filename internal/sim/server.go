@@ -15,7 +15,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
-	"net/http"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -41,22 +40,6 @@ type Server struct {
 	faults    atomic.Pointer[faultState]
 	hold      atomic.Pointer[hold]
 	record    record
-}
-
-// process is one run of the engine.
-type process struct {
-	*Server
-	started   time.Time
-	ranks     []*rank
-	adapters  adapters
-	responses responseStore
-	probes    atomic.Int64
-
-	web      *http.Server
-	cancel   context.CancelFunc
-	alive    context.Context
-	handlers sync.RWMutex // each handler reads it, so that stop can wait for them
-	routines sync.WaitGroup
 }
 
 // Start starts a worker. It is ready when Start returns.
@@ -144,51 +127,6 @@ func (s *Server) bind(try func() error) error {
 		err = try()
 	}
 	return err
-}
-
-func newProcess(s *Server) *process {
-	p := &process{Server: s, started: time.Now()}
-	p.alive, p.cancel = context.WithCancel(context.Background())
-	for _, name := range s.config.Adapters {
-		p.adapters.add(name, "/adapters/"+name, s.config.Engine)
-	}
-	for index := range s.config.Ranks {
-		p.ranks = append(p.ranks, newRank(p, index))
-	}
-	p.web = &http.Server{
-		Handler:           p.routes(),
-		BaseContext:       func(net.Listener) context.Context { return p.alive },
-		ReadHeaderTimeout: time.Minute,
-		IdleTimeout:       2 * time.Minute,
-	}
-	return p
-}
-
-// stop cuts every connection without a goodbye, and waits for the goroutines.
-func (p *process) stop() {
-	if p.alive.Err() != nil {
-		return
-	}
-	for _, r := range p.ranks {
-		_ = r.feed.setSockets("", "")
-	}
-	_ = p.web.Close()
-	p.cancel()
-	p.handlers.Lock()
-	defer p.handlers.Unlock()
-	for _, r := range p.ranks {
-		r.stop()
-	}
-	p.routines.Wait()
-}
-
-func (p *process) applySocketFaults() error {
-	for _, r := range p.ranks {
-		if err := p.bind(func() error { return r.feed.setSockets(p.socketAddresses(r.index, p.Faults())) }); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // socketAddresses returns a rank's endpoints, each empty if it has no such socket.

@@ -16,10 +16,10 @@ import (
 var (
 	// ErrInvalidJSON means that Python's json.loads rejects the text too.
 	ErrInvalidJSON = errors.New("invalid JSON")
-	// ErrNotText means that a string holds half a surrogate pair or bytes that are not UTF-8.
-	ErrNotText = errors.New("a JSON string is not valid Unicode")
-	// ErrHugeJSON means that the text is past a bound on depth, on the number of values or on digits.
-	ErrHugeJSON = errors.New("JSON is too deep, has too many values or too long an integer")
+	// errNotText means that a string holds half a surrogate pair or bytes that are not UTF-8.
+	errNotText = errors.New("a JSON string is not valid Unicode")
+	// errHugeJSON means that the text is past a bound on depth, on the number of values or on digits.
+	errHugeJSON = errors.New("JSON is too deep, has too many values or too long an integer")
 )
 
 const (
@@ -114,7 +114,7 @@ var jsonWords = []entry{
 
 func (d *Decoder) value(depth int) Value {
 	if d.values++; depth > maxDepth || d.values > maxValues {
-		panic(failure{ErrHugeJSON})
+		panic(failure{errHugeJSON})
 	}
 	switch d.peek() {
 	case '"':
@@ -218,7 +218,7 @@ func (d *Decoder) number(s string) Value {
 		return i
 	}
 	if n > maxDigits {
-		panic(failure{ErrHugeJSON})
+		panic(failure{errHugeJSON})
 	}
 	return bigInt(s[:n])
 }
@@ -249,7 +249,7 @@ func (d *Decoder) string() string {
 		panic(failure{ErrInvalidJSON})
 	}
 	if !ascii && !utf8.Valid(text) {
-		panic(failure{ErrNotText})
+		panic(failure{errNotText})
 	}
 	d.pos = end + 1
 	return borrow(text)
@@ -266,10 +266,10 @@ func unescape(out, data []byte, i int) ([]byte, int) {
 	i += 5
 	if utf16.IsSurrogate(c) {
 		if !strings.HasPrefix(borrow(data[i:]), `\u`) {
-			panic(failure{ErrNotText})
+			panic(failure{errNotText})
 		}
 		if c = utf16.DecodeRune(c, codeUnit(data[i+1:])); c == utf8.RuneError {
-			panic(failure{ErrNotText})
+			panic(failure{errNotText})
 		}
 		i += 6
 	}

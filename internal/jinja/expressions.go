@@ -69,7 +69,7 @@ func lookUp(c compiler, table map[string]builtin, kind string, e *expr) builtin 
 		return f
 	}
 	if !c.lenient {
-		throw(ErrSyntax, e.line, "no %s is named %q", kind, e.name)
+		throw(errSyntax, e.line, "no %s is named %q", kind, e.name)
 	}
 	return func(r *renderer, _ Value, _ arguments) Value { return r.raise("no %s is named %q", kind, e.name) }
 }

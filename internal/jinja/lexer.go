@@ -87,7 +87,7 @@ func indexTag(s string) int {
 }
 
 func (l *lexer) rest() string    { return l.src[l.pos:] }
-func (l *lexer) fail(why string) { throw(ErrSyntax, l.line, "%s", why) }
+func (l *lexer) fail(why string) { throw(errSyntax, l.line, "%s", why) }
 
 func (l *lexer) emit(kind tokenKind, text string) {
 	l.tokens = append(l.tokens, token{kind: kind, text: text, line: l.line})
@@ -236,14 +236,14 @@ func (l *lexer) number() {
 	if text != "" && l.src[l.pos-1] != '.' { // in a.0.1 the numbers are indexes
 		f, _ := strconv.ParseFloat(strings.ReplaceAll(text, "_", ""), 64)
 		if math.IsInf(f, 0) {
-			throw(ErrUnsupported, l.line, "an infinite literal")
+			throw(errUnsupported, l.line, "an infinite literal")
 		}
 		value = f
 	} else {
 		text = intText.FindString(l.rest())
 		n, err := strconv.ParseInt(text, 0, 0)
 		if err != nil {
-			throw(ErrUnsupported, l.line, "an integer beyond 64 bits")
+			throw(errUnsupported, l.line, "an integer beyond 64 bits")
 		}
 		value = int(n)
 	}
@@ -290,11 +290,11 @@ func (l *lexer) escape(s string) (string, int) {
 			l.fail("a string has a bad escape")
 		}
 		if !utf8.ValidRune(rune(code)) {
-			throw(ErrUnsupported, l.line, "a surrogate in a string")
+			throw(errUnsupported, l.line, "a surrogate in a string")
 		}
 		return string(rune(code)), n
 	case c == 'N':
-		throw(ErrUnsupported, l.line, `a \N escape`)
+		throw(errUnsupported, l.line, `a \N escape`)
 	case c >= utf8.RuneSelf:
 		// Jinja escapes the character first, and the two backslashes then read as one.
 		return escapeRune(c), size

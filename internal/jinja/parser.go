@@ -39,7 +39,7 @@ func (p *parser) accept(text string) bool {
 	return ok
 }
 
-func (p *parser) fail(format string, args ...any) { throw(ErrSyntax, p.peek().line, format, args...) }
+func (p *parser) fail(format string, args ...any) { throw(errSyntax, p.peek().line, format, args...) }
 
 func (p *parser) expect(text string) {
 	if !p.accept(text) {
@@ -64,7 +64,7 @@ func (p *parser) closeTag() {
 // nest guards the parser's recursion. Defer what it returns.
 func (p *parser) nest() func() {
 	if p.depth++; p.depth > maxDepth {
-		throw(ErrLimit, p.peek().line, "nested too deeply")
+		throw(errLimit, p.peek().line, "nested too deeply")
 	}
 	return func() { p.depth-- }
 }
@@ -131,7 +131,7 @@ func (p *parser) statement() *statement {
 	case "continue":
 		s.kind = statementContinue
 	case "block", "extends", "include", "import", "from", "autoescape":
-		throw(ErrUnsupported, s.line, "the %q tag", tag)
+		throw(errUnsupported, s.line, "the %q tag", tag)
 	default:
 		p.fail("unknown tag %q", tag)
 	}

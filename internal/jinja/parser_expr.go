@@ -7,7 +7,7 @@ func (p *parser) node(kind exprKind, name string, args ...*expr) *expr {
 	}
 	// Chains such as a.b.c grow in a loop, so the parser's own depth does not bound them.
 	if e.height > maxDepth {
-		throw(ErrLimit, e.line, "nested too deeply")
+		throw(errLimit, e.line, "nested too deeply")
 	}
 	return e
 }
@@ -155,7 +155,7 @@ func (p *parser) primary() *expr {
 		})
 		return p.node(exprDict, "", items...)
 	default:
-		throw(ErrSyntax, t.line, "expected an expression, found %q", t.text)
+		throw(errSyntax, t.line, "expected an expression, found %q", t.text)
 		return nil
 	}
 }

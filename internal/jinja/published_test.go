@@ -63,7 +63,7 @@ func TestPublishedTemplatesRenderAsInTransformers(t *testing.T) {
 				if err != nil || string(got) != want {
 					t.Errorf("%s, %s: %v\n got %q\nwant %q", name, conversation, err, got, want)
 				}
-			} else if raises++; !errors.Is(err, ErrRaised) {
+			} else if raises++; !errors.Is(err, errRaised) {
 				t.Errorf("%s, %s: Python raises, and we returned %v", name, conversation, err)
 			}
 		}

@@ -29,7 +29,7 @@ func compareWithPython(t *testing.T, reference string) (cases int, unsupported [
 		case want == nil && err == nil:
 			t.Errorf("%q\n got %q, but Python raises", source, got)
 		case want == nil:
-		case errors.Is(err, ErrUnsupported):
+		case errors.Is(err, errUnsupported):
 			unsupported = append(unsupported, source)
 		case err != nil || got != want:
 			t.Errorf("%q\n got %q, %v\nwant %q", source, got, err, want)

@@ -102,7 +102,7 @@ func (c compiler) statement(s *statement) action {
 
 func (c compiler) loopControl(s *statement) action {
 	if !c.inLoop {
-		throw(ErrSyntax, s.line, "break or continue outside a loop")
+		throw(errSyntax, s.line, "break or continue outside a loop")
 	}
 	if s.kind == statementBreak {
 		return func(*renderer) flow { return flowBreak }

@@ -3,7 +3,7 @@
 // raise_exception and strftime_now.
 //
 // It fails where Python raises. What it does not implement (other templates, integers beyond 64 bits,
-// text that would hold a memory address) is an error that matches [ErrUnsupported], never a guess.
+// text that would hold a memory address) is an error that says so, never a guess.
 // Every render is bounded in work, depth and output, and no error holds text from the variables.
 //
 // A Template is immutable and safe for concurrent use. A render never changes the values it is given.
@@ -15,16 +15,16 @@ import (
 	"time"
 )
 
-// Kinds of failure, for errors.Is.
+// Kinds of failure.
 var (
-	// ErrSyntax means that the source is not a valid template.
-	ErrSyntax = errors.New("invalid template")
-	// ErrRaised means that Python raises an exception for the same template and variables.
-	ErrRaised = errors.New("template failed")
-	// ErrUnsupported means that Python may render it, but this package cannot.
-	ErrUnsupported = errors.New("unsupported in templates")
-	// ErrLimit means that a render ran past its bound on work, depth or size.
-	ErrLimit = errors.New("template limit reached")
+	// errSyntax means that the source is not a valid template.
+	errSyntax = errors.New("invalid template")
+	// errRaised means that Python raises an exception for the same template and variables.
+	errRaised = errors.New("template failed")
+	// errUnsupported means that Python may render it, but this package cannot.
+	errUnsupported = errors.New("unsupported in templates")
+	// errLimit means that a render ran past its bound on work, depth or size.
+	errLimit = errors.New("template limit reached")
 )
 
 const (
@@ -123,12 +123,12 @@ func catch(err *error) {
 
 // raise fails where Python raises. Its arguments must not come from the variables.
 func (r *renderer) raise(format string, args ...any) Value {
-	throw(ErrRaised, r.line, format, args...)
+	throw(errRaised, r.line, format, args...)
 	return nil
 }
 
 func (r *renderer) unsupported(format string, args ...any) Value {
-	throw(ErrUnsupported, r.line, format, args...)
+	throw(errUnsupported, r.line, format, args...)
 	return nil
 }
 
@@ -139,7 +139,7 @@ func (r *renderer) spend(steps int) {
 	}
 }
 
-func (r *renderer) exceed(what string) { throw(ErrLimit, r.line, "%s", what) }
+func (r *renderer) exceed(what string) { throw(errLimit, r.line, "%s", what) }
 
 // reserve accounts for a string of n bytes before it is made.
 func (r *renderer) reserve(n int) {

@@ -52,7 +52,7 @@ func TestRunawayTemplatesStop(t *testing.T) {
 		"deep blocks":        strings.Repeat("{% if a %}", 5000),
 		"long line of signs": "{{ " + strings.Repeat("- ", 5000) + "1 }}",
 	} {
-		if err := renderBounded(source, nil); !errors.Is(err, ErrLimit) {
+		if err := renderBounded(source, nil); !errors.Is(err, errLimit) {
 			t.Errorf("%s: %v", name, err)
 		}
 	}
@@ -74,7 +74,7 @@ func TestWhatIsNotImplementedIsAnError(t *testing.T) {
 		"{% include 'a' %}", "{{ 2 ** 64 }}", "{{ 9223372036854775807 + 1 }}", "{{ [1] | random }}",
 		"{{ [1] | select }}", "{{ {}.items }}", "{{ (1).real }}", "{{ 'a'.encode() }}", "{{ 2 ** 0.3 }}",
 	} {
-		if _, err := render(source, nil); !errors.Is(err, ErrUnsupported) {
+		if _, err := render(source, nil); !errors.Is(err, errUnsupported) {
 			t.Errorf("%s: %v", source, err)
 		}
 	}
@@ -151,13 +151,13 @@ func TestDecodeFollowsPython(t *testing.T) {
 			t.Errorf("%s: got %s, %v", text, got, err)
 		}
 	}
-	if _, err := (&Decoder{values: maxValues - 2}).DecodeString("[1, 2]"); !errors.Is(err, ErrHugeJSON) {
+	if _, err := (&Decoder{values: maxValues - 2}).DecodeString("[1, 2]"); !errors.Is(err, errHugeJSON) {
 		t.Errorf("too many values: got %v", err)
 	}
 	for want, texts := range map[error][]string{
 		ErrInvalidJSON: {``, `01`, `1.`, `[1,]`, `{"a"}`, `{,}`, `"a`, `"\x"`, "\"\n\"", `"\u12"`, `1 2`, `tru`, "1\x00"},
-		ErrNotText:     {`"\ud800"`, `"\ud800\u0041"`, "\"\xff\"", "\"\\n12345678\xff\""},
-		ErrHugeJSON:    {strings.Repeat("[", 5000), strings.Repeat("9", 5000)},
+		errNotText:     {`"\ud800"`, `"\ud800\u0041"`, "\"\xff\"", "\"\\n12345678\xff\""},
+		errHugeJSON:    {strings.Repeat("[", 5000), strings.Repeat("9", 5000)},
 	} {
 		for _, text := range texts {
 			if _, err := new(Decoder).DecodeString(text); !errors.Is(err, want) {
@@ -178,7 +178,7 @@ func FuzzTemplate(f *testing.F) {
 			template.LoopsOverContent()
 		}
 		err := renderBounded(source, variables)
-		if err != nil && !errors.Is(err, ErrSyntax) && !errors.Is(err, ErrRaised) && !errors.Is(err, ErrUnsupported) && !errors.Is(err, ErrLimit) {
+		if err != nil && !errors.Is(err, errSyntax) && !errors.Is(err, errRaised) && !errors.Is(err, errUnsupported) && !errors.Is(err, errLimit) {
 			t.Error(err)
 		}
 	})
@@ -195,7 +195,7 @@ func FuzzDecode(f *testing.F) {
 		if errors.Is(err, ErrInvalidJSON) && standardErr == nil {
 			t.Fatalf("valid JSON was refused")
 		}
-		if err != nil && !errors.Is(err, ErrInvalidJSON) && !errors.Is(err, ErrNotText) && !errors.Is(err, ErrHugeJSON) {
+		if err != nil && !errors.Is(err, ErrInvalidJSON) && !errors.Is(err, errNotText) && !errors.Is(err, errHugeJSON) {
 			t.Fatal(err)
 		}
 		if err == nil && !json.Valid([]byte(text)) && !strings.ContainsAny(text, "NI") {
@@ -205,7 +205,7 @@ func FuzzDecode(f *testing.F) {
 			return
 		}
 		again, err := render("{{ v | tojson }}", NewDict(1).Set("v", v))
-		if errors.Is(err, ErrLimit) {
+		if errors.Is(err, errLimit) {
 			return
 		}
 		if err := errors.Join(err, json.Unmarshal([]byte(again), &got)); err != nil || !reflect.DeepEqual(got, want) {

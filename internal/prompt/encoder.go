@@ -16,10 +16,10 @@ import (
 )
 
 var (
-	// ErrRenderedByCode means that the engine builds this model's chat prompts without a template.
-	ErrRenderedByCode = errors.New("the engine renders this model's chats by code, not by a template")
-	// ErrNoTemplate means that the model has no chat template.
-	ErrNoTemplate = errors.New("the model has no chat template")
+	// errRenderedByCode means that the engine builds this model's chat prompts without a template.
+	errRenderedByCode = errors.New("the engine renders this model's chats by code, not by a template")
+	// errNoTemplate means that the model has no chat template.
+	errNoTemplate = errors.New("the model has no chat template")
 )
 
 // Prompt is one sequence that the engine will prefill.

@@ -19,7 +19,7 @@ type Source struct {
 }
 
 // Load reads a model's files, from the hub if need be. If the model's own chat template cannot be
-// used, the Encoder still serves requests without messages, and ChatError says why.
+// used, the Encoder still serves requests without messages, and fails the others with the reason.
 func Load(ctx context.Context, source Source) (*Encoder, error) {
 	m, err := openModel(ctx, source.Tokenizer)
 	if err != nil {
@@ -47,18 +47,15 @@ func Load(ctx context.Context, source Source) (*Encoder, error) {
 	return e, nil
 }
 
-// ChatError returns why no conversation can be encoded for this model, or nil.
-func (e *Encoder) ChatError() error { return e.chatErr }
-
 func (e *Encoder) configure(m *model) {
 	e.variables = m.specialTokens
 	if m.renderedByCode() {
-		e.chatErr = ErrRenderedByCode
+		e.chatErr = errRenderedByCode
 		return
 	}
 	plain, withTools := m.templates()
 	if plain == "" && withTools == "" {
-		e.chatErr = ErrNoTemplate
+		e.chatErr = errNoTemplate
 	}
 	parse := func(source string) *chatTemplate {
 		if source == "" {
@@ -73,7 +70,7 @@ func (e *Encoder) configure(m *model) {
 	e.template, e.toolTemplate = parse(plain), parse(withTools)
 }
 
-// replaceTemplate also overrides ErrRenderedByCode: whoever names a template knows what the engine uses.
+// replaceTemplate also overrides errRenderedByCode: whoever names a template knows what the engine uses.
 func (e *Encoder) replaceTemplate(path string) error {
 	source, err := os.ReadFile(path)
 	if err != nil {

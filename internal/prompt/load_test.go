@@ -59,18 +59,18 @@ func TestVariablesComeFromModelServerAndRequest(t *testing.T) {
 
 func TestCompletionsWorkWhereChatsCannot(t *testing.T) {
 	for want, cases := range map[string][]files{
-		ErrRenderedByCode.Error(): {
+		errRenderedByCode.Error(): {
 			{"config.json": `{"model_type":"gpt_oss"}`, "chat_template.jinja": "a"},
 			{"config.json": `{"architectures":["DeepseekV32ForCausalLM"]}`},
 			{"tekken.json": "{}", "consolidated.safetensors": "", "chat_template.jinja": "a"},
 		},
-		ErrNoTemplate.Error(): {{}},
+		errNoTemplate.Error(): {{}},
 		"line 2":              {{"chat_template.jinja": "\n{% if %}"}},
 	} {
 		for _, content := range cases {
 			e := load(t, Source{Tokenizer: folder(t, content)})
 			_, err := e.Encode(request(t, openai.Chat, plainChat), testScope)
-			if err == nil || !errors.Is(err, e.ChatError()) || !strings.Contains(err.Error(), want) {
+			if err == nil || !errors.Is(err, e.chatErr) || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v, want %q", err, want)
 			}
 			if got := decoded(t, e, openai.Completions, `{"prompt":"Hi"}`); got != "Hi" {

@@ -69,7 +69,7 @@ func (e *Encoder) renderChat(j *job, c chat) (input, error) {
 	case err != nil:
 		return input{}, err
 	case t == nil:
-		return input{}, ErrNoTemplate
+		return input{}, errNoTemplate
 	case len(c.messages) == 0:
 		return input{}, errors.New("messages must be a list that is not empty")
 	case c.continueFinal && c.promptToReply:

@@ -44,7 +44,7 @@ type componentSpec struct {
 	Start            int                            `json:"start"`
 	Stop             int                            `json:"stop"`
 
-	Single        []struct{ SpecialToken, Sequence *templatePart } `json:"single"`
+	Single        []struct{ SpecialToken *templatePart } `json:"single"`
 	SpecialTokens map[string]struct {
 		IDs []uint32 `json:"ids"`
 	} `json:"special_tokens"`

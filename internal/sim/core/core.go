@@ -23,7 +23,6 @@ type Config struct {
 	MaxSequences int    // requests that run at once; 0 means 256
 	StepTokens   int    // tokens computed in a step; 0 means 8,192
 	AdapterSlots int    // adapters resident at once; 0 means no limit
-	Timing       Timing // the zero value means H100
 	Seed         uint64 // makes block hashes differ from another engine's
 
 	// EveryToken reports progress at each token. Otherwise only a request's
@@ -77,7 +76,6 @@ func (c Config) withDefaults() Config {
 	c.CacheTokens = cmp.Or(c.CacheTokens, 430_000)
 	c.MaxSequences = cmp.Or(c.MaxSequences, 256)
 	c.StepTokens = cmp.Or(c.StepTokens, 8192)
-	c.Timing = cmp.Or(c.Timing, H100)
 	return c
 }
 

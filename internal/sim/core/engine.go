@@ -11,8 +11,8 @@ import (
 
 // Errors of Submit.
 var (
-	ErrEmptyPrompt = errors.New("the prompt is empty")
-	ErrTooLong     = errors.New("the prompt and its output do not fit in the cache")
+	errEmptyPrompt = errors.New("the prompt is empty")
+	errTooLong     = errors.New("the prompt and its output do not fit in the cache")
 )
 
 // Engine is one simulated rank.
@@ -67,11 +67,11 @@ func (e *Engine) Submit(now time.Duration, request Request) error {
 	request.Length = cmp.Or(request.Length, len(request.Tokens))
 	request.OutputTokens = max(1, request.OutputTokens)
 	if request.Length <= 0 {
-		return ErrEmptyPrompt
+		return errEmptyPrompt
 	}
 	s := &sequence{Request: request}
 	if s.OutputTokens > e.config.CacheTokens || e.cache.blocksFor(s) > e.cache.device.size {
-		return ErrTooLong
+		return errTooLong
 	}
 	s.hashes = e.cache.hashChain(s.Prompt)
 	e.interrupt(now)
@@ -194,7 +194,7 @@ func (e *Engine) interrupt(now time.Duration) {
 // plan starts the next run: running requests first, then waiting ones in order
 // of arrival, within the step's budget of tokens.
 func (e *Engine) plan(now time.Duration) {
-	e.run = run{steps: math.MaxInt, start: now, first: e.config.Timing.Step}
+	e.run = run{steps: math.MaxInt, start: now, first: H100.Step}
 	budget := e.config.StepTokens
 	for _, s := range e.running {
 		budget -= e.schedule(s, budget)
@@ -222,9 +222,9 @@ func (e *Engine) admit(s *sequence) bool {
 		return false
 	}
 	s.cached, s.computed = found.tokens, found.tokens
-	e.run.first += time.Duration(found.hostBlocks*e.config.BlockSize) * e.config.Timing.HostToken
+	e.run.first += time.Duration(found.hostBlocks*e.config.BlockSize) * H100.HostToken
 	if e.slots.acquire(s.Scope) {
-		e.run.first += e.config.Timing.AdapterLoad
+		e.run.first += H100.AdapterLoad
 		e.totals.AdapterLoads++
 	}
 	e.totals.PromptTokens += int64(s.Length)
@@ -235,17 +235,16 @@ func (e *Engine) admit(s *sequence) bool {
 
 // schedule adds a sequence's work to the run, and returns its tokens per step.
 func (e *Engine) schedule(s *sequence, budget int) int {
-	timing := &e.config.Timing
 	if s.decoding() && budget > 0 {
 		s.chunk = 1
-		e.run.first += timing.Token + time.Duration(s.computed)*timing.ContextToken
-		e.run.growth += timing.ContextToken
+		e.run.first += H100.Token + time.Duration(s.computed)*H100.ContextToken
+		e.run.growth += H100.ContextToken
 		e.run.steps = min(e.run.steps, e.quietSteps(s))
 		return 1
 	}
 	s.chunk = max(0, min(budget, s.Length-s.computed))
 	pairs := float64(s.chunk) * (float64(s.computed) + float64(s.chunk)/2)
-	e.run.first += time.Duration(s.chunk)*timing.Token + time.Duration(pairs*timing.PairNanos)
+	e.run.first += time.Duration(s.chunk)*H100.Token + time.Duration(pairs*H100.PairNanos)
 	e.run.steps = 1
 	// Blocks are cached when they are scheduled, so a request that is admitted
 	// later in the same step already shares them.

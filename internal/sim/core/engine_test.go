@@ -205,10 +205,10 @@ func TestResetWaitsForRunningRequests(t *testing.T) {
 
 func TestRequestsThatCanNeverRunAreRefused(t *testing.T) {
 	e := New(Config{CacheTokens: 64})
-	if err := e.Submit(0, Request{}); !errors.Is(err, ErrEmptyPrompt) {
+	if err := e.Submit(0, Request{}); !errors.Is(err, errEmptyPrompt) {
 		t.Errorf("empty: %v", err)
 	}
-	if err := e.Submit(0, Request{Prompt: Prompt{Tokens: count(0, 60)}, OutputTokens: 6}); !errors.Is(err, ErrTooLong) {
+	if err := e.Submit(0, Request{Prompt: Prompt{Tokens: count(0, 60)}, OutputTokens: 6}); !errors.Is(err, errTooLong) {
 		t.Errorf("too long: %v", err)
 	}
 }

@@ -2,6 +2,7 @@
 
 const { execFileSync, spawn } = require('node:child_process');
 const path = require('node:path');
+const { setTimeout: sleep } = require('node:timers/promises');
 const { chromium } = require('playwright-core');
 
 const binary = process.env.KVROUTER_BIN ?? path.join(__dirname, '../../bin/kvrouter');
@@ -32,12 +33,23 @@ async function startWorker(name, ...flags) {
   return `${url},name=${name}`;
 }
 
+// A router opens its ports before it has heard from its workers.
+async function awaitReady(admin) {
+  for (const deadline = Date.now() + 60_000; ; await sleep(20)) {
+    const response = await fetch(`http://${admin}/readyz`);
+    const words = await response.text();
+    if (response.ok) return;
+    if (Date.now() > deadline) throw new Error(`the router is not ready: ${words}`);
+  }
+}
+
 async function startRouter(stateDir, workers, ...flags) {
   const { child, text } = await start([
     'serve', '--http', anyPort, '--admin', anyPort, '--grpc', anyPort, '--log-format', 'json', '--state-dir', stateDir,
-    ...workers.flatMap((spec) => ['--worker', spec]), ...flags,
+    '--ready-timeout', '30s', ...workers.flatMap((spec) => ['--worker', spec]), ...flags,
   ], /\{.*"msg":"serving".*\n/);
   const { http, admin } = JSON.parse(text);
+  await awaitReady(admin);
   return {
     page: `http://${admin}/`,
     stop: () => child.kill('SIGKILL'),

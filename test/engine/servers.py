@@ -1,7 +1,9 @@
 """Starts and stops vLLM and kvrouter processes, on loopback only."""
 
+import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -38,11 +40,18 @@ def wait_for(what: str, check: Callable[[], T | None], seconds: float = 30) -> T
     return result
 
 
+# These lie below the ports that the system hands out, one of which a connection could take in the
+# minute before its server binds it. Each is offered once.
+_ports = iter(random.sample(range(20_000, 32_000), 1000))
+
+
 def free_address() -> str:
     """Return a loopback host:port that nothing listens on."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return f"127.0.0.1:{port}"
+    raise RuntimeError("no free port is left on loopback")
 
 
 class Process:

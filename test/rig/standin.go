@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -102,15 +101,17 @@ func (s *StandIn) Restart() {
 	s.status.Ranks[0].Sequence = 0
 }
 
-// Beat publishes the status now.
-func (s *StandIn) Beat() { s.PublishStatus(s.current()) }
-
-func (s *StandIn) current() worker.Status {
+// Beat publishes the status now. It cannot be overtaken by an update of a later epoch.
+func (s *StandIn) Beat() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	status := s.status
-	status.Ranks = slices.Clone(status.Ranks)
-	return status
+	s.PublishStatus(s.status)
+}
+
+func (s *StandIn) rank() worker.Rank {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.status.Ranks[0]
 }
 
 // standInAgent is the side of a StandIn that routers' orders reach.
@@ -128,7 +129,7 @@ func (standInAgent) Load(context.Context, lora.Version) (worker.Adapter, error) 
 }
 
 func (a standInAgent) Snapshot(int) (index.Snapshot, error) {
-	rank := a.current().Ranks[0]
+	rank := a.rank()
 	changes, err := a.snapshots()
 	return index.Snapshot{Epoch: rank.Epoch, Sequence: rank.Sequence, Changes: changes}, err
 }

@@ -121,9 +121,9 @@ func TestUpdatesThatAreRepeatedReorderedLostOrLateEndInTheRightIndex(t *testing.
 
 	answers.Store(false)
 	agent.Restart()
-	agent.PublishUpdate(agent.Next(storeOf(blocksOf(6, 8))))
+	agent.Send(storeOf(blocksOf(6, 8)))
 	agent.PublishUpdate(old[1])
-	agent.PublishUpdate(agent.Next(storeOf(blocksOf(7, 8))))
+	agent.Send(storeOf(blocksOf(7, 8)))
 	router.AwaitCached(byTokens(blocksOf(7, 8)), "shuffled", 128)
 	if blocks := router.State("shuffled").CachedBlocks; blocks != 16 {
 		t.Errorf("after a restart and a late update the worker has %d blocks, want the new epoch's 16", blocks)
@@ -243,7 +243,7 @@ func TestUpdatesAndSnapshotsAreCutToWhatNATSAllows(t *testing.T) {
 
 	core, logs := observer.New(zap.WarnLevel)
 	uncut := standIn(t, rig.Connect(t, s.nats.URL, zap.New(core)), "uncut", s.workers[0].URL(), 0, noSnapshots)
-	uncut.PublishUpdate(uncut.Next(storeOf(long)))
+	uncut.Send(storeOf(long))
 	rig.Eventually(t, "the log names the limit", func() bool { return strings.Contains(rig.Text(logs.All()), "bytes, against a limit of 4096") })
 }
 

@@ -115,9 +115,19 @@ func TestOnlyRequestsOpenOnAKilledProcessFail(t *testing.T) {
 	f.checkPredictions(l.lastSent)
 }
 
+// awaitEvents returns once every router has all of a worker's events so far, since they come in order.
+func (f *fleet) awaitEvents(w *pb.Worker) {
+	marker := rig.Tokens(-1, 17)
+	f.routers[0].Do(http.MethodPost, w.Url+string(openai.Completions), rig.Body{"model": "demo", "prompt": marker, "max_tokens": 1})
+	for _, r := range f.routers {
+		r.AwaitCached(rig.Body{"token_ids": marker}, w.Id, 16)
+	}
+}
+
 // checkPredictions holds every router's answer for a worker's last prompt against the engine's own.
 func (f *fleet) checkPredictions(prompts map[string][]uint32) {
 	for _, w := range workersOf(f.routers[0]) {
+		f.awaitEvents(w)
 		prompt := prompts[w.Id]
 		var promised []int
 		for _, r := range f.routers {

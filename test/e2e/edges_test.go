@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -54,26 +55,42 @@ func TestAWorkersPauseIsNotBlamedOnAnHTTP2Client(t *testing.T) {
 	client := router.Client
 	client.HTTP = &http.Client{Transport: &http.Transport{TLSClientConfig: orPanic(access.ClientTLS(certFile)), ForceAttemptHTTP2: true}}
 	defer client.HTTP.CloseIdleConnections()
-	response, err := client.Open(t.Context(), http.MethodPost, "https://"+router.Ports.HTTP+string(openai.Chat), hello.With("stream", true))
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer response.Body.Close()
-	if got, err := io.ReadAll(response.Body); err != nil || response.ProtoMajor != 2 || !strings.HasSuffix(string(got), done) {
-		t.Errorf("%s gave %q: %v", response.Proto, got, err)
-	}
+	underDeadline(t, patience, func() error {
+		response, err := client.Open(t.Context(), http.MethodPost, "https://"+router.Ports.HTTP+string(openai.Chat), hello.With("stream", true))
+		if err != nil {
+			return err
+		}
+		defer response.Body.Close()
+		if got, err := io.ReadAll(response.Body); err != nil || response.ProtoMajor != 2 || !strings.HasSuffix(string(got), done) {
+			return errors.Join(fmt.Errorf("%s gave %q", response.Proto, got), err)
+		}
+		return nil
+	})
+}
+
+// sendRaw starts a chat request whose body may be shorter than it says.
+func sendRaw(t *testing.T, router *rig.Router, length int, body string) net.Conn {
+	conn := orPanic(net.Dial("tcp", router.Ports.HTTP))
+	t.Cleanup(func() { conn.Close() })
+	_ = conn.SetDeadline(time.Now().Add(rig.Patience))
+	fmt.Fprintf(conn, "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s", length, body)
+	return conn
+}
+
+func wantForHalfABody(t *testing.T, router *rig.Router, slowClient time.Duration, want string) {
+	t.Helper()
+	underDeadline(t, slowClient, func() error {
+		if status, err := bufio.NewReader(sendRaw(t, router, 100, "{")).ReadString('\n'); !strings.Contains(status, want) {
+			return errors.Join(fmt.Errorf("half a body is answered %q, want %s", status, want), err)
+		}
+		return nil
+	})
 }
 
 func TestARefusalDoesNotWaitForEverForABodyThatNeverComes(t *testing.T) {
 	t.Parallel()
-	router := serveMocks(t, nil, "--tenant-header", "x-tenant", "--slow-client-timeout", "200ms")
-	conn := orPanic(net.Dial("tcp", router.Ports.HTTP))
-	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(rig.Patience))
-	fmt.Fprint(conn, "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 100\r\n\r\n{")
-	if status, err := bufio.NewReader(conn).ReadString('\n'); !strings.Contains(status, "401") {
-		t.Errorf("a stranger with half a body is answered %q: %v", status, err)
-	}
+	const limit = 200 * time.Millisecond
+	wantForHalfABody(t, serveMocks(t, nil, "--tenant-header", "x-tenant", "--slow-client-timeout", limit.String()), limit, "401")
 }
 
 func TestAWrongMethodIsCalledThat(t *testing.T) {

@@ -93,20 +93,21 @@ func TestAbortsAtEveryStageLeaveNothingBooked(t *testing.T) {
 	workers := rig.Workers(t, 2, sim.Config{Speedup: 20})
 	router := rig.Serve(t, workers, "--nats-listen", rig.AnyPort)
 	setFaults(t, workers[1], sim.Faults{Status: http.StatusTooManyRequests}) // so that some are aborted in a retry
-	var sawQueue atomic.Bool
+	var closed, sawQueue atomic.Bool
 	var clients sync.WaitGroup
 	for client := range 25 {
 		clients.Go(func() {
 			random := rand.New(rand.NewPCG(uint64(client), 0))
-			for i := range 40 {
+			// On a slow machine they go on, ever more patiently, until every stage has been reached.
+			for i := 0; (i < 40 || !sawQueue.Load()) && t.Context().Err() == nil; i++ {
 				body := rig.Body{"model": "demo", "prompt": rig.Tokens(client*100+i, 400), "max_tokens": 2000, "stream": i%2 == 0}
-				ctx, abort := context.WithTimeout(t.Context(), time.Duration(random.IntN(60_000))*time.Microsecond)
+				ctx, abort := context.WithTimeout(t.Context(), time.Duration(random.IntN(60_000*(1+i/40)))*time.Microsecond)
 				if response, err := router.Open(ctx, http.MethodPost, router.URL+string(openai.Completions), body); err == nil {
 					_, _ = io.CopyN(io.Discard, response.Body, int64(random.IntN(2000)))
 					response.Body.Close()
 				}
 				abort()
-				if pools := router.Core.Pools(); pools[0].Queued > 0 {
+				if closed.Load() && router.Core.Pools()[0].Queued > 0 {
 					sawQueue.Store(true)
 				}
 			}
@@ -115,6 +116,7 @@ func TestAbortsAtEveryStageLeaveNothingBooked(t *testing.T) {
 	// Reservations that never finish their prefill close both workers, and the rest must queue.
 	rig.Eventually(t, "a request reaches each worker", func() bool { return workers[0].Stats().Received > 0 && workers[1].Stats().Received > 0 })
 	unblock := closeWorkers(router, "a", "b")
+	closed.Store(true)
 	rig.Eventually(t, "a request is queued", sawQueue.Load)
 	unblock()
 	clients.Wait()

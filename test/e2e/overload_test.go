@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -40,6 +41,17 @@ const queueDepthSeries, queueWaitSeries = `kvrouter_queue_depth{model="demo"}`, 
 
 func TestAFullQueueRefusesTheLowestPriorityAndServesTheHighestFirst(t *testing.T) {
 	t.Parallel()
+	// The second leaves the queue once the first's prefill should be over, and overtakes it if that stalls on its way.
+	const headStart = 100 * time.Millisecond
+	underDeadline(t, headStart, func() error {
+		if order := orderOutOfAFullQueue(t); order != "20" {
+			return fmt.Errorf("the worker got the requests in the order %q", order)
+		}
+		return nil
+	})
+}
+
+func orderOutOfAFullQueue(t *testing.T) (order string) {
 	workers := rig.Workers(t, 1, sim.Config{})
 	router := rig.Serve(t, workers, "--queue-length", "2")
 	unblock, requests := closeWorkers(router, "a"), newCrowd(t)
@@ -62,13 +74,13 @@ func TestAFullQueueRefusesTheLowestPriorityAndServesTheHighestFirst(t *testing.T
 	unblock()
 	requests.running.Wait()
 	requireOverloaded(t, requests.replies[1], "queue of 2 requests is full")
-	order := ""
 	for _, request := range workers[0].Requests() {
 		order += request.Header.Get("X-Request-Id")
 	}
-	if order != "20" || gaugeValue(router, queueDepthSeries) != 0 || gaugeValue(router, queueWaitSeries) != 0 {
-		t.Errorf("the worker got the requests in the order %q, or the gauges are not back at 0", order)
+	if gaugeValue(router, queueDepthSeries) != 0 || gaugeValue(router, queueWaitSeries) != 0 {
+		t.Error("the gauges are not back at 0")
 	}
+	return order
 }
 
 func TestTheWaitInTheQueueAndOpenReservationsAreBounded(t *testing.T) {

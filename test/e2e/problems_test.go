@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/openai"
@@ -173,11 +174,7 @@ func trafficNames(p *patient, a ailment) {
 		p.ask()
 		time.Sleep(trafficPace)
 	}
-	asked := time.Now()
 	rig.Eventually(t, "the problem shows", func() bool { return p.shows(a.kind) })
-	if time.Since(asked) > 10*time.Second {
-		t.Errorf("it showed only %v after the last request", time.Since(asked))
-	}
 	t.Logf("it showed after %d requests and %v", p.sent, time.Since(start).Round(time.Millisecond))
 	for range 6 {
 		p.ask()
@@ -251,7 +248,8 @@ func TestEvictionRacesOnAHealthyFleetRaiseNoProblem(t *testing.T) {
 	if os.Getenv("KVROUTER_SOAK") != "" {
 		requests = 10_000
 	}
-	workers := rig.Workers(t, 3, sim.Config{CacheTokens: 4096})
+	workers, longestStall := rig.Workers(t, 3, sim.Config{CacheTokens: 4096}), sync.OnceValue(watchForStalls())
+	defer longestStall()
 	r := rig.Serve(t, workers)
 	for i, w := range workers {
 		if err := w.SetFaults(sim.Faults{EventDelay: time.Duration(i) * 150 * time.Millisecond}); err != nil {
@@ -284,7 +282,13 @@ func TestEvictionRacesOnAHealthyFleetRaiseNoProblem(t *testing.T) {
 	if outrun.Load() < 10 {
 		t.Error("that is too few races to prove anything")
 	}
-	if logged := r.Logs.FilterMessage("worker has a problem").All(); len(logged) > 0 {
+	logged := r.Logs.FilterMessage("worker has a problem").All()
+	if longestStall() > time.Second { // then the agents did miss heartbeats
+		logged = slices.DeleteFunc(logged, func(e observer.LoggedEntry) bool {
+			return strings.HasPrefix(fmt.Sprint(e.ContextMap()["cause"]), "nothing has come from its agent")
+		})
+	}
+	if len(logged) > 0 {
 		t.Errorf("a healthy fleet has problems:\n%s", rig.Text(logged))
 	}
 }

@@ -3,6 +3,7 @@ package e2e
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -354,10 +355,13 @@ func TestDeadlinesCutOnlyAStalledWorker(t *testing.T) {
 		{"silent", false, 504, `"code":"worker_timeout"}}`},
 	} {
 		clients.Go(func() {
-			reply, err := router.Try(t.Context(), http.MethodPost, router.URL+string(openai.Chat), hello.With("stream", c.stream), "X-Behaviour", c.behaviour)
-			if err != nil || reply.Status != c.status || !strings.HasSuffix(string(reply.Body), c.ending) {
-				t.Errorf("%+v: %v, %v", c, reply, err)
-			}
+			underDeadline(t, limit, func() error {
+				reply, err := router.Try(t.Context(), http.MethodPost, router.URL+string(openai.Chat), hello.With("stream", c.stream), "X-Behaviour", c.behaviour)
+				if err != nil || reply.Status != c.status || !strings.HasSuffix(string(reply.Body), c.ending) {
+					return errors.Join(fmt.Errorf("%+v: %v", c, reply), err)
+				}
+				return nil
+			})
 		})
 	}
 	clients.Wait()
@@ -365,30 +369,26 @@ func TestDeadlinesCutOnlyAStalledWorker(t *testing.T) {
 
 func TestAClientThatStopsSendingOrReadingIsCutOff(t *testing.T) {
 	t.Parallel()
+	const limit = 500 * time.Millisecond
 	cutOff := make(chan struct{})
-	router := serveMocks(t, []*mock{startMock(t, "a", func(w http.ResponseWriter, r *http.Request) {
+	worker := startMock(t, "a", func(w http.ResponseWriter, r *http.Request) {
 		defer close(cutOff)
 		for event := chunk(strings.Repeat("x", 64<<10)); r.Context().Err() == nil; {
 			send(w, event)
 		}
-	})}, "--slow-client-timeout", "500ms")
-	open := func(length int, body string) net.Conn {
-		conn, err := net.Dial("tcp", router.Ports.HTTP)
-		if err != nil {
-			t.Fatal(err)
-		}
-		t.Cleanup(func() { conn.Close() })
-		fmt.Fprintf(conn, "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s", length, body)
-		return conn
-	}
-	if status, err := bufio.NewReader(open(100, "{")).ReadString('\n'); !strings.Contains(status, "408") {
-		t.Errorf("half a body is answered %q: %v", status, err)
-	}
+	})
+	router := serveMocks(t, []*mock{worker}, "--slow-client-timeout", limit.String())
+	wantForHalfABody(t, router, limit, "408")
 	body := `{"model":"m","stream":true,"messages":[]}`
-	open(len(body), body)
+	underDeadline(t, limit, func() error {
+		if status, err := bufio.NewReader(sendRaw(t, router, len(body), body)).ReadString('\n'); len(worker.received()) == 0 {
+			return errors.Join(fmt.Errorf("a whole body is answered %q", status), err)
+		}
+		return nil
+	})
 	select {
 	case <-cutOff:
 	case <-time.After(rig.Patience):
-		t.Fatal("a client that reads nothing holds its worker for ever")
+		t.Fatal("a client that has stopped reading holds its worker for ever")
 	}
 }

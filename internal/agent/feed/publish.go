@@ -50,7 +50,11 @@ const (
 func Split(changes []index.Change, maxKeys int) iter.Seq2[[]index.Change, bool] {
 	maxKeys = max(maxKeys, minUpdateKeys)
 	return func(yield func([]index.Change, bool) bool) {
-		group, room := make([]index.Change, 0, min(len(changes), maxKeys/changeOverhead)), maxKeys
+		if weight(changes) <= maxKeys { // as nearly every update is, so it is not copied
+			yield(changes, true)
+			return
+		}
+		group, room := []index.Change(nil), maxKeys
 		for _, c := range changes {
 			for changeOverhead+len(c.Keys) > room {
 				// The rest must start from an anchor inside the part that is sent.
@@ -69,4 +73,11 @@ func Split(changes []index.Change, maxKeys int) iter.Seq2[[]index.Change, bool] 
 		}
 		yield(group, true)
 	}
+}
+
+func weight(changes []index.Change) (keys int) {
+	for i := range changes {
+		keys += changeOverhead + len(changes[i].Keys)
+	}
+	return keys
 }

@@ -1,9 +1,12 @@
 package e2e
 
 import (
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"strings"
 	"testing"
 
@@ -96,4 +99,25 @@ func TestClientsNeverSeeAnEngineSideName(t *testing.T) {
 			t.Errorf("%s %s: got %d %q, want %d %q", c.method, c.path, got.Code, got.Body, c.status, c.want)
 		}
 	}
+}
+
+func TestAFailedLoadIsReportedUnderThePublicName(t *testing.T) {
+	t.Parallel()
+	workers := rig.Workers(t, 2, sim.Config{})
+	mux := http.NewServeMux()
+	mux.Handle("/", httputil.NewSingleHostReverseProxy(orPanic(url.Parse(workers[1].URL()))))
+	mux.HandleFunc("/v1/load_lora_adapter", func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		name, _ := openai.String(openai.Member(body, "lora_name"))
+		w.WriteHeader(http.StatusInternalServerError)
+		fmt.Fprintf(w, `{"error":{"message":"no room for %s"}}`, name)
+	})
+	failing := httptest.NewServer(mux)
+	t.Cleanup(failing.Close)
+	r := rig.Start(t, "--worker", workers[0].Spec(), "--worker", failing.URL+",name=b")
+	r.AwaitReady()
+	r.AwaitWorkers(2)
+	r.Call(http.MethodPost, "/v1/router/workers/b/drain", nil, nil)
+	addAdapter(r, "team/sql", adapterFolder(t, "w"))
+	wantAdapterRefusal(t, r.Post(openai.Completions, adapterPrompt("team/sql"), "x-kvrouter-worker", "b"), http.StatusBadGateway, `no room for team/sql"`)
 }

@@ -61,7 +61,7 @@ func (x *exchange) holdAnswer(response *http.Response, body []byte) (*answer, er
 		held := len(reply.body)
 		if held == cap(reply.body) {
 			size := min(max(2*int64(held), response.ContentLength+1), maxHeldAnswer) // the byte more is for reading the end
-			if held >= maxHeldAnswer || x.share.Take(size-taken) != nil {
+			if fits := held < maxHeldAnswer && x.share.Take(size-taken) == nil; !fits {
 				break
 			}
 			reply.body, taken = append(make([]byte, 0, size), reply.body...), size

@@ -127,10 +127,10 @@ func (s *scanner) array(i, depth int) int {
 func (s *scanner) text(i int) int {
 	for i++; ; {
 		i, _ = jsonrun.End(s.data, i)
-		switch c := s.at(i); {
-		case c == '"':
+		switch s.at(i) {
+		case '"':
 			return i + 1
-		case c == '\\':
+		case '\\':
 			if i = s.escape(i); i < 0 {
 				return -1
 			}

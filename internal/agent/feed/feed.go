@@ -13,7 +13,7 @@
 // replies to Replayed and finishes with ReplayEnded.
 //
 // A batch passes through receive.go, or replay.go if it was missed, then apply.go
-// and publish.go.
+// and publish.go. Restarts are told apart in process.go.
 package feed
 
 import (

@@ -83,10 +83,12 @@ func (f *Feed) repairWith(message engine.Message) bool {
 		f.catchUp(live.Message)
 	}
 	if f.repair == p && p.next == f.next {
-		if digest, _ := f.digestOf(f.next - 1); digest == p.lastDigest {
-			f.adopt(p.account)
+		f.repair = nil
+		if digest, _ := f.digestOf(f.next - 1); digest != p.lastDigest {
+			return false
 		}
-		f.repair, r.repairs = nil, nil // further replies are news to the feed itself
+		f.adopt(p.account)
+		r.repairs = nil // further replies are news to the feed itself
 		return true
 	}
 	return f.repair == p && p.next < f.next

@@ -9,7 +9,6 @@ import (
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/engine"
-	"github.com/kvrouter/kvrouter/internal/engine/dialects"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/worker"
@@ -22,15 +21,6 @@ const (
 		`"function":{"name":"look_up","description":"Finds a note.","parameters":{"type":"object",` +
 		`"properties":{"title":{"type":"string","description":"The note's title."}},"required":["title"]}}}]}`
 )
-
-// refresh reads the worker's state again, and reports whether it is there.
-func (x *examination) refresh() bool {
-	state, ok := x.Router.Worker(x.Id)
-	if ok {
-		x.state, x.dialect = state, dialects.Named(state.Engine)
-	}
-	return ok
-}
 
 // newProbes makes prompts that no worker has seen. The salted one and the adapter's have the
 // plain one's text, so that reuse across scopes shows.

@@ -2,6 +2,7 @@ package app
 
 import (
 	"net/http"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
@@ -29,8 +30,25 @@ func (r *Router) adminHandler() (http.Handler, error) {
 		mux.Handle(pattern, r.forReaders(handler))
 	}
 	// A page on another site must not be able to post to a router on the operator's loopback.
-	return http.NewCrossOriginProtection().Handler(mux), nil
+	protected := http.NewCrossOriginProtection().Handler(mux)
+	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		protected.ServeHTTP(timedWriter{w, r.options.SlowClientTimeout}, request)
+	}), nil
 }
+
+// timedWriter cuts off a client that has stopped reading, which could otherwise hold a place at /metrics
+// for ever. The clock starts at each write, since a call may take minutes before it answers.
+type timedWriter struct {
+	http.ResponseWriter
+	patience time.Duration
+}
+
+func (w timedWriter) Write(data []byte) (int, error) {
+	_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(w.patience)) // fails only once the connection has
+	return w.ResponseWriter.Write(data)
+}
+
+func (w timedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 // forReaders demands the read role. It offers Basic, so that a browser asks for the token.
 func (r *Router) forReaders(next http.Handler) http.Handler {

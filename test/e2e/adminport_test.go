@@ -2,12 +2,15 @@ package e2e
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim"
@@ -62,4 +65,18 @@ func TestRESTBodiesShareABudgetApartFromTheClients(t *testing.T) {
 	router.Served(openai.Completions, paddedBody(32<<10))
 	unfinished.Close()
 	rig.Eventually(t, "the budget is free", func() bool { return query().Status == http.StatusOK })
+}
+
+func TestTheAdminPortCutsOffAClientThatStopsReading(t *testing.T) {
+	t.Parallel()
+	router := serveMocks(t, nil, "--slow-client-timeout", "1s")
+	deaf := orPanic(net.Dial("tcp", router.Ports.Admin))
+	defer deaf.Close()
+	err := deaf.SetDeadline(time.Now().Add(rig.Patience))
+	for requests := strings.Repeat("GET /openapi.json HTTP/1.1\r\nHost: x\r\n\r\n", 1000); err == nil; {
+		_, err = io.WriteString(deaf, requests)
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Error("the connection is still open")
+	}
 }

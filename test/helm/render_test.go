@@ -186,6 +186,15 @@ func TestGroupGetsItsGPUsAndAMatchingParallelSize(t *testing.T) {
 	}
 }
 
+func TestAGroupThatLoadsAdaptersHasOneAPIServer(t *testing.T) {
+	for _, enabled := range []bool{true, false} {
+		values := fmt.Sprintf("workers: {w: {model: m, gpus: 2, args: [-dp, 2], lora: {enabled: %v}}}", enabled)
+		if got := slices.Contains(allArgs(render(t, "a", "models", valuesFile(t, values))), "--api-server-count=1"); got != enabled {
+			t.Errorf("with lora.enabled %v, the chart limits the API servers: %v", enabled, got)
+		}
+	}
+}
+
 func TestNetworkPolicyWithNoPeersOpensNothing(t *testing.T) {
 	values := valuesFile(t, "networkPolicy: {enabled: true, clients: [], admins: []}")
 	var rules []any

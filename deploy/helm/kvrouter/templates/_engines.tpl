@@ -29,6 +29,8 @@ args:
   - --enable-lora
   - --max-loras={{ int $group.lora.maxLoras }}
   - --max-lora-rank={{ int $group.lora.maxRank }}
+  {{- /* vLLM starts an API server for each data-parallel rank, and refuses to load adapters with more than one. */}}
+  - --api-server-count=1
   {{- end }}
   {{- include "kvrouter.more" (list 2 (toStrings $group.args)) }}
 env:

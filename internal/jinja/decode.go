@@ -42,6 +42,7 @@ type Decoder struct {
 	stack     []entry // the members and items of the objects and lists that are open
 	data      []byte
 	pos       int
+	runs      jsonrun.Finder
 	values    int // read since Reset
 }
 
@@ -75,7 +76,7 @@ func (d *Decoder) Decode(data []byte) (v Value, err error) {
 		clear(d.stack)
 		d.data, d.stack = nil, d.stack[:0]
 	}()
-	d.data, d.pos = data, 0
+	d.data, d.pos, d.runs = data, 0, jsonrun.Finder{}
 	value := d.value(0)
 	if d.peek(); d.pos < len(data) {
 		return nil, ErrInvalidJSON
@@ -228,7 +229,7 @@ func borrow(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b))
 func (d *Decoder) string() string {
 	d.expect('"')
 	data, start := d.data, d.pos
-	end, ascii := jsonrun.End(data, start)
+	end := d.runs.End(data, start)
 	text := data[start:end]
 	if end < len(data) && data[end] == '\\' {
 		out := d.unescaped
@@ -238,17 +239,18 @@ func (d *Decoder) string() string {
 		first := len(out)
 		out = append(out, text...)
 		for end < len(data) && data[end] == '\\' {
-			var stillASCII bool
 			out, start = unescape(out, data, end+1)
-			end, stillASCII = jsonrun.End(data, start)
-			out, ascii = append(out, data[start:end]...), ascii && stillASCII
+			if end = start; start < len(data) && data[start] != '\\' { // escaped CJK has no runs
+				end = d.runs.End(data, start)
+				out = append(out, data[start:end]...)
+			}
 		}
 		d.unescaped, text = out, out[first:]
 	}
 	if end == len(data) || data[end] != '"' {
 		panic(failure{ErrInvalidJSON})
 	}
-	if !ascii && !utf8.Valid(text) {
+	if !utf8.Valid(text) {
 		panic(failure{errNotText})
 	}
 	d.pos = end + 1

@@ -1,35 +1,45 @@
 // Package jsonrun finds the runs of a JSON string that need no unescaping. Prompts are most of a
-// request's body, so this is most of the work of reading one. It is pure and safe for concurrent use.
+// request's body, so this is most of the work of reading one. Nothing in it is shared between Finders.
 package jsonrun
 
 import (
 	"encoding/binary"
 	"math/bits"
-	"unicode/utf8"
 )
 
-// End returns the offset of the first quote, backslash or control byte from i on, or the length of
-// data, and whether the bytes before it are ASCII. i must not be past that length.
-func End(data []byte, i int) (end int, ascii bool) {
-	n, ascii := length(data[i:])
-	return i + n, ascii
+// A Finder searches one text. It remembers the ends that it has seen ahead, since escapes come close
+// together in code and in text beyond ASCII. The zero value is ready. It is not safe for concurrent use.
+type Finder struct {
+	base int
+	ends uint64 // a bit for each end from base on, as far as it has any
 }
 
-// portableLength looks at eight bytes at a time.
-func portableLength(data []byte) (n int, ascii bool) {
+// End returns the offset of the first quote, backslash or control byte from i on, or the length of
+// data. i must not be past that length.
+func (f *Finder) End(data []byte, i int) int {
+	if ahead := f.ends >> uint(i-f.base); ahead != 0 {
+		return i + bits.TrailingZeros64(ahead)
+	}
+	skipped, ends := search(data[i:])
+	if ends == 0 {
+		skipped, ends = skipped+searchPortably(data[i+skipped:]), 1
+	}
+	f.base, f.ends = i+skipped, ends
+	return f.base + bits.TrailingZeros64(ends)
+}
+
+// searchPortably returns the first end. It looks at eight bytes at a time.
+func searchPortably(data []byte) (n int) {
 	const eachByte, highBits = 0x0101010101010101, 0x8080808080808080
-	var union uint64
 	for ; n+8 <= len(data); n += 8 {
 		w := binary.LittleEndian.Uint64(data[n:])
-		// The first byte that ends the run gets its high bit marked. Later ones may be marked wrongly.
+		// The first end gets its high bit marked. Later bytes may be marked wrongly.
 		if marks := ((w ^ '"'*eachByte - eachByte) | (w ^ '\\'*eachByte - eachByte) | (w - ' '*eachByte)) &^ w & highBits; marks != 0 {
-			return n + bits.TrailingZeros64(marks)/8, (union|w&(marks^(marks-1)))&highBits == 0
+			return n + bits.TrailingZeros64(marks)/8
 		}
-		union |= w
 	}
-	ascii = union&highBits == 0
-	for ; n < len(data) && data[n] != '"' && data[n] != '\\' && data[n] >= ' '; n++ {
-		ascii = ascii && data[n] < utf8.RuneSelf
+	for n < len(data) && data[n] != '"' && data[n] != '\\' && data[n] >= ' ' {
+		n++
 	}
-	return n, ascii
+	return n
 }

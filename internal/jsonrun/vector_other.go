@@ -2,4 +2,5 @@
 
 package jsonrun
 
-func length(data []byte) (n int, ascii bool) { return portableLength(data) }
+// search leaves all to searchPortably.
+func search([]byte) (skipped int, ends uint64) { return 0, 0 }

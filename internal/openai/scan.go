@@ -19,6 +19,7 @@ type member struct{ key, keyEnd, value, end int }
 // of what they skip and return the offset after it, or -1 after noting the fault.
 type scanner struct {
 	data    []byte
+	runs    jsonrun.Finder
 	faultAt int
 	fault   string
 }
@@ -126,7 +127,9 @@ func (s *scanner) array(i, depth int) int {
 
 func (s *scanner) text(i int) int {
 	for i++; ; {
-		i, _ = jsonrun.End(s.data, i)
+		if s.at(i) != '\\' { // escaped CJK has no runs
+			i = s.runs.End(s.data, i)
+		}
 		switch s.at(i) {
 		case '"':
 			return i + 1

@@ -70,6 +70,23 @@ func TestHitsDependOnEventsReachingTheIndex(t *testing.T) {
 	}
 }
 
+func TestALightLoadWithOneShortSystemPromptUsesEveryCache(t *testing.T) {
+	const chats, blocks, workers, cacheTokens = 12, 40, 4, 200_000
+	trace := &Trace{BlockTokens: BlockTokens}
+	for turn := range 3 * chats {
+		r := Request{At: time.Duration(turn) * time.Minute, Input: blocks*BlockTokens + 1, Output: 10, Blocks: []uint32{1}}
+		for i := range blocks {
+			r.Blocks = append(r.Blocks, uint32(2+turn%chats*blocks+i))
+		}
+		trace.Requests = append(trace.Requests, r)
+	}
+	// The chats overflow one cache, and no two are ever in flight together.
+	got := simulate(t, defaults(trace, workers, cacheTokens, scheduler.PolicyCost), 0)
+	if pooled := trace.PooledHitRate(workers * cacheTokens); *got.HitRate < 0.9*pooled {
+		t.Errorf("hit %.3f, and the pooled cache %.3f", *got.HitRate, pooled)
+	}
+}
+
 func TestRequestsThatFailMissTheGoalAndSayWhy(t *testing.T) {
 	trace := mustRead(t, firstLine+"\n"+secondLine)
 	got := simulate(t, defaults(trace, 1, 1024, scheduler.PolicyCost), 0)

@@ -9,6 +9,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -87,6 +88,41 @@ func TestRoutingOnOtherFleetsAndWorkloads(t *testing.T) {
 	})
 }
 
+// The peers' benchmark plays this short stretch in real time, where small delays decide
+// some placements. Rates within 1% of its own show how far that alone moves the figures.
+func TestRoutingOnThePeersSetting(t *testing.T) {
+	if !*measure {
+		t.Skip("run make bench-routing")
+	}
+	const requests, workers, cacheTokens, rate = 1200, 8, 430_000, 8
+	trace := sharedTrace(t, "conversation")
+	trace.Requests = trace.Requests[:requests]
+	var prefills []float64
+	for _, r := range trace.Requests[DefaultGoal.warmUp(trace):] {
+		prefills = append(prefills, coldPrefill(r.Input))
+	}
+	_, _, coldP99 := spread(prefills)
+	pooled := trace.PooledHitRate(workers * cacheTokens)
+	fmt.Printf("The pooled cache hits %.1f%%. Uncached on an idle engine, p99 TTFT is %.2f s.\n\n", 100*pooled, coldP99)
+	fmt.Println("| Policy | Hit % | Mean TTFT, s | p99 TTFT, s |\n|---|---|---|---|")
+	for _, policy := range []scheduler.Policy{scheduler.PolicyCost, scheduler.PolicyOverlap} {
+		var hits, means, tails []float64
+		for step := -10.0; step <= 10; step++ {
+			result := simulate(t, defaults(trace, workers, cacheTokens, policy), rate*(1+step/1000))
+			hits, means, tails = append(hits, 100**result.HitRate), append(means, result.TTFTMean), append(tails, result.TTFTP99)
+		}
+		fmt.Printf("| `%s` | %s | %s | %s |\n", policy, medianAndRange(hits, 1), medianAndRange(means, 2), medianAndRange(tails, 2))
+		if policy == scheduler.PolicyCost && slices.Min(hits) < 90*pooled {
+			t.Errorf("cost hits as little as %.1f%%, under 90%% of the pooled cache's rate", slices.Min(hits))
+		}
+	}
+}
+
+func medianAndRange(values []float64, digits int) string {
+	_, median, _ := spread(values)
+	return fmt.Sprintf("%.*f (%.*f to %.*f)", digits, median, digits, slices.Min(values), digits, slices.Max(values))
+}
+
 // printTable returns the geometric mean of cost's capacity over overlap's.
 func printTable(t *testing.T, settings []setting) float64 {
 	fmt.Println("| Trace | Workers | Cache | Capacity: cost | overlap | least-requests | round-robin | cost / overlap " +
@@ -118,6 +154,10 @@ func printTable(t *testing.T, settings []setting) float64 {
 			100**report.AtCapacity.HitRate, percent(report.AtCapacity.LongGoalMet))
 		if hit := min(*report.HitRate, *ours.HitRate, *report.AtCapacity.HitRate); hit < 0.9*report.PooledHitRate {
 			t.Errorf("%s on %d workers of %d: cost hits %.3f, under 90%% of the pooled cache's %.3f", s.name, s.workers, s.cacheTokens, hit, report.PooledHitRate)
+		}
+		// One long stall makes several misses, so a run's share is good to a point or two.
+		if ours.LongGoalMet != nil && *ours.LongGoalMet < *theirs.LongGoalMet-0.02 {
+			t.Errorf("%s on %d workers of %d: long prompts fare worse under cost than under overlap", s.name, s.workers, s.cacheTokens)
 		}
 		logLead += math.Log(report.Capacity / theirs.Rate)
 	}

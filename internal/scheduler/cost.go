@@ -10,36 +10,82 @@ func PrefillWork(promptTokens int, cachedTokens float64) float64 {
 	return (length - cachedTokens) * (1 + (length+cachedTokens)/attentionTokens)
 }
 
-// recomputePrice is above 1 because a prefill also stalls everyone who is decoding.
-// It falls as more requests share the prefix, which lets a hot one spread.
-func recomputePrice(demand *Demand, candidates []Candidate) float64 {
-	sequences := 0
-	for i := range candidates {
-		sequences += candidates[i].Slot.sequences()
-	}
-	mean := float64(sequences) / float64(len(candidates))
-	return 1 + (8+1.5*mean)/float64(max(demand.Sharers, 1))
+// loadSurvey is what PolicyCost's prices depend on, across all candidates.
+type loadSurvey struct {
+	// recomputePrice is above 1 because a second copy of a prefix takes time and cache from
+	// everyone. It falls as more requests share the prefix, which lets a hot one spread.
+	recomputePrice float64
+	meanContext    float64 // of the open sequences; at least 1
 }
 
-func (s *Scheduler) cost(now time.Time, demand *Demand, c *Candidate, price float64) Cost {
+func (s *Scheduler) surveyLoad(demand *Demand, candidates []Candidate) loadSurvey {
+	var sequences, context float64
+	for i := range candidates {
+		sequences += float64(candidates[i].Slot.sequences())
+		context += s.context(candidates[i].Slot)
+	}
+	meanSequences := sequences / float64(len(candidates))
+	return loadSurvey{
+		recomputePrice: 1 + (8+4*meanSequences)/float64(max(demand.Sharers, 1)),
+		meanContext:    max(context/max(sequences, 1), 1),
+	}
+}
+
+func (s *Scheduler) cost(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) Cost {
+	queued := s.queued(now, c.Slot)
+	return Cost{
+		Queue:   queued + crowding(c),
+		Prefill: load.recomputePrice*c.Prefill + eviction(demand, c),
+		Decode:  s.slowdownSuffered(now, demand, c.Slot) + s.slowdownCaused(demand, c, queued, load),
+	}
+}
+
+// eviction charges for what a prompt's new tokens push out of the cache. Without it, a short prefix
+// that all prompts share would keep a light load on a few slots, and the other caches would stay empty.
+func eviction(demand *Demand, c *Candidate) float64 {
+	const rate = 0.5 // not every token that is pushed out would have been used again
+	if c.Slot.cacheSize == 0 {
+		return 0
+	}
+	filled := min(float64(c.Slot.cacheHeld)/float64(c.Slot.cacheSize), 1)
+	return rate * filled * float64(demand.PromptTokens-c.CachedTokens)
+}
+
+// crowding charges for the tokens in flight as they near the size of the cache. An engine
+// whose running requests fill its memory admits no more, however little prefill it has.
+func crowding(c *Candidate) float64 {
+	const roomyShare, rate = 0.75, 2
+	if c.Slot.cacheSize == 0 {
+		return 0
+	}
+	return rate * max(float64(c.ActiveTokens+c.Slot.unkeyedTokens)-roomyShare*float64(c.Slot.cacheSize), 0)
+}
+
+func (s *Scheduler) slowdownSuffered(now time.Time, demand *Demand, slot *Slot) float64 {
 	const (
 		// Reading one context token in a decode step, against computing one in prefill.
-		sufferedRate = 0.002
-		// At the full rate, long prompts would herd on the slots with few sequences, and stall each other there.
-		causedRate = sufferedRate / 4
+		readRate = 0.002
 		// A slot that has been doing much prefill will go on so, and stall whoever decodes on it.
-		stallRate = 0.4
+		stallRate = 0.6
 	)
-	slot := c.Slot
 	sequences := float64(slot.sequences())
-	context := float64(slot.own.Context+slot.peers.Context) + float64(slot.foreign)*s.meanPrompt
-	suffered := context * float64(demand.Prompts*demand.Choices)
-	caused := sequences * float64(demand.PromptTokens*demand.Choices)
+	reads := s.meanOutput * s.context(slot) * float64(demand.Prompts*demand.Choices)
 	recentWork, _ := slot.recent(now)
 	stalls := recentWork * sequences / (sequences + 4) // an idle slot's past does not count
-	return Cost{
-		Queue:   s.queued(now, slot),
-		Prefill: price * c.Prefill,
-		Decode:  s.meanOutput*(sufferedRate*suffered+causedRate*caused) + stallRate*stalls,
-	}
+	return readRate*reads + stallRate*stalls
+}
+
+// slowdownCaused prices the stall that a prefill is to the slot's other sequences. Each counts once
+// for itself and once for its length. By number alone, a slot with one long prompt would look
+// nearly empty, and long prompts would gather there and stall each other.
+func (s *Scheduler) slowdownCaused(demand *Demand, c *Candidate, queued float64, load *loadSurvey) float64 {
+	const stallRate, doublingTokens = 0.2, 20000
+	stalled := float64(c.Slot.sequences()) + s.context(c.Slot)/load.meanContext
+	// A long prompt also minds the prefill ahead of it more: those requests would lose the very start of their answers.
+	return stallRate*stalled*c.Prefill + queued*float64(demand.PromptTokens)/doublingTokens
+}
+
+// context is the prompt tokens of a slot's sequences. Foreign ones are taken to be like ours.
+func (s *Scheduler) context(slot *Slot) float64 {
+	return float64(slot.own.Context+slot.peers.Context) + float64(slot.foreign)*s.meanPrompt
 }

@@ -8,12 +8,9 @@ import (
 
 const (
 	// A slot is open while no more prefill work than this is ahead of a new request.
-	openBacklog = 4096
-	// A request queues as if it had arrived this many times its own prefill later.
-	// Short ones go first, and a long one ages to the front.
-	lengthHandicap = 2
-	walkLength     = 64
-	rescoreAfter   = 100 * time.Millisecond
+	openBacklog  = 4096
+	walkLength   = 64
+	rescoreAfter = 100 * time.Millisecond
 )
 
 // Queue holds requests back while their best slot is busy with prefill, so that
@@ -63,8 +60,9 @@ func (q *Queue[T]) Admits(now time.Time, best *Slot) bool {
 // Push adds a request whose least prefill on any slot is leastPrefill. If that
 // overfills the queue, it returns the request to shed: the newest of the lowest priority.
 func (q *Queue[T]) Push(now time.Time, request T, priority int, leastPrefill float64) (shed T, full bool) {
+	// It queues as if it had arrived later by its own prefill, so short ones go first.
 	// The cap lets the longest prompt reach the front well before its wait runs out.
-	handicap := min(lengthHandicap*leastPrefill/q.scheduler.speed(), q.maxWait.Seconds()/4)
+	handicap := min(leastPrefill/q.scheduler.speed(), q.maxWait.Seconds()/4)
 	w := &waiter[T]{request: request, priority: priority, arrival: now, turn: now.Add(time.Duration(handicap * float64(time.Second)))}
 	at := sort.Search(len(q.waiters), func(i int) bool {
 		other := q.waiters[i]

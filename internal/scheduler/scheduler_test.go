@@ -143,6 +143,30 @@ func TestCostWeighsCacheAgainstLoad(t *testing.T) {
 	}
 }
 
+func TestALongPromptDoesNotStallAnotherToSpareAFewShortOnes(t *testing.T) {
+	f := newFleet(Config{}, 2)
+	f.decodeOn(0, 1, 60000)
+	f.decodeOn(1, 4, 1000)
+	if f.now = f.now.Add(time.Hour); f.choose(demandOf(120000)) != 1 {
+		t.Error("it joined the other long prompt")
+	}
+}
+
+func TestALongPromptMindsThePrefillAheadMoreThanAShortOne(t *testing.T) {
+	f := newFleet(Config{}, 2)
+	f.decodeOn(0, 1, 1000)
+	f.decodeOn(1, 1, 1000)
+	f.slots[1].SetPeers(Load{Prefill: 5000})
+	surcharge := func(tokens int) float64 {
+		offers := f.offers(demandOf(tokens))
+		f.Score(f.now, demandOf(tokens), offers)
+		return offers[1].Cost.Total() - offers[0].Cost.Total()
+	}
+	if short, long := surcharge(100), surcharge(100000); short < 5000 || short > 5100 || long < 3*short {
+		t.Errorf("5,000 units ahead cost a short prompt %.0f, and a long one %.0f", short, long)
+	}
+}
+
 func TestAnIdleSlotKeepsItsHitsHoweverMuchItHasServed(t *testing.T) {
 	f := newFleet(Config{}, 2)
 	for range 200 {

@@ -33,8 +33,8 @@ type Candidate struct {
 
 // Cost is the price of a candidate, by cause. Its unit depends on the policy.
 type Cost struct {
-	Queue   float64 // prefill work ahead of the request
-	Prefill float64 // its own prefill, at the price of recomputing
+	Queue   float64 // prefill work ahead of the request, and a shortage of memory
+	Prefill float64 // its own prefill, at the price of recomputing, and what it evicts
 	Decode  float64 // the slowdown that it suffers and causes
 	Adapter float64 // bringing in its adapter
 }
@@ -57,14 +57,14 @@ type Scorer interface {
 
 // Score implements Scorer.
 func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate) int {
-	price, adapter := recomputePrice(demand, candidates), surveyAdapter(now, demand.Adapter, candidates)
+	load, adapter := s.surveyLoad(demand, candidates), surveyAdapter(now, demand.Adapter, candidates)
 	best := 0
 	for i := range candidates {
 		c := &candidates[i]
 		c.tie = mix(demand.Hash ^ c.Slot.hash)
 		switch s.config.Policy {
 		case PolicyCost:
-			c.Cost = s.cost(now, demand, c, price)
+			c.Cost = s.cost(now, demand, c, &load)
 			c.Cost.Adapter = adapter.charge(now, c)
 		case PolicyOverlap:
 			c.Cost = s.overlapCost(demand, c)

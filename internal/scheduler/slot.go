@@ -33,6 +33,8 @@ type Slot struct {
 	lastBooking   uint64
 	unkeyedTokens int // of the reservations
 
+	cacheHeld, cacheSize int // tokens
+
 	// The prefill work and the requests that this replica has booked, fading, as of recentAt.
 	recentWork, recentCount float64
 	recentAt                time.Time
@@ -54,6 +56,9 @@ type Slot struct {
 
 // NewSlot returns an idle slot. Its hash breaks ties, and should be the same on every replica.
 func NewSlot(hash uint64) *Slot { return &Slot{hash: hash} }
+
+// SetCache says how many tokens the KV cache holds, and how many it can hold; size is 0 if unknown.
+func (s *Slot) SetCache(held, size int) { s.cacheHeld, s.cacheSize = held, size }
 
 // Requests counts this replica's reservations.
 func (s *Slot) Requests() int { return s.own.Requests }

@@ -79,11 +79,12 @@ func (p *Pool) Stats(now time.Time) Stats {
 	return Stats{p.queue.Len(), p.queue.LongestWait(now), p.tree.Nodes(), p.predictions.Nodes()}
 }
 
-// Tick does what depends on time alone.
+// Tick does what depends on time alone, and notes how full each cache is.
 func (p *Pool) Tick(now time.Time) {
 	for _, w := range p.workers {
 		for _, rank := range w.Ranks {
 			p.scheduler.Advance(now, rank.slot)
+			rank.slot.SetCache(p.CachedBlocks(rank)*w.Status.BlockSize, w.Status.CacheBlocks*w.Status.BlockSize)
 			if rank.hasStopgaps && rank.Mode() == worker.Exact {
 				p.Forget(rank)
 			}

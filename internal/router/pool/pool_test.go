@@ -319,3 +319,24 @@ func TestQueriesChangeNoLaterChoice(t *testing.T) {
 		}
 	}
 }
+
+func TestRequestsAvoidAWorkerWhoseMemoryIsNearlyFull(t *testing.T) {
+	for small := range 2 {
+		r := newRig(Config{}, 2)
+		for i, w := range r.workers {
+			running := ask(i, 8000, i, 0)
+			running.Workers = []string{w.Status.ID}
+			r.EndPrefill(r.now, r.submit(running))
+		}
+		w := r.workers[small]
+		status := w.Status
+		status.CacheBlocks = 10000 / blockSize
+		r.Refresh(w, status)
+		r.wait(TickInterval)
+		for i := range 10 {
+			if d := r.query(t, ask(2, 4000, i, 100)); d.Worker == status.ID {
+				t.Fatalf("4,100 tokens went to worker %s, which has room for 2,000", d.Worker)
+			}
+		}
+	}
+}

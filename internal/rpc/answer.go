@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"math"
+	"slices"
 	"strconv"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
@@ -53,11 +54,7 @@ func (w *plainWriter) address(before string, a *pb.WorkerAddress) {
 }
 
 func (w *plainWriter) text(before, text string) {
-	for _, c := range []byte(text) {
-		if c < ' ' || c > '~' || c == '"' || c == '\\' {
-			w.unusual = true
-		}
-	}
+	w.unusual = w.unusual || slices.ContainsFunc([]byte(text), needsCare)
 	w.out = append(append(append(append(w.out, before...), '"'), text...), '"')
 }
 

@@ -68,12 +68,34 @@ func decodePlain(body []byte, message proto.Message, ids *[]uint32) bool {
 	_, list, _ := bytes.Cut(body, []byte(`"token_ids":`))
 	list, isList := bytes.CutPrefix(bytes.TrimPrefix(list, []byte(" ")), []byte("["))
 	end := bytes.IndexByte(list, ']')
-	if !isList || end < 0 || protojson.Unmarshal(slices.Concat(body[:len(body)-len(list)], list[end:]), message) != nil {
+	if !isList || end < 0 {
+		return false
+	}
+	if rest := slices.Concat(body[:len(body)-len(list)], list[end:]); !decodeOnlyModel(rest, message) && protojson.Unmarshal(rest, message) != nil {
 		return false
 	}
 	*ids = parseIDs(list[:end+1])
 	return *ids != nil
 }
+
+// decodeOnlyModel reads the commonest query, which beside its emptied list has only a model with a plain name.
+func decodeOnlyModel(body []byte, message proto.Message) bool {
+	query, isQuery := message.(*pb.QueryRequest)
+	for _, form := range [...]struct{ head, tail string }{
+		{`{"model":"`, `","token_ids":[]}`}, {`{"model": "`, `", "token_ids": []}`}, // as Go and Python write it
+	} {
+		name, hasHead := bytes.CutPrefix(body, []byte(form.head))
+		name, hasTail := bytes.CutSuffix(name, []byte(form.tail))
+		if isQuery && hasHead && hasTail && !slices.ContainsFunc(name, needsCare) {
+			query.Model = string(name)
+			return true
+		}
+	}
+	return false
+}
+
+// needsCare reports a byte that may not simply stand for itself in a JSON string.
+func needsCare(c byte) bool { return c < ' ' || c > '~' || c == '"' || c == '\\' }
 
 // parseIDs reads "1,2, 3]", and returns nil for any other way to write numbers, or one of over 7 digits.
 // It takes a number as one word, since a loop over its digits would guess its length wrong half the time.

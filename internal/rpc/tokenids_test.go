@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -37,6 +38,8 @@ func FuzzShortCutReadsAsProtojsonDoes(f *testing.F) {
 		``, `{"token_ids": [1]}`, `{"token_ids" : [1]}`, `{"tokenIds":[1]}`, `{"token_ids":null}`, `{"token_ids":[1`, `{"token_ids":[1]`,
 		`{"token_ids":[1],"token_ids":[2]}`, `{"tokenIds":[1],"token_ids":[2]}`, `{"token_ids":[1],"tokenIds":[]}`, `{"token_ids":[1],"ttl_seconds":5}`,
 		`{"token_ids":[1]} {}`, `{"model":"m"} "token_ids":[1]`, `{"a\"token_ids":[1]}`, `{"prompt":"\"token_ids\":[1]"}`, `{"prompt":"\"token_ids":[1]}`,
+		`{"model":"m","token_ids":[1]}`, `{"model": "m", "token_ids": [1]}`, `{"model":"","token_ids":[1]}`, `{"model":"\u006d","token_ids":[1]}`,
+		`{"model":"m","tenant":"t","token_ids":[1]}`, `{"model":","token_ids":[1]}`, `{"model":"m","token_ids":[01]}`,
 		`{"model":{"token_ids":[1]}}`, `[{"token_ids":[1]}]`, `{"token_ids":[1],"salt":"s"}`, `{"worker_ids":["a"],"token_ids":[x]}`, "{\"model\":\"\xff\",\"token_ids\":[1]}",
 	} {
 		f.Add(body)
@@ -57,6 +60,23 @@ func TestListsFromGoAndPythonTakeTheShortCut(t *testing.T) {
 		var in pb.QueryRequest
 		if !decodePlain([]byte(body), &in, &in.TokenIds) || in.Model != "m" || !slices.Equal(in.TokenIds, []uint32{0, 17, 151643, 9999999}) {
 			t.Errorf("%s gave %v", body, &in)
+		}
+	}
+}
+
+func BenchmarkDecodeQuery(b *testing.B) {
+	random := rand.New(rand.NewPCG(1, 1))
+	bodies := make([][]byte, 64) // too many for the processor to learn their numbers' lengths
+	for i := range bodies {
+		ids := make([]uint32, 1000)
+		for j := range ids {
+			ids[j] = random.Uint32N(2 << (4 + random.IntN(13)))
+		}
+		bodies[i], _ = json.Marshal(map[string]any{"model": "Qwen/Qwen3-8B", "token_ids": ids})
+	}
+	for i := 0; b.Loop(); i++ {
+		if in := new(pb.QueryRequest); !decodePlain(bodies[i%len(bodies)], in, &in.TokenIds) {
+			b.Fatal("the short cut was not taken")
 		}
 	}
 }

@@ -477,7 +477,7 @@ type ExplainedCandidate struct {
 	DpRank       uint32                 `protobuf:"varint,2,opt,name=dp_rank,json=dpRank,proto3" json:"dp_rank,omitempty"`
 	CachedTokens uint32                 `protobuf:"varint,3,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
 	Cost         float64                `protobuf:"fixed64,4,opt,name=cost,proto3" json:"cost,omitempty"`
-	// Prefill work ahead of the request.
+	// Prefill work ahead of the request, and a charge for nearly full memory.
 	QueueCost float64 `protobuf:"fixed64,5,opt,name=queue_cost,json=queueCost,proto3" json:"queue_cost,omitempty"`
 	// Its own prefill.
 	PrefillCost float64 `protobuf:"fixed64,6,opt,name=prefill_cost,json=prefillCost,proto3" json:"prefill_cost,omitempty"`

@@ -45,7 +45,7 @@ func run(ctx context.Context) error {
 	flag.StringVar(&b.tokenizer, "tokenizer", "", "folder with a model's tokenizer")
 	flag.StringVar(&b.text, "text", "", "file of natural text to make prompts of")
 	flag.StringVar(&b.trace, "trace", "", "trace in Mooncake's format")
-	flag.IntVar(&b.rounds, "rounds", 3, "fresh processes of each router")
+	flag.IntVar(&b.rounds, "rounds", 0, "fresh processes of each router (default 7 for cost, whose rounds differ most, and otherwise 3)")
 	flag.Float64Var(&b.scale, "scale", 1, "multiplies the number of requests")
 	flag.Float64Var(&b.rate, "rate", 8, "the trace's requests in a simulated second")
 	flag.TextVar(b.routers, "routers", b.routers, "run only the routers whose names match")
@@ -58,6 +58,11 @@ func run(ctx context.Context) error {
 		return err
 	}
 	debug.SetGCPercent(400) // this process's pauses would count as the routers' latency
+	if b.rounds == 0 {
+		if b.rounds = 3; flag.Arg(0) == "cost" {
+			b.rounds = 7
+		}
+	}
 	switch flag.Arg(0) {
 	case "cost":
 		return b.cost(ctx)

@@ -14,7 +14,8 @@ import (
 type storm struct {
 	*rig
 	random   *rand.Rand
-	cache    [6]int // how many blocks of each prompt the engine holds
+	cache    [6]int            // how many blocks of each prompt the engine holds
+	past     map[uint64][6]int // by the digest of the batch that left it so
 	buffer   int
 	inFlight []engine.Message
 
@@ -33,7 +34,8 @@ func (s *storm) work() {
 	if s.cache[prompt] = length; s.random.IntN(60) == 0 {
 		event, s.cache = []any{"AllBlocksCleared"}, [6]int{}
 	}
-	s.inFlight = append(s.inFlight, s.emit(event))
+	message := s.emit(event)
+	s.inFlight, s.past[digestOf(message)] = append(s.inFlight, message), s.cache
 	s.oldest = max(0, len(s.log)-s.buffer)
 }
 
@@ -91,12 +93,28 @@ func (s *storm) interrupt() {
 	s.Connected(s.now, same)
 }
 
+// checkAtCursor compares the index with what the engine held after the last batch that the feed took.
+func (s *storm) checkAtCursor() {
+	digest, applied := s.digestOf(s.next - 1)
+	if !applied {
+		return
+	}
+	s.resync()
+	doubt := s.State().Doubt
+	for prompt, want := range s.past[digest] {
+		if got := s.held(prompt, longest); got > want || doubt == None && got != want {
+			s.Fatalf("after batch %d, prompt %d: %d blocks with doubt %d, and the engine had %d", s.next-1, prompt, got, doubt, want)
+		}
+	}
+}
+
 func TestAfterAnyFaultsTheIndexNeverClaimsTooMuchAndExactIsExact(t *testing.T) {
 	exact := 0
 	const seeds = 240
 	for seed := range uint64(seeds) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			s := &storm{rig: newRig(t, seed%3 > 0).connect(), random: rand.New(rand.NewPCG(seed, 1)), buffer: []int{0, 10, 1 << 20}[seed%3]}
+			s.past = map[uint64][6]int{}
 			for range 400 {
 				switch roll := s.random.IntN(100); {
 				case roll < 20:
@@ -113,6 +131,9 @@ func TestAfterAnyFaultsTheIndexNeverClaimsTooMuchAndExactIsExact(t *testing.T) {
 					s.Tick(s.now)
 				default:
 					s.interrupt()
+				}
+				if !s.replaying { // a replay's changes are published when it ends
+					s.checkAtCursor()
 				}
 			}
 			s.endReplay(false)

@@ -50,7 +50,7 @@ func newRank(s *session, number int, stream engine.Stream) *rank {
 	r.feed = feed.New(feed.Config{
 		Source:  index.Source{Worker: s.id, Rank: number},
 		Mirror:  mirror.Config{Model: s.info.Model, BlockSize: s.facts.BlockSize},
-		Decoder: r.decoder, CacheBlocks: s.facts.CacheBlocks, Replays: r.replays(), ProbeEvery: s.config.Heartbeat,
+		Decoder: r.decoder, Replays: r.replays(), ProbeEvery: s.config.Heartbeat,
 		MaxUpdateKeys: s.config.Uplink.MaxUpdateKeys, NewEpoch: newEpoch, Publish: r.publishUpdate,
 	})
 	r.seen = r.feed.State()

@@ -45,6 +45,7 @@ func newSession(a *Agent, found description, restarted bool) *session {
 	for number, stream := range a.streams(found.facts) {
 		s.ranks = append(s.ranks, newRank(s, number, stream))
 	}
+	s.sizeFeeds()
 	s.restoreCheckpoints()
 	a.log.Info("following the engine", zap.String("engine", s.info.Engine), zap.String("model", s.info.Model),
 		zap.Int("ranks", len(s.ranks)), zap.String("events", s.ranks[0].source()))
@@ -55,6 +56,13 @@ func newSession(a *Agent, found description, restarted bool) *session {
 	}
 	a.session = s
 	return s
+}
+
+// sizeFeeds follows every description: an engine may tell its cache's size late, or restart with another.
+func (s *session) sizeFeeds() {
+	for _, r := range s.ranks {
+		r.feed.SetCacheTokens(s.info.CacheBlocks * s.info.BlockSize)
+	}
 }
 
 func (s *session) polled() bool {

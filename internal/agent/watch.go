@@ -52,6 +52,7 @@ func (s *session) adopt(found description) bool {
 	}
 	s.locked(func(now time.Time) {
 		s.facts, s.info = found.facts, info
+		s.sizeFeeds()
 		s.publishIfChanged(now)
 	})
 	return true

@@ -16,8 +16,8 @@ func newAccount(config mirror.Config, history Doubt) account {
 	return account{mirror: mirror.New(config), history: history}
 }
 
-// record takes in one event of an engine whose cache holds cacheBlocks, or 0 if that is unknown.
-func (a *account) record(event *engine.Event, cacheBlocks int) mirror.Outcome {
+// record takes in one event of an engine whose cache holds cacheTokens, or 0 if that is unknown.
+func (a *account) record(event *engine.Event, cacheTokens int) mirror.Outcome {
 	outcome := a.mirror.Apply(event)
 	switch {
 	case outcome == mirror.Skipped:
@@ -30,7 +30,7 @@ func (a *account) record(event *engine.Event, cacheBlocks int) mirror.Outcome {
 	case isClear(event):
 		a.history = None
 	case a.history != None && (event.Kind == engine.Dropped || event.Kind == engine.Removed && event.Medium == engine.GPU):
-		a.noteEvicted(len(event.Hashes), cacheBlocks)
+		a.noteEvicted(len(event.Hashes), cacheTokens)
 	}
 	return outcome
 }
@@ -43,8 +43,9 @@ func isClear(event *engine.Event) bool {
 // unknown block meanwhile. The mirror's size is added to cover the tiers below the GPU.
 //
 // This adds no block, so it cannot overcount. If an unknown block has survived, its next child brings the doubt back.
-func (a *account) noteEvicted(blocks, cacheBlocks int) {
-	if a.evicted += blocks; cacheBlocks > 0 && a.history != Overflow && a.evicted >= cacheBlocks+a.mirror.Handles() {
+func (a *account) noteEvicted(blocks, cacheTokens int) {
+	a.evicted += blocks
+	if cacheTokens > 0 && a.history != Overflow && (a.evicted-a.mirror.Handles())*a.mirror.BlockSize() >= cacheTokens {
 		a.history = None
 	}
 }

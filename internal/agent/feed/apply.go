@@ -51,7 +51,7 @@ func hasUnknownScope(batch *engine.Batch) bool {
 }
 
 func (f *Feed) applyEvent(event *engine.Event) {
-	outcome := f.record(event, f.config.CacheBlocks)
+	outcome := f.record(event, f.cacheTokens)
 	if event.Kind == engine.Stored && outcome != mirror.Skipped {
 		f.state.Stores++
 	}

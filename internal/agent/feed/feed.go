@@ -24,15 +24,14 @@ import (
 	"github.com/kvrouter/kvrouter/internal/index"
 )
 
-// Config describes a feed. Only CacheBlocks, Replays, ProbeEvery and MaxUpdateKeys may be left out.
+// Config describes a feed. Only Replays, ProbeEvery and MaxUpdateKeys may be left out.
 type Config struct {
 	Source  index.Source
 	Mirror  mirror.Config
 	Decoder engine.Decoder
 
-	CacheBlocks int           // how many the engine holds at most
-	Replays     bool          // the engine can repeat recent batches
-	ProbeEvery  time.Duration // how often a quiet engine is asked for a lost last batch; 0 for never
+	Replays    bool          // the engine can repeat recent batches
+	ProbeEvery time.Duration // how often a quiet engine is asked for a lost last batch; 0 for never
 
 	// MaxUpdateKeys bounds an update, counting 4 extra for each change. Nil means no bound.
 	MaxUpdateKeys func() int
@@ -55,6 +54,8 @@ type Feed struct {
 	// restored is a checkpoint that waits for proof that its engine still runs.
 	restored *account
 
+	cacheTokens int // 0 if unknown
+
 	connected bool
 	// unverified means that the subscription broke, and the cursor may be in a dead process.
 	unverified  bool
@@ -69,3 +70,6 @@ func New(config Config) *Feed {
 	f.state.Epoch = config.NewEpoch()
 	return f
 }
+
+// SetCacheTokens says how many tokens the engine holds at most. While that is 0, evictions end no doubt.
+func (f *Feed) SetCacheTokens(tokens int) { f.cacheTokens = tokens }

@@ -104,7 +104,7 @@ func (f *Feed) catchUp(message engine.Message) {
 	}
 	p.next, p.lastDigest, p.holes = message.Sequence+1, digest, 0
 	for i := range f.batch.Events {
-		p.record(&f.batch.Events[i], f.config.CacheBlocks)
+		p.record(&f.batch.Events[i], f.cacheTokens)
 	}
 	if p.mirror.Unflushed() >= flushBlocks {
 		p.mirror.Flush() // it frees what was evicted

@@ -126,7 +126,8 @@ func TestNoRepairBringsBackWhatCannotBeProved(t *testing.T) {
 func TestDoubtEndsOnceTheCacheHasTurnedOver(t *testing.T) {
 	const cacheBlocks = 40
 	for _, known := range []int{cacheBlocks, 0} {
-		r := newRig(t, false, func(c *Config) { c.CacheBlocks = known }).connect()
+		r := newRig(t, false).connect()
+		r.SetCacheTokens(known)
 		r.deliver(r.emit(stored(0, 0, 4)))
 		r.Distrust()
 		prompt := 0

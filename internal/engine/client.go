@@ -81,6 +81,10 @@ func Absent(err error) bool {
 
 // Do sends a request with an optional JSON body, and returns the body of a 2xx answer.
 func (c *Client) Do(ctx context.Context, method, path string, body []byte) ([]byte, error) {
+	return c.do(ctx, method, path, body, true)
+}
+
+func (c *Client) do(ctx context.Context, method, path string, body []byte, repeatable bool) ([]byte, error) {
 	request, err := http.NewRequestWithContext(ctx, method, c.URL+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
@@ -88,8 +92,10 @@ func (c *Client) Do(ctx context.Context, method, path string, body []byte) ([]by
 	if body != nil {
 		request.Header.Set("Content-Type", "application/json")
 	}
-	// No call does harm twice. This is not sent, but has net/http try again if a restart has killed an idle connection.
-	request.Header["Idempotency-Key"] = nil
+	if repeatable {
+		// This is not sent, but has net/http try again if a restart has killed an idle connection.
+		request.Header["Idempotency-Key"] = nil
+	}
 	client := c.HTTP
 	if client == nil {
 		client = http.DefaultClient
@@ -115,16 +121,21 @@ func (c *Client) Do(ctx context.Context, method, path string, body []byte) ([]by
 
 // Get decodes the JSON at path into reply.
 func (c *Client) Get(ctx context.Context, path string, reply any) error {
-	return c.exchange(ctx, http.MethodGet, path, nil, reply)
+	return c.exchange(ctx, http.MethodGet, path, nil, reply, true)
 }
 
 // Post sends JSON, and decodes the answer into reply unless that is nil.
 func (c *Client) Post(ctx context.Context, path string, body []byte, reply any) error {
-	return c.exchange(ctx, http.MethodPost, path, body, reply)
+	return c.exchange(ctx, http.MethodPost, path, body, reply, true)
 }
 
-func (c *Client) exchange(ctx context.Context, method, path string, body []byte, reply any) error {
-	answer, err := c.Do(ctx, method, path, body)
+// Drain is Post for a route that hands out each thing once. It never tries again, which would hide a lost answer.
+func (c *Client) Drain(ctx context.Context, path string, reply any) error {
+	return c.exchange(ctx, http.MethodPost, path, nil, reply, false)
+}
+
+func (c *Client) exchange(ctx context.Context, method, path string, body []byte, reply any, repeatable bool) error {
+	answer, err := c.do(ctx, method, path, body, repeatable)
 	if err != nil || reply == nil {
 		return err
 	}

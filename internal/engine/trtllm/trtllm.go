@@ -71,7 +71,7 @@ func (Dialect) Observe(ctx context.Context, client *engine.Client) (engine.Vital
 // Poll drains the engine's event buffer. Each event is a message of its own.
 func (Dialect) Poll(ctx context.Context, client *engine.Client, deliver func(int, engine.Message)) error {
 	var events []json.RawMessage
-	if err := client.Post(ctx, eventsPath, nil, &events); err != nil {
+	if err := client.Drain(ctx, eventsPath, &events); err != nil {
 		return err
 	}
 	for _, event := range events {

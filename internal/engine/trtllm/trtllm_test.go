@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/kvrouter/kvrouter/internal/engine"
@@ -182,4 +183,22 @@ func FuzzPolledEvents(f *testing.F) {
 			}
 		}
 	})
+}
+
+// The events of a lost answer are gone, so a silent second try would leave the rank exact without them.
+func TestAPollWhoseAnswerIsLostFails(t *testing.T) {
+	var polls atomic.Int32
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		if polls.Add(1) == 2 {
+			panic(http.ErrAbortHandler)
+		}
+		_, _ = io.WriteString(w, "[]")
+	}))
+	defer server.Close()
+	client := &engine.Client{URL: server.URL, HTTP: server.Client()}
+	for poll, lost := range []bool{false, true, false} {
+		if err := (Dialect{}).Poll(t.Context(), client, func(int, engine.Message) {}); (err != nil) != lost {
+			t.Errorf("poll %d: %v", poll, err)
+		}
+	}
 }

@@ -12,7 +12,7 @@ import (
 const defaultEndpoint = "https://huggingface.co"
 
 // FromEnv returns a client that is set up as Hugging Face's own: by HF_ENDPOINT, HF_HOME, HF_HUB_CACHE,
-// HF_HUB_OFFLINE and their older names, and by HF_TOKEN or else the file that "hf auth login" writes.
+// HF_HUB_OFFLINE, and HF_TOKEN or else the file that "hf auth login" writes.
 func FromEnv() *Client {
 	home := pathIn("HF_HOME", filepath.Join(pathIn("XDG_CACHE_HOME", expandPath("~/.cache")), "huggingface"))
 	return &Client{
@@ -20,17 +20,18 @@ func FromEnv() *Client {
 		official: defaultEndpoint,
 		token:    tokenIn(home),
 		cacheDir: pathIn("HF_HUB_CACHE", pathIn("HUGGINGFACE_HUB_CACHE", filepath.Join(home, "hub"))),
-		offline:  isTrue(cmp.Or(os.Getenv("HF_HUB_OFFLINE"), os.Getenv("TRANSFORMERS_OFFLINE"))),
+		offline:  isTrue(os.Getenv("HF_HUB_OFFLINE")),
 		patience: time.Minute,
 	}
 }
 
 func tokenIn(home string) string {
-	if isTrue(os.Getenv("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
-		return ""
-	}
 	if token := strings.TrimSpace(cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN"))); token != "" {
 		return token
+	}
+	// It does not cover HF_TOKEN, which is the only way to give this program a token on purpose.
+	if isTrue(os.Getenv("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+		return ""
 	}
 	saved, _ := os.ReadFile(pathIn("HF_TOKEN_PATH", filepath.Join(home, "token"))) // no file, no token
 	return strings.TrimSpace(string(saved))

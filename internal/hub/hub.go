@@ -11,6 +11,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"strings"
 	"time"
 )
 
@@ -25,6 +26,8 @@ var (
 
 const (
 	maxRedirects = 10
+	// officialTokenPrefix tells the hub's tokens from those that a private mirror gave out.
+	officialTokenPrefix = "hf_"
 	// maxDownloadBytes bounds a file in the cache. The largest tokenizers are about 35 MB.
 	maxDownloadBytes = 256 << 20
 	// maxOpenBytes bounds a streamed file. It is the hub's own limit for most files.
@@ -65,7 +68,7 @@ type answer struct {
 	body   io.ReadCloser
 }
 
-// request follows redirects, and gives the token only to the endpoint's origin and the official hub's.
+// request follows redirects, and gives the token only to the endpoint's origin, and to the official hub if it is one of its own.
 // If the status is not 200 it returns an error, and the header without a body.
 func (c *Client) request(ctx context.Context, method, path string, limit int64) (answer, error) {
 	if c.offline {
@@ -102,8 +105,9 @@ func (c *Client) follow(ctx context.Context, method string, origin *url.URL) (*h
 		req.Header.Set("User-Agent", "kvrouter")
 		req.Header.Set("Accept-Encoding", "identity") // keeps sizes and ETags those of the file
 		site := target.Scheme + "://" + target.Host
-		atHub := site == origin.Scheme+"://"+origin.Host || site == c.official
-		if atHub && c.token != "" {
+		atEndpoint := site == origin.Scheme+"://"+origin.Host
+		atHub := atEndpoint || site == c.official
+		if atEndpoint && c.token != "" || atHub && strings.HasPrefix(c.token, officialTokenPrefix) {
 			req.Header.Set("Authorization", "Bearer "+c.token)
 		}
 		// Unlike http.Client, the transport leaves signed URLs out of its errors.

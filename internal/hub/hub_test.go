@@ -223,23 +223,25 @@ func TestTheTokenGoesToTheHubAlone(t *testing.T) {
 	}
 }
 
-func TestAMirrorMayRedirectToTheOfficialHub(t *testing.T) {
-	h := newMockHub(t)
-	mirror := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		http.Redirect(w, r, h.server.URL+r.URL.Path, http.StatusPermanentRedirect)
-	}))
-	defer mirror.Close()
-	t.Setenv("HF_ENDPOINT", mirror.URL)
-	t.Setenv("HF_TOKEN", "secret")
-	client := FromEnv()
-	client.official = h.server.URL
-	if _, err := client.Download(t.Context(), repo, "", "large.bin"); err != nil {
-		t.Fatal(err)
-	}
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if !slices.Equal(slices.Compact(h.hubTokens), []string{"Bearer secret"}) || !slices.Equal(h.storageTokens, []string{""}) {
-		t.Errorf("the hub saw %q, and storage %q", h.hubTokens, h.storageTokens)
+func TestAMirrorMayRedirectToTheOfficialHubWhichGetsOnlyItsOwnTokens(t *testing.T) {
+	for token, want := range map[string]string{"hf_secret": "Bearer hf_secret", "the-mirrors-password": ""} {
+		h := newMockHub(t)
+		mirror := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			http.Redirect(w, r, h.server.URL+r.URL.Path, http.StatusPermanentRedirect)
+		}))
+		defer mirror.Close()
+		t.Setenv("HF_ENDPOINT", mirror.URL)
+		t.Setenv("HF_TOKEN", token)
+		client := FromEnv()
+		client.official = h.server.URL
+		if _, err := client.Download(t.Context(), repo, "", "large.bin"); err != nil {
+			t.Fatal(err)
+		}
+		h.mu.Lock()
+		if !slices.Equal(slices.Compact(h.hubTokens), []string{want}) || !slices.Equal(h.storageTokens, []string{""}) {
+			t.Errorf("the hub saw %q, and storage %q", h.hubTokens, h.storageTokens)
+		}
+		h.mu.Unlock()
 	}
 }
 
@@ -258,15 +260,16 @@ func TestTheStandardVariablesAreFollowed(t *testing.T) {
 		{"HF_TOKEN", "given", home + "/models", "given"},
 		{"HF_HUB_CACHE", "${HF_HOME}/$no_such_variable", other + "/$no_such_variable", "given"},
 		{"HF_HUB_CACHE", "~", home, "given"},
-		{"HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", home, ""},
+		{"HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", home, "given"},
+		{"HF_TOKEN", "", home, ""},
 	} {
 		t.Setenv(step.variable, step.value)
 		if c := FromEnv(); c.cacheDir != step.cacheDir || c.token != step.token {
 			t.Errorf("with %s: cache %s and token %q", step.variable, c.cacheDir, c.token)
 		}
 	}
-	if t.Setenv("TRANSFORMERS_OFFLINE", "1"); !FromEnv().offline {
-		t.Error("TRANSFORMERS_OFFLINE is ignored")
+	if t.Setenv("TRANSFORMERS_OFFLINE", "1"); FromEnv().offline {
+		t.Error("a variable that is meant for the engine stops downloads")
 	}
 }
 

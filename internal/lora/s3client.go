@@ -2,6 +2,7 @@ package lora
 
 import (
 	"cmp"
+	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -35,7 +36,10 @@ type s3Client struct {
 	*minio.Core
 	host    string
 	options minio.Options
-	signer  string // where the credentials come from, for errors
+
+	// These explain a call that fails. One that works without them is left alone.
+	signer      func() string // where the credentials come from
+	bundleError error
 }
 
 func newS3Access(config SourceConfig) *s3Access {
@@ -84,13 +88,12 @@ func newS3Client(config SourceConfig) (*s3Client, error) {
 	env := config.Env
 	c := &s3Client{host: "s3.amazonaws.com", options: minio.Options{Secure: true, MaxRetries: 3}}
 	region := cmp.Or(env("AWS_REGION"), env("AWS_DEFAULT_REGION"))
-	var err error
-	if c.options.Creds, c.signer, err = s3Credentials(config, region); err != nil {
+	c.options.Creds, c.signer = s3Credentials(config, region)
+	transport, err := minio.DefaultTransport(true)
+	if err != nil {
 		return nil, err
 	}
-	if c.options.Transport, err = s3Transport(env("AWS_CA_BUNDLE")); err != nil {
-		return nil, err
-	}
+	c.options.Transport, c.bundleError = transport, trustBundle(transport, env("AWS_CA_BUNDLE"))
 	if custom := cmp.Or(env("AWS_ENDPOINT_URL_S3"), env("AWS_ENDPOINT_URL"), env("AWS_ENDPOINT")); custom != "" {
 		endpoint, err := url.Parse(custom)
 		if err != nil || (endpoint.Scheme != "http" && endpoint.Scheme != "https") || strings.Trim(endpoint.Path, "/") != "" {
@@ -110,33 +113,35 @@ func (c *s3Client) in(region string) (_ *s3Client, err error) {
 	return &other, err
 }
 
-// s3Transport also trusts the authorities in bundle, if that names a file.
-func s3Transport(bundle string) (*http.Transport, error) {
-	transport, err := minio.DefaultTransport(true)
-	if err != nil || bundle == "" {
-		return transport, err
+// trustBundle has a transport also trust the authorities in bundle, if that names a file.
+func trustBundle(transport *http.Transport, bundle string) error {
+	if bundle == "" {
+		return nil
 	}
 	authorities, err := os.ReadFile(bundle)
 	if err != nil {
-		return nil, fmt.Errorf("AWS_CA_BUNDLE: %w", err)
+		return fmt.Errorf("AWS_CA_BUNDLE: %w", err)
 	}
 	system, _ := x509.SystemCertPool() // nil on a system that has none
 	roots := cmp.Or(transport.TLSClientConfig.RootCAs, system, x509.NewCertPool())
 	if !roots.AppendCertsFromPEM(authorities) {
-		return nil, fmt.Errorf("AWS_CA_BUNDLE: %s holds no PEM certificate", bundle)
+		return fmt.Errorf("AWS_CA_BUNDLE: %s holds no PEM certificate", bundle)
 	}
 	transport.TLSClientConfig.RootCAs = roots
-	return transport, nil
+	return nil
 }
 
 func (c *s3Client) explain(bucket string, err error) error {
+	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
 	switch response := minio.ToErrorResponse(err); {
+	case untrusted && c.bundleError != nil:
+		return fmt.Errorf("%w; %w", err, c.bundleError)
 	case response.Code == minio.NoSuchKey:
 		return fs.ErrNotExist
 	case response.Code == minio.NoSuchBucket:
 		return openai.Invalid("source.uri", "the bucket %s does not exist", bucket)
 	case response.StatusCode == http.StatusForbidden:
-		return fmt.Errorf("S3 answered %s; check the AWS credentials, and that they may list and get objects; they come from %s", response.Code, c.signer)
+		return fmt.Errorf("S3 answered %s; check the AWS credentials, and that they may list and get objects; they come from %s", response.Code, c.signer())
 	}
 	return err
 }

@@ -31,12 +31,13 @@ func TestWebIdentityAndProfileCredentialsSignRequests(t *testing.T) {
 	}))
 	defer sts.Close()
 	dir := t.TempDir()
-	loratest.Write(t, dir, map[string][]byte{"token": []byte("pod\n")})
+	loratest.Write(t, dir, map[string][]byte{"token": []byte("pod\n"), "own": []byte("[profile own]\naws_access_key_id=from-own\naws_secret_access_key=s\n")})
 	useProfiles(t, "[team]\naws_access_key_id=from-file\naws_secret_access_key=s\n", "[profile other]\naws_access_key_id=from-config\naws_secret_access_key=s\n")
 	for key, env := range map[string]map[string]string{
 		"pod-as-reader": {"AWS_WEB_IDENTITY_TOKEN_FILE": dir + "/token", "AWS_ROLE_ARN": "reader", "AWS_ENDPOINT_URL_STS": sts.URL},
 		"from-file":     {"AWS_PROFILE": "team"},
 		"from-config":   {"AWS_PROFILE": "other"},
+		"from-own":      {"AWS_PROFILE": "own", "AWS_SHARED_CREDENTIALS_FILE": dir + "/own"},
 	} {
 		s3 := loratest.NewS3(t)
 		env["AWS_ENDPOINT"], env["AWS_REGION"] = s3.URL, "eu-west-1"
@@ -103,6 +104,17 @@ func TestCredentialsThatCannotWorkAreNamed(t *testing.T) {
 		env["AWS_ENDPOINT_URL_S3"] = server.URL
 		_, err := must(NewSources(SourceConfig{Env: envOf(env)})).Inspect(t.Context(), "a", "s3://adapters/a", "")
 		wantRefusal(t, err, http.StatusBadGateway, cause)
+	}
+}
+
+func TestSettingsThatCannotWorkLeaveAPublicBucketReadable(t *testing.T) {
+	useProfiles(t, "", "")
+	for name, value := range map[string]string{"AWS_ACCESS_KEY_ID": "a", "AWS_PROFILE": "absent", "AWS_CA_BUNDLE": t.TempDir() + "/absent"} {
+		s3 := loratest.NewS3(t)
+		sources := must(NewSources(SourceConfig{Env: envOf(map[string]string{"AWS_ENDPOINT_URL_S3": s3.URL, name: value})}))
+		if _, err := sources.Inspect(t.Context(), "a", s3.Put("a", loratest.Files(base, "w")), ""); err != nil {
+			t.Errorf("with %s: %v", name, err)
+		}
 	}
 }
 

@@ -2,24 +2,24 @@ package lora
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"strings"
+	"sync/atomic"
 
 	"github.com/minio/minio-go/v7/pkg/credentials"
 )
 
 // s3Credentials follows the order of AWS's own tools, and says in words which source it took.
-// With none found, requests go unsigned.
-func s3Credentials(config SourceConfig, region string) (_ *credentials.Credentials, source string, _ error) {
+// With none that works, requests go unsigned, which a public bucket allows.
+func s3Credentials(config SourceConfig, region string) (_ *credentials.Credentials, source func() string) {
 	env := config.Env
 	if id := env("AWS_ACCESS_KEY_ID"); id != "" {
-		secret := env("AWS_SECRET_ACCESS_KEY")
-		if secret == "" { // minio would go on unsigned
-			return nil, "", errors.New("AWS_ACCESS_KEY_ID is set, and AWS_SECRET_ACCESS_KEY is not")
+		secret, words := env("AWS_SECRET_ACCESS_KEY"), "AWS_ACCESS_KEY_ID"
+		if secret == "" {
+			words = "nowhere, because AWS_ACCESS_KEY_ID is set, and AWS_SECRET_ACCESS_KEY is not"
 		}
-		return credentials.NewStaticV4(id, secret, env("AWS_SESSION_TOKEN")), "AWS_ACCESS_KEY_ID", nil
+		return credentials.NewStaticV4(id, secret, env("AWS_SESSION_TOKEN")), fixed(words)
 	}
 	if tokenFile := env("AWS_WEB_IDENTITY_TOKEN_FILE"); tokenFile != "" {
 		return credentials.New(&credentials.STSWebIdentity{
@@ -30,31 +30,43 @@ func s3Credentials(config SourceConfig, region string) (_ *credentials.Credentia
 				token, err := os.ReadFile(tokenFile)
 				return &credentials.WebIdentityToken{Token: strings.TrimSpace(string(token))}, err
 			},
-		}), "the role in AWS_ROLE_ARN", nil
+		}), fixed("the role in AWS_ROLE_ARN")
 	}
-	// minio finds the shared files itself. Given the credentials file by name, it would skip the config file.
-	profile := &credentials.FileAWSCredentials{Profile: env("AWS_PROFILE")}
+	// Given no file, minio merges the two shared ones, and then takes no "[profile NAME]" from that of credentials.
+	profile := &watchedProfile{FileAWSCredentials: credentials.FileAWSCredentials{Profile: env("AWS_PROFILE")}}
+	chain := []credentials.Provider{profile}
+	if file := env("AWS_SHARED_CREDENTIALS_FILE"); file != "" {
+		chain = []credentials.Provider{&credentials.FileAWSCredentials{Filename: file, Profile: profile.Profile}, profile}
+	}
 	switch {
 	case config.InstanceMetadata:
-		return credentials.NewChainCredentials([]credentials.Provider{profile, &credentials.IAM{}}), "the AWS profile, or else the metadata service", nil
+		return credentials.NewChainCredentials(append(chain, &credentials.IAM{})), fixed("the AWS profile, or else the metadata service")
 	case profile.Profile != "":
-		return credentials.New(namedProfile{profile}), "AWS_PROFILE, whose role_arn, if it has one, is not assumed", nil
+		return credentials.NewChainCredentials(chain), profile.describe
 	}
-	return credentials.NewChainCredentials([]credentials.Provider{profile}),
-		"the default AWS profile, if there is one; the role of an instance, a task or a Pod Identity needs --lora-instance-metadata", nil
+	return credentials.NewChainCredentials(chain),
+		fixed("the default AWS profile, if there is one; the role of an instance, a task or a Pod Identity needs --lora-instance-metadata")
 }
 
-// namedProfile fails aloud. In a chain, a misspelt name or an expired login would lead to unsigned requests.
-type namedProfile struct {
-	*credentials.FileAWSCredentials
+func fixed(words string) func() string { return func() string { return words } }
+
+// watchedProfile remembers what a chain swallows, such as a misspelt name or an expired login.
+type watchedProfile struct {
+	credentials.FileAWSCredentials
+	outcome atomic.Pointer[error]
 }
 
-func (p namedProfile) RetrieveWithCredContext(from *credentials.CredContext) (credentials.Value, error) {
+func (p *watchedProfile) RetrieveWithCredContext(from *credentials.CredContext) (credentials.Value, error) {
 	value, err := p.FileAWSCredentials.RetrieveWithCredContext(from)
-	if err != nil {
-		return value, fmt.Errorf("AWS_PROFILE %s: %w", p.Profile, err)
+	p.outcome.Store(&err)
+	return value, err
+}
+
+func (p *watchedProfile) describe() string {
+	if err := p.outcome.Load(); err != nil && *err != nil {
+		return fmt.Sprintf("nowhere, because of AWS_PROFILE %s: %v", p.Profile, *err)
 	}
-	return value, nil
+	return "AWS_PROFILE, whose role_arn, if it has one, is not assumed"
 }
 
 func stsEndpoint(region string) string {

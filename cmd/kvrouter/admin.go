@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"go.uber.org/zap"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
@@ -92,12 +93,12 @@ func (a *adminFlags) newRequest(ctx context.Context, method, path string, in pro
 	if err != nil {
 		return nil, fmt.Errorf("--admin: %w", err)
 	}
-	token, err := readSecret("token-file", a.TokenFile)
+	token, err := access.LoadSecret(a.TokenFile, zap.NewNop())
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("--token-file: %w", err)
 	}
-	if token != "" {
-		request.Header.Set("Authorization", "Bearer "+token)
+	if token != nil {
+		request.Header.Set("Authorization", "Bearer "+token.Value())
 	}
 	request.Header.Set("Content-Type", "application/json")
 	return request, nil

@@ -3,12 +3,11 @@ package main
 import (
 	"fmt"
 	"io"
+	"os"
+	"strings"
 
-	"go.uber.org/zap"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
-
-	"github.com/kvrouter/kvrouter/internal/access"
 )
 
 // asUTF8 drops a byte order mark, and converts the UTF-16 that PowerShell writes.
@@ -25,11 +24,21 @@ func readAtMost(from io.Reader, limit int) ([]byte, error) {
 	return data, err
 }
 
-// readSecret returns what the file that a flag names holds, or "" if it names none.
-func readSecret(flag, path string) (string, error) {
-	secret, err := access.LoadSecret(path, zap.NewNop())
-	if err != nil {
-		return "", fmt.Errorf("--%s: %w", flag, err)
+const maxKeyBytes = 1 << 20
+
+// readAPIKey reads --api-key-file once, so it may be a pipe. With no path, there is no key.
+func readAPIKey(path string) (string, error) {
+	if path == "" {
+		return "", nil
 	}
-	return secret.Value(), nil
+	file, err := os.Open(path)
+	if err != nil {
+		return "", fmt.Errorf("--api-key-file: %w", err)
+	}
+	defer file.Close()
+	key, err := readAtMost(asUTF8(file), maxKeyBytes)
+	if err != nil {
+		return "", fmt.Errorf("--api-key-file %s: %w", path, err)
+	}
+	return strings.TrimSpace(string(key)), nil
 }

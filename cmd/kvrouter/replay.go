@@ -195,7 +195,7 @@ func (c *replayCommand) sendLive(ctx context.Context, setup *replay.Setup, progr
 		fmt.Fprintln(os.Stderr, "--policy has no effect with --target, since the endpoint does its own routing")
 	}
 	live := replay.Live{URL: url, Model: c.Model, Text: c.Text, Seed: cmp.Or(c.Seed, rand.Uint64()), Timeout: c.Timeout, Progress: progress}
-	if live.APIKey, err = readSecret("api-key-file", c.APIKeyFile); err != nil {
+	if live.APIKey, err = readAPIKey(c.APIKeyFile); err != nil {
 		return nil, err
 	}
 	result, err := live.Run(ctx, setup.Trace, setup.Goal, c.Rate)

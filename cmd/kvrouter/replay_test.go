@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -9,6 +10,7 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/kvrouter/kvrouter/internal/replay"
+	"github.com/kvrouter/kvrouter/internal/sim"
 )
 
 func parseReplay(t *testing.T, args ...string) *replayCommand {
@@ -46,5 +48,28 @@ func TestReplayRefusesBadFlagsByName(t *testing.T) {
 		if err := parseReplay(t, append(args, trace)...).Run(t.Context()); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%v: got %v, want %q", args, err, want)
 		}
+	}
+}
+
+// A shell's <(command) is a pipe, and an empty one is how a script says that there is no key.
+func TestReplayTakesItsKeyFromAPipe(t *testing.T) {
+	check := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	trace := filepath.Join(t.TempDir(), "trace.jsonl")
+	check(os.WriteFile(trace, []byte(`{"timestamp":0,"input_length":600,"output_length":1,"hash_ids":[1,2]}`), 0o600))
+	for _, key := range []string{"secret", ""} {
+		target, err := sim.Start(sim.Config{Speedup: sim.Instant, APIKey: key})
+		check(err)
+		reader, writer, err := os.Pipe()
+		check(err)
+		t.Cleanup(func() { _, _ = target.Close(), reader.Close() })
+		_, err = fmt.Fprintln(writer, key)
+		check(err)
+		check(writer.Close())
+		check(parseReplay(t, trace, "--target", target.URL(), "--api-key-file", fmt.Sprint("/dev/fd/", reader.Fd())).Run(t.Context()))
 	}
 }

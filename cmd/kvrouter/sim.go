@@ -58,8 +58,11 @@ func (c *simCommand) Run(ctx context.Context) error {
 	}
 	config := c.config()
 	var err error
-	if config.APIKey, err = readSecret("api-key-file", c.APIKeyFile); err != nil {
+	if config.APIKey, err = readAPIKey(c.APIKeyFile); err != nil {
 		return err
+	}
+	if c.APIKeyFile != "" && config.APIKey == "" {
+		return fmt.Errorf("--api-key-file: %s is empty", c.APIKeyFile)
 	}
 	server, err := sim.Start(config)
 	if err != nil {

@@ -3,7 +3,6 @@ package frontend
 import (
 	"cmp"
 	"net/http"
-	"slices"
 	"strconv"
 
 	"github.com/kvrouter/kvrouter/internal/access"
@@ -31,7 +30,7 @@ func (x *exchange) routerRequest() (router.Request, error) {
 	for _, need := range []struct {
 		used       bool
 		permission access.Permission
-	}{{request.Pin != "", access.Pin}, {body.QueryOnly, access.Query}, {request.Priority > 0 || x.setsEnginePriority(), access.SetPriority}} {
+	}{{request.Pin != "", access.Pin}, {body.QueryOnly, access.Query}, {request.Priority > 0, access.SetPriority}} {
 		if need.used && !x.tenant.May(need.permission) {
 			return request, openai.Refuse(http.StatusForbidden, "permission_denied", "this request needs the permission %q", need.permission)
 		}
@@ -50,15 +49,8 @@ const enginePriorityField = "priority"
 
 var enginePriorityHeaders = []string{"X-Vllm-Priority", "X-Override-Priority"}
 
-// setsEnginePriority is true of either sign, since engines differ on which goes first.
-func (x *exchange) setsEnginePriority() bool {
-	isSet := func(value string) bool { return value != "" && value != "0" && value != "null" }
-	return isSet(string(x.body.Field(enginePriorityField))) ||
-		slices.ContainsFunc(enginePriorityHeaders, func(name string) bool { return slices.ContainsFunc(x.client.Header[name], isSet) })
-}
-
-// dropEnginePriority takes out the zeros that a tenant without the permission may send, since
-// an engine may rank even those above a request that has no priority.
+// dropEnginePriority takes them out for a tenant without the permission, whatever their value: engines
+// differ on which sign goes first, and may rank even 0 above a request that has no priority.
 func (x *exchange) dropEnginePriority(edits *openai.Edits, header http.Header) {
 	if x.tenant.May(access.SetPriority) {
 		return

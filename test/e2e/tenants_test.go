@@ -16,24 +16,22 @@ import (
 	"github.com/kvrouter/kvrouter/test/rig"
 )
 
-func TestAnEnginesOwnPriorityNeedsThePermission(t *testing.T) {
+func TestAnEnginesOwnPriorityIsDroppedWithoutThePermission(t *testing.T) {
 	t.Parallel()
 	engine := startMock(t, "a", answerOK)
 	r := serveMocks(t, []*mock{engine}, "--tenants", keyFile(t, `tenants:
 - {name: plain, keys: [<plain>]}
 - {name: trusted, keys: [<trusted>], permissions: [set-priority]}`))
-	for _, priority := range []any{-1, 1, "-1", 0.5} {
-		requireRefusal(t, r.Post(openai.Chat, hello.With("priority", priority), bearer("plain")...), http.StatusForbidden, "set-priority")
+	for _, priority := range []any{-1, 0, 1, "-1", 0.5} {
+		r.Served(openai.Chat, hello.With("priority", priority), bearer("plain")...)
 	}
-	for _, header := range []string{"x-vllm-priority", "x-override-priority"} {
-		requireRefusal(t, r.Post(openai.Chat, hello, bearer("plain", header, "-1")...), http.StatusForbidden, "set-priority")
-	}
-	r.Served(openai.Completions, `{"model":"m","priority":-9,"prompt":"hi","priority":0}`, bearer("plain", "x-vllm-priority", "0")...)
-	if got := engine.received(); len(got) != 1 || strings.Contains(got[0], "priority") || engine.lastHeader().Get("x-vllm-priority") != "" {
-		t.Errorf("without the permission the engine got %q and %v", got, engine.lastHeader())
+	r.Served(openai.Completions, `{"model":"m","priority":-9,"prompt":"hi","priority":0}`,
+		bearer("plain", "x-vllm-priority", "-1", "x-override-priority", "1")...)
+	if got := fmt.Sprint(engine.received(), engine.lastHeader()); strings.Contains(strings.ToLower(got), "priority") {
+		t.Errorf("without the permission the engine got %s", got)
 	}
 	r.Served(openai.Chat, hello.With("priority", -1), bearer("trusted", "x-vllm-priority", "-1")...)
-	if got := engine.received()[1]; !strings.Contains(got, `"priority":-1`) || engine.lastHeader().Get("x-vllm-priority") != "-1" {
+	if got := engine.received(); !strings.Contains(got[len(got)-1], `"priority":-1`) || engine.lastHeader().Get("x-vllm-priority") != "-1" {
 		t.Errorf("with the permission the engine got %q and %v", got, engine.lastHeader())
 	}
 }

@@ -33,15 +33,27 @@ func (r *Router) render(ctx context.Context, m *model, body *openai.Request) [][
 		return nil
 	}
 	ids, failed := r.renderOn(ctx, &renderer, body)
-	// The fault may be this request's own, so only a trial that fails too stops the rendering of others.
-	if failed && m.onTrial.CompareAndSwap(false, true) {
-		defer m.onTrial.Store(false)
-		trial, _ := openai.Parse(body.Endpoint, []byte(trialBodies[body.Endpoint])) // they are valid
-		if _, failed := r.renderOn(ctx, &renderer, trial); failed {
-			m.renderAfter.Store(r.now().Add(renderBackoff).UnixNano())
-		}
+	if failed {
+		r.startTrial(m, renderer, body.Endpoint)
 	}
 	return ids
+}
+
+// startTrial stops the rendering of all requests if the engine fails on a trial one too, since the first fault may
+// have been that request's own. It runs apart from the caller, who might not last through a second timeout.
+func (r *Router) startTrial(m *model, renderer pool.Decision, endpoint openai.Endpoint) {
+	r.membership.Lock()
+	defer r.membership.Unlock()
+	if r.stopped || !m.onTrial.CompareAndSwap(false, true) {
+		return
+	}
+	r.tasks.Go(func() {
+		defer m.onTrial.Store(false)
+		trial, _ := openai.Parse(endpoint, []byte(trialBodies[endpoint])) // they are valid
+		if _, failed := r.renderOn(m.background, &renderer, trial); failed {
+			m.renderAfter.Store(r.now().Add(renderBackoff).UnixNano())
+		}
+	})
 }
 
 // renderOn does not call it a failure if the engine finds the request invalid, or the caller leaves.

@@ -1,10 +1,12 @@
 package router
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -42,7 +44,14 @@ func (b *bench) tokenSourceOf(prompt string) TokenSource {
 	if err != nil {
 		b.t.Fatal(err)
 	}
+	b.awaitTrial()
 	return decision.TokenSource
+}
+
+func (b *bench) awaitTrial() {
+	for b.member("a").model.onTrial.Load() {
+		runtime.Gosched()
+	}
 }
 
 func TestAPromptThatCannotBeRenderedChangesNothingForOthers(t *testing.T) {
@@ -79,5 +88,25 @@ func TestAnEngineThatRendersNothingIsLeftAloneForAWhile(t *testing.T) {
 			t.Fatalf("the engine was asked %d times, want %d: in each round a prompt and the trial", got, want)
 		}
 		b.pass(renderBackoff, time.Second)
+	}
+}
+
+func TestTheTrialNeitherDelaysItsCallerNorEndsWithIt(t *testing.T) {
+	callerGone := make(chan struct{})
+	b := renderingBench(t, func(w http.ResponseWriter, prompt string) {
+		if prompt != "fine" {
+			<-callerGone
+		}
+		w.WriteHeader(http.StatusInternalServerError)
+	})
+	ctx, leave := context.WithTimeout(t.Context(), 20*time.Second)
+	body, _ := openai.Parse(openai.Completions, []byte(`{"prompt":"fine"}`))
+	if _, err := b.Query(ctx, Request{Body: body}); err != nil || ctx.Err() != nil {
+		t.Errorf("the query waited for the trial: %v, %v", err, ctx.Err())
+	}
+	leave()
+	close(callerGone)
+	if b.awaitTrial(); b.member("a").model.mayRender(b.now()) {
+		t.Error("the engine is still asked to render")
 	}
 }

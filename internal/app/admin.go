@@ -43,9 +43,16 @@ type timedWriter struct {
 	patience time.Duration
 }
 
-func (w timedWriter) Write(data []byte) (int, error) {
-	_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(w.patience)) // fails only once the connection has
-	return w.ResponseWriter.Write(data)
+// Write starts the clock anew for each piece, so that a long answer reaches a client that keeps reading.
+func (w timedWriter) Write(data []byte) (written int, err error) {
+	const pieceBytes = 256 << 10
+	for {
+		_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(w.patience)) // fails only once the connection has
+		n, err := w.ResponseWriter.Write(data[written:min(len(data), written+pieceBytes)])
+		if written += n; err != nil || written == len(data) {
+			return written, err
+		}
+	}
 }
 
 func (w timedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }

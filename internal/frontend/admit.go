@@ -1,6 +1,10 @@
 package frontend
 
-import "github.com/kvrouter/kvrouter/internal/openai"
+import (
+	"net/http"
+
+	"github.com/kvrouter/kvrouter/internal/openai"
+)
 
 func (x *exchange) serveInference() error {
 	leave, err := x.tenant.Enter()
@@ -8,6 +12,9 @@ func (x *exchange) serveInference() error {
 		return err
 	}
 	defer leave()
+	if encoding := x.client.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
+		return openai.Refuse(http.StatusUnsupportedMediaType, "unsupported_encoding", "a compressed request body is not accepted; send plain JSON")
+	}
 	data, err := x.server.Limits.body().Read(x.client, x.controller, &x.share, nil)
 	if err != nil {
 		return err
@@ -32,12 +39,11 @@ func (x *exchange) serveInference() error {
 	return x.relay(reservation)
 }
 
-// holdLists takes from the budget what the body's lists will need, before they are decoded. A request
-// is charged at most the whole budget, so that any body within its own limit is served by an idle router.
+// holdLists takes from the budget what the body's lists will need, before they are decoded.
 func (x *exchange) holdLists() error {
 	size := x.body.ListBytes()
 	if size <= bufferBytes { // every request may have that much
 		return nil
 	}
-	return x.share.Take(min(size, x.server.Limits.BytesInFlight-x.share.Held()))
+	return x.extraShare.Overdraw(size)
 }

@@ -1,6 +1,7 @@
 package frontend
 
 import (
+	"bytes"
 	"io"
 	"net/http"
 	"strconv"
@@ -31,24 +32,30 @@ func (a *attempt) relayAnswer(response *http.Response) *failure {
 		if a.record.Endpoint == openai.Responses {
 			a.noteResponse(reply.body)
 		}
-	} else {
-		reply.body = a.appendWithoutEngineNames(nil, reply.body)
 	}
 	// Finishing first means that the client's next request already sees this one's outcome.
 	v.Finish(verdict, a.record.Usage)
-	switch {
-	case !reply.whole:
+	makePublic := func(text []byte) []byte {
+		if a.engineName != nil {
+			text = openai.AppendRenamed(make([]byte, 0, len(text)+len(a.publicName)), text, a.engineName, a.publicName)
+		}
+		if verdict != router.Served {
+			text = a.appendWithoutEngineNames(nil, text)
+		}
+		return text
+	}
+	if !reply.whole {
+		a.passOnInPieces(reply, response.Body, makePublic)
+		giveBack(buffer)
+		return nil
+	}
+	switch reply.body = makePublic(reply.body); {
 	case verdict == router.Failed || verdict == router.Overloaded:
 		return &failure{answer: reply, retry: true, elsewhere: true}
 	case reply.status == http.StatusNotFound && v.Target.Adapter.Digest != "":
 		return &failure{answer: reply, retry: true} // the engine has restarted, and lost the adapter
 	}
-	if a.engineName != nil {
-		reply.body = openai.AppendRenamed(make([]byte, 0, len(reply.body)+len(a.publicName)), reply.body, a.engineName, a.publicName)
-	}
-	if a.passOn(reply); !reply.whole {
-		a.copyRest(response.Body)
-	}
+	a.passOn(reply)
 	giveBack(buffer)
 	return nil
 }
@@ -61,7 +68,7 @@ func (x *exchange) holdAnswer(response *http.Response, body []byte) (*answer, er
 		held := len(reply.body)
 		if held == cap(reply.body) {
 			size := min(max(2*int64(held), response.ContentLength+1), maxHeldAnswer) // the byte more is for reading the end
-			if fits := held < maxHeldAnswer && x.share.Take(size-taken) == nil; !fits {
+			if fits := held < maxHeldAnswer && x.extraShare.Take(size-taken) == nil; !fits {
 				break
 			}
 			reply.body, taken = append(make([]byte, 0, size), reply.body...), size
@@ -74,25 +81,41 @@ func (x *exchange) holdAnswer(response *http.Response, body []byte) (*answer, er
 	return reply, nil
 }
 
+// passOn sends an answer that is whole.
 func (x *exchange) passOn(reply *answer) {
-	if reply.whole {
-		x.writer.Header()["Content-Length"] = []string{strconv.Itoa(len(reply.body))}
-	}
+	x.writer.Header()["Content-Length"] = []string{strconv.Itoa(len(reply.body))}
 	x.commitWorker(reply.status, reply.header)
 	_ = x.write(reply.body) // nothing is left to do for a client that has gone
 }
 
-// copyRest relays a body as it comes. If it breaks off, so does the client's connection.
-func (x *exchange) copyRest(body io.Reader) {
-	buffer := takeBuffer()
-	defer giveBack(buffer)
-	for piece := (*buffer)[:cap(*buffer)]; x.flush() == nil; {
-		n, err := body.Read(piece)
-		if x.write(piece[:n]) != nil || err == io.EOF {
+// passOnInPieces sends the start of an answer, and then its rest as it comes. If that breaks off, so does the client's connection.
+func (x *exchange) passOnInPieces(reply *answer, rest io.Reader, makePublic func([]byte) []byte) {
+	x.commitWorker(reply.status, reply.header)
+	for held := reply.body; ; {
+		cut := cutBetweenNames(held)
+		if x.write(makePublic(held[:cut])) != nil || x.flush() != nil {
+			return
+		}
+		held = held[:copy(held, held[cut:])]
+		n, err := rest.Read(held[len(held):cap(held)])
+		if held = held[:len(held)+n]; err == io.EOF {
+			_ = x.write(makePublic(held)) // nothing is left to do for a client that has gone
 			return
 		}
 		if err != nil {
 			panic(http.ErrAbortHandler)
 		}
 	}
+}
+
+// cutBetweenNames returns an offset near the end of text that splits neither a JSON member
+// which names a model, nor a word.
+func cutBetweenNames(text []byte) int {
+	near := max(0, len(text)-bufferBytes/4)
+	for _, separator := range []byte(", ") {
+		if at := bytes.LastIndexByte(text[near:], separator); at >= 0 {
+			return near + at
+		}
+	}
+	return len(text)
 }

@@ -39,7 +39,7 @@ const statusClientClosed = 499
 // Limits bound what one client, or all together, can hold. Every one must be positive.
 type Limits struct {
 	BodyBytes     int64
-	BytesInFlight int64 // of all bodies, their decoded lists and held answers together
+	BytesInFlight int64 // of all bodies together, and as much again of their decoded lists and held answers
 
 	FirstEvent time.Duration // from sending a streamed request to its first event
 	Response   time.Duration // from sending any other request to the end of its answer
@@ -67,19 +67,21 @@ type Config struct {
 // Server is the handler of the client port.
 type Server struct {
 	Config
-	budget *intake.Budget
+	// Decoded lists and held answers have the extra budget, so that they never crowd out request bodies.
+	budget, extraBudget *intake.Budget
 }
 
 // New returns a Server.
 func New(config Config) *Server {
-	return &Server{Config: config, budget: intake.NewBudget(config.Limits.BytesInFlight)}
+	return &Server{Config: config, budget: intake.NewBudget(config.Limits.BytesInFlight), extraBudget: intake.NewBudget(config.Limits.BytesInFlight)}
 }
 
-// BytesInFlight is how much of Limits.BytesInFlight is taken.
-func (s *Server) BytesInFlight() int64 { return s.budget.Held() }
+// BytesInFlight is how much of both budgets is taken.
+func (s *Server) BytesInFlight() int64 { return s.budget.Held() + s.extraBudget.Held() }
 
 func (s *Server) ServeHTTP(w http.ResponseWriter, request *http.Request) {
-	x := &exchange{server: s, writer: w, controller: http.NewResponseController(w), client: request, share: s.budget.NewShare()}
+	x := &exchange{server: s, writer: w, controller: http.NewResponseController(w), client: request}
+	x.share, x.extraShare = s.budget.NewShare(), s.extraBudget.NewShare()
 	x.record.ID, x.record.Start = s.requestID(request), time.Now()
 	x.record.Endpoint = endpoints[request.URL.Path]
 	w.Header()[requestIDHeader] = []string{x.record.ID}
@@ -115,6 +117,7 @@ type exchange struct {
 	tenant      *access.Tenant
 	body        *openai.Request
 	share       intake.Share
+	extraShare  intake.Share
 	reservation *router.Reservation
 	record      router.Record
 
@@ -138,6 +141,7 @@ func (x *exchange) end() {
 		x.reservation.Finish(router.Abandoned, x.record.Usage)
 	}
 	x.share.Release()
+	x.extraShare.Release()
 	if x.record.Endpoint != "" {
 		x.record.Status = cmp.Or(x.record.Status, statusClientClosed)
 		x.record.Duration = time.Since(x.record.Start)

@@ -80,13 +80,17 @@ func (x *exchange) storedResponse(path string) error {
 	if err != nil {
 		return openai.Refuse(http.StatusBadGateway, "worker_failed", "worker %s broke off its answer", holder)
 	}
-	if reply.status == http.StatusOK {
-		reply.body = x.appendPublicResponse(nil, reply.body, reply.body)
-	} else {
-		reply.body = x.appendWithoutEngineNames(nil, reply.body)
+	makePublic := func(text []byte) []byte {
+		if reply.status == http.StatusOK {
+			return x.appendPublicResponse(nil, text, text)
+		}
+		return x.appendWithoutEngineNames(nil, text)
 	}
-	if x.passOn(reply); !reply.whole {
-		x.copyRest(response.Body)
+	if reply.whole {
+		reply.body = makePublic(reply.body)
+		x.passOn(reply)
+	} else {
+		x.passOnInPieces(reply, response.Body, makePublic)
 	}
 	return nil
 }

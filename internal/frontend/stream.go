@@ -43,6 +43,9 @@ func (s *stream) appendEvent(out, event []byte) []byte {
 		event = s.scratch
 	}
 	if s.appendError != nil && openai.ReportsError(data) {
+		if s.engineName != nil {
+			event = openai.AppendRenamed(nil, event, s.engineName, s.publicName)
+		}
 		return s.appendError(out, event)
 	}
 	if s.engineName != nil {

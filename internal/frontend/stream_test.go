@@ -62,6 +62,14 @@ func TestUsageThatSharesAChunkWithTokensIsCutOutOfIt(t *testing.T) {
 	}
 }
 
+func TestAnEventWithAnErrorAlsoGetsThePublicModel(t *testing.T) {
+	s := editingStream()
+	s.appendError = func(out, event []byte) []byte { return append(out, bytes.ToUpper(event)...) }
+	if got, want := relayed(s, strings.NewReader(`data: {"model":"a-1","error":{}}`+"\n\n")), `DATA: {"MODEL":"A","ERROR":{}}`+"\n\n"; got != want {
+		t.Errorf("got %q", got)
+	}
+}
+
 // tokenSource gives one event for each read, as a worker that is decoding does.
 type tokenSource struct{ left int }
 

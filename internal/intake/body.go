@@ -31,9 +31,6 @@ func (l Limits) Read(request *http.Request, controller *http.ResponseController,
 	if announced > l.Bytes {
 		return nil, l.tooLarge()
 	}
-	if encoding := request.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
-		return nil, openai.Refuse(http.StatusUnsupportedMediaType, "unsupported_encoding", "a compressed request body is not accepted; send plain JSON")
-	}
 	var data []byte
 	for int64(len(data)) != announced {
 		if len(data) > 0 {
@@ -41,7 +38,8 @@ func (l Limits) Read(request *http.Request, controller *http.ResponseController,
 		}
 		if len(data) == cap(data) {
 			size := l.nextSize(int64(len(data)), announced)
-			if err := share.Take(size - int64(len(data))); err != nil {
+			// The byte past the limit, which shows a body to be too large, is free: the budget may equal the limit.
+			if err := share.Take(min(size, l.Bytes) - int64(len(data))); err != nil {
 				return nil, err
 			}
 			if size > int64(cap(spare)) {

@@ -31,17 +31,21 @@ type Share struct {
 func (b *Budget) NewShare() Share { return Share{budget: b} }
 
 // Take adds to the share, or refuses the request.
-func (s *Share) Take(bytes int64) error {
-	if s.budget.held.Add(bytes) > s.budget.limit {
-		s.budget.held.Add(-bytes)
-		return openai.Overloaded("too_many_bytes", "the router already holds its limit of %d bytes of bodies", s.budget.limit)
-	}
-	s.held += bytes
-	return nil
-}
+func (s *Share) Take(bytes int64) error { return s.add(bytes, s.budget.limit-bytes) }
 
-// Held is the size of the share.
-func (s *Share) Held() int64 { return s.held }
+// Overdraw is Take, but refuses only while the budget is already past its limit. So a request
+// is never refused for its own size, and the limit is exceeded by at most one of them.
+func (s *Share) Overdraw(bytes int64) error { return s.add(bytes, s.budget.limit) }
+
+func (s *Share) add(bytes, mostHeldBefore int64) error {
+	for held := s.budget.Held(); held <= mostHeldBefore; held = s.budget.Held() {
+		if s.budget.held.CompareAndSwap(held, held+bytes) {
+			s.held += bytes
+			return nil
+		}
+	}
+	return openai.Overloaded("too_many_bytes", "the router already holds its limit of %d bytes of bodies", s.budget.limit)
+}
 
 // Release gives all of the share back.
 func (s *Share) Release() {

@@ -49,6 +49,20 @@ func TestAnOversizeRESTBodyOfUnknownLengthIsTooLarge(t *testing.T) {
 	}
 }
 
+// Some HTTP libraries put the character set in this header.
+func TestRESTIgnoresContentEncoding(t *testing.T) {
+	t.Parallel()
+	router := serveMocks(t, []*mock{startMock(t, "a", answerOK)})
+	for _, reply := range []rig.Reply{
+		router.Do(http.MethodPost, router.AdminURL+"/v1/router/query", `{"prompt":"hi"}`, "Content-Encoding", "UTF-8"),
+		router.Do(http.MethodGet, router.AdminURL+"/v1/router/workers", nil, "Content-Encoding", "UTF-8"),
+	} {
+		if reply.Status != http.StatusOK {
+			t.Errorf("got %v", reply)
+		}
+	}
+}
+
 func TestRESTBodiesShareABudgetApartFromTheClients(t *testing.T) {
 	t.Parallel()
 	router := serveMocks(t, []*mock{startMock(t, "a", answerOK)}, "--max-body-bytes", "64KiB", "--max-bytes-in-flight", "64KiB")

@@ -4,10 +4,14 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
+	"testing/iotest"
 
+	"github.com/kvrouter/kvrouter/internal/frontend"
 	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/sim"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
 
@@ -34,16 +38,18 @@ func TestADecodedBatchCountsAgainstTheByteBudget(t *testing.T) {
 		return `{"model":"m","prompt":[` + strings.Repeat("[1],", prompts-1) + "[1]]}"
 	}
 	requests := newCrowd(t)
-	requests.send(0, router, openai.Completions, batch(5000))
-	rig.Eventually(t, "the first is held", func() bool { return len(engine.received()) == 1 })
-	if held := router.Frontend.BytesInFlight(); held < 5000*100 {
-		t.Fatalf("a batch of 5,000 prompts holds %d bytes", held)
+	// The second takes more than the whole budget, yet neither it nor a plain request after it is refused.
+	for i, body := range []string{batch(1), batch(20_000), batch(1)} {
+		requests.send(i, router, openai.Completions, body)
+		rig.Eventually(t, fmt.Sprint("request ", i, " is held"), func() bool { return len(engine.received()) == i+1 })
+	}
+	if held := router.Frontend.BytesInFlight(); held < 20_000*100 {
+		t.Fatalf("a batch of 20,000 prompts holds %d bytes", held)
 	}
 	requireOverloaded(t, router.Post(openai.Completions, batch(5000)), "1048576 bytes")
 	release()
 	requests.running.Wait()
 	rig.Eventually(t, "the budget is free", func() bool { return router.Frontend.BytesInFlight() == 0 })
-	router.Served(openai.Completions, batch(20_000)) // more than the budget, but alone
 }
 
 func TestAHeldAnswerCountsAgainstTheByteBudget(t *testing.T) {
@@ -59,6 +65,67 @@ func TestAHeldAnswerCountsAgainstTheByteBudget(t *testing.T) {
 		t.Errorf("got %v", requests.replies[0])
 	}
 	rig.Eventually(t, "the budget is free", func() bool { return router.Frontend.BytesInFlight() == 0 })
+}
+
+func TestHeldAnswersLeaveTheRoomOfRequestBodies(t *testing.T) {
+	t.Parallel()
+	engine, release := holdingMock(t, paddedBody(100<<10))
+	router := serveMocks(t, []*mock{engine}, "--max-body-bytes", "150KiB", "--max-bytes-in-flight", "150KiB", "--queue-length", "0")
+	requests := newCrowd(t)
+	requests.send(0, router, openai.Chat, hello)
+	rig.Eventually(t, "the answer is counted", func() bool { return router.Frontend.BytesInFlight() >= 100<<10 })
+	requests.send(1, router, openai.Completions, paddedBody(100<<10))
+	rig.Eventually(t, "a body that fits the limit is let in", func() bool { return len(engine.received()) == 2 })
+	release()
+	requests.running.Wait()
+}
+
+func TestAChunkedBodyAsLargeAsBothLimitsIsServed(t *testing.T) {
+	t.Parallel()
+	const limit = 100 << 10
+	router := serveMocks(t, []*mock{startMock(t, "a", answerOK)}, "--max-body-bytes", "100KiB", "--max-bytes-in-flight", "100KiB")
+	for _, url := range []string{router.AdminURL + "/v1/router/query", router.URL + string(openai.Completions)} {
+		for _, size := range []int{70 << 10, limit, limit + 1} {
+			want := http.StatusOK
+			if size > limit {
+				want = http.StatusRequestEntityTooLarge
+			}
+			body := `{"prompt":"` + strings.Repeat("x", size-len(`{"prompt":""}`)) + `"}`
+			response, err := router.HTTP.Post(url, "application/json", io.MultiReader(strings.NewReader(body)))
+			if err != nil {
+				t.Fatal(err)
+			}
+			orPanic(io.Copy(io.Discard, response.Body))
+			if response.Body.Close(); response.StatusCode != want {
+				t.Errorf("%s answers %d to %d bytes, want %d", url, response.StatusCode, size, want)
+			}
+			rig.Eventually(t, "the budget is free", func() bool { return router.Frontend.BytesInFlight() == 0 })
+		}
+	}
+}
+
+func TestAnAnswerThatIsNotHeldStillGetsPublicNames(t *testing.T) {
+	t.Parallel()
+	r := rig.Serve(t, rig.Workers(t, 1, sim.Config{}), "--max-body-bytes", "16KiB", "--max-bytes-in-flight", "16KiB")
+	engineName := addAdapter(r, "sql", adapterFolder(t, "w")).EngineName
+	for status, form := range map[int]string{
+		http.StatusOK:         `{"data":"PADDING", "model": "NAME"}`,
+		http.StatusBadRequest: `PADDING has no NAME here`,
+	} {
+		said := strings.Replace(form, "PADDING", strings.Repeat("x", 300<<10), 1)
+		config := r.Frontend.Config
+		config.Workers = transportFunc(func(*http.Request) (*http.Response, error) {
+			text := strings.Replace(said, "NAME", engineName, 1)
+			start, end := text[:len(text)-100], text[len(text)-100:]
+			body := io.MultiReader(strings.NewReader(start), iotest.OneByteReader(strings.NewReader(end)))
+			return &http.Response{StatusCode: status, Header: http.Header{}, Body: io.NopCloser(body)}, nil
+		})
+		got := httptest.NewRecorder()
+		frontend.New(config).ServeHTTP(got, httptest.NewRequest(http.MethodPost, "/v1/completions", strings.NewReader(`{"model":"sql","prompt":"hi"}`)))
+		if text := got.Body.String(); got.Code != status || text != strings.Replace(said, "NAME", "sql", 1) {
+			t.Errorf("an answer of status %d came with %d and ends in %q", status, got.Code, text[max(0, len(text)-60):])
+		}
+	}
 }
 
 func TestAnAnswerThatTheBudgetCannotHoldIsPassedOnAsItComes(t *testing.T) {

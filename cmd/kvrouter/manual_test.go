@@ -50,10 +50,15 @@ func startManual(t *testing.T) manual {
 	}}
 }
 
-// overloadingTrace is long enough for a search of the capacity of eight workers.
+// overloadingTrace has enough work for a search of the capacity of eight workers. Its requests
+// are few and long, since a plot replays them dozens of times, under the race detector.
 func overloadingTrace() (trace []byte) {
-	for i := range 1000 {
-		trace = fmt.Appendf(trace, `{"timestamp":%d,"input_length":2048,"output_length":4,"hash_ids":[0,"a%[1]d","b%[1]d","c%[1]d"]}`+"\n", 100*i)
+	for i := range 200 {
+		trace = fmt.Appendf(trace, `{"timestamp":%d,"input_length":8192,"output_length":4,"hash_ids":[0`, 100*i)
+		for block := 1; block < 16; block++ {
+			trace = fmt.Appendf(trace, ",%d", 16*i+block)
+		}
+		trace = append(trace, "]}\n"...)
 	}
 	return trace
 }

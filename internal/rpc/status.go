@@ -17,6 +17,7 @@ var statusCodes = map[int]codes.Code{
 	http.StatusForbidden:             codes.PermissionDenied,
 	http.StatusNotFound:              codes.NotFound,
 	http.StatusMethodNotAllowed:      codes.Unimplemented,
+	http.StatusRequestTimeout:        codes.DeadlineExceeded,
 	http.StatusConflict:              codes.FailedPrecondition,
 	http.StatusRequestEntityTooLarge: codes.ResourceExhausted,
 	http.StatusUnprocessableEntity:   codes.InvalidArgument,

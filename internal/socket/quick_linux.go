@@ -48,35 +48,35 @@ func (c *quickConn) Read(p []byte) (int, error) {
 	if len(p) == 0 {
 		return c.TCPConn.Read(p)
 	}
-	t := &c.in
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.data, t.done, t.errno = p, 0, 0
-	err := c.finish("read", t, c.raw.Read(t.try))
-	if err == nil && t.done == 0 {
+	n, err := c.run("read", &c.in, c.raw.Read, p)
+	if err == nil && n == 0 {
 		return 0, io.EOF
 	}
-	return t.done, err
+	return n, err
 }
 
 func (c *quickConn) Write(p []byte) (int, error) {
 	if len(p) == 0 {
 		return c.TCPConn.Write(p)
 	}
-	t := &c.out
+	return c.run("write", &c.out, c.raw.Write, p)
+}
+
+// run has whenReady try a transfer of p until it has finished.
+func (c *quickConn) run(op string, t *transfer, whenReady func(func(fd uintptr) bool) error, p []byte) (int, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.data, t.done, t.errno = p, 0, 0
-	err := c.finish("write", t, c.raw.Write(t.try))
-	return t.done, err
+	waitErr := whenReady(t.try)
+	t.data = nil
+	return t.done, c.failure(op, t.errno, waitErr)
 }
 
-// finish returns the error that a net.TCPConn would, since net/http and others judge by its Op.
-func (c *quickConn) finish(op string, t *transfer, waitErr error) error {
-	t.data = nil
+// failure returns the error that a net.TCPConn would, since net/http and others judge by its Op.
+func (c *quickConn) failure(op string, errno syscall.Errno, waitErr error) error {
 	cause := errors.Unwrap(waitErr)
-	if t.errno != 0 {
-		cause = os.NewSyscallError(op, t.errno)
+	if errno != 0 {
+		cause = os.NewSyscallError(op, errno)
 	}
 	if cause == nil {
 		return waitErr

@@ -65,6 +65,7 @@ func (a *Agent) describeWorker(found description) worker.Info {
 		BlockSize: cmp.Or(facts.BlockSize, a.config.Spec.BlockSize, defaultBlockSize), CacheBlocks: facts.CacheBlocks,
 		AdapterSlots: facts.AdapterSlots, LoadsAdapters: hosts && a.config.Adapters != nil && !facts.FixedAdapters,
 		HidesSalt: facts.HidesSalt, HidesAdapter: facts.HidesAdapter,
+		Role: cmp.Or(facts.Role, a.config.Spec.Role), Transfer: facts.Transfer, BootstrapPort: facts.BootstrapPort,
 	}
 	names := facts.Models
 	if facts.Unrelated {

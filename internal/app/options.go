@@ -51,7 +51,7 @@ type CommonOptions struct {
 
 // AgentOptions are the flags of an agent.
 type AgentOptions struct {
-	Worker    string `placeholder:"SPEC" help:"The engine, as URL[,key=value...] with the keys name, engine, events, replay and block-size."`
+	Worker    string `placeholder:"SPEC" help:"The engine, as URL[,key=value...] with the keys name, engine, role, events, replay and block-size."`
 	Advertise string `placeholder:"URL" help:"URL at which routers reach the engine. By default the one in --worker."`
 	Admin     string `placeholder:"ADDR" help:"Address for /healthz and /readyz. By default none."`
 	CommonOptions
@@ -59,7 +59,7 @@ type AgentOptions struct {
 
 // ServeOptions are the flags of a router.
 type ServeOptions struct {
-	Worker       []string `sep:"none" placeholder:"SPEC" help:"A worker, as URL[,key=value...] with the keys name, engine, events, replay and block-size; repeatable."`
+	Worker       []string `sep:"none" placeholder:"SPEC" help:"A worker, as URL[,key=value...] with the keys name, engine, role, events, replay and block-size; repeatable."`
 	Tokenizer    string   `placeholder:"DIR|HUB_ID" help:"The model's tokenizer and chat template. By default the one that the engine names."`
 	ChatTemplate string   `placeholder:"FILE" help:"Jinja file that replaces the model's chat template, if the engine was given one."`
 	Ports
@@ -69,6 +69,7 @@ type ServeOptions struct {
 	OverlapWeight float64       `group:"Routing" default:"1" placeholder:"X" help:"For the overlap policy: the weight of prefill against active tokens."`
 	OverlapCredit float64       `group:"Routing" default:"1" placeholder:"X" help:"For the overlap policy: the tokens of prefill that each cached token takes off."`
 	Temperature   float64       `group:"Routing" default:"0" placeholder:"X" help:"For the overlap policy: the softmax temperature."`
+	Split         string        `group:"Routing" default:"auto" enum:"auto, always, never" placeholder:"WHEN" help:"When to split prefill from decode, among workers with roles: ${enum}."`
 	QueueLength   int           `group:"Routing" default:"4096" placeholder:"N" help:"Requests that may wait for each model; 0 turns the queue off."`
 	QueueWait     time.Duration `group:"Routing" default:"1m" placeholder:"TIME" help:"Longest wait in the queue."`
 	ProbeInterval time.Duration `group:"Routing" default:"1s" placeholder:"TIME" help:"Time between health probes of a worker."`

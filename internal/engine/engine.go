@@ -41,6 +41,10 @@ type Facts struct {
 	CacheBlocks int // of one rank
 	Ranks       int
 
+	Role          worker.Role
+	Transfer      worker.Transfer
+	BootstrapPort int
+
 	AdapterSlots  int
 	FixedAdapters bool // the engine is known to have no way to load an adapter
 

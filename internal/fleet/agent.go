@@ -73,7 +73,7 @@ func (l *AgentLink) Serve(agent Agent, loader AdapterLoader) (leave func(), err 
 
 // PublishStatus implements agent.Uplink.
 func (l *AgentLink) PublishStatus(status worker.Status) {
-	l.conn.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Status{Status: encodeStatus(&status)}})
+	l.conn.publish(l.reports, statusReport(&status))
 }
 
 // PublishUpdate implements agent.Uplink.

@@ -60,6 +60,8 @@ func (l *RouterLink) deliverReport(r *router.Router, report *fleetpb.Report) {
 	switch kind := report.Kind.(type) {
 	case *fleetpb.Report_Status:
 		r.Members.Heartbeat(decodeStatus(kind.Status))
+	case *fleetpb.Report_LegStatus:
+		r.Members.Heartbeat(decodeStatus(kind.LegStatus))
 	case *fleetpb.Report_Goodbye:
 		r.Members.Goodbye(kind.Goodbye.Worker, kind.Goodbye.Agent)
 	case *fleetpb.Report_Update:

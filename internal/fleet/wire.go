@@ -84,6 +84,14 @@ func decodeAdapter(a *fleetpb.Adapter) worker.Adapter {
 	}
 }
 
+// statusReport hides a worker that must not get whole requests from the routers that know no others.
+func statusReport(s *worker.Status) *fleetpb.Report {
+	if s.Role == worker.Prefill || !s.ServesAlone() {
+		return &fleetpb.Report{Kind: &fleetpb.Report_LegStatus{LegStatus: encodeStatus(s)}}
+	}
+	return &fleetpb.Report{Kind: &fleetpb.Report_Status{Status: encodeStatus(s)}}
+}
+
 func encodeStatus(s *worker.Status) *fleetpb.Status {
 	encoded := &fleetpb.Status{
 		Id: s.ID, Url: s.URL, Engine: s.Engine, Model: s.Model, Aliases: s.Aliases, Tokenizer: validText(s.Tokenizer),
@@ -91,6 +99,7 @@ func encodeStatus(s *worker.Status) *fleetpb.Status {
 		AdapterSlots: uint32(s.AdapterSlots), LoadsAdapters: s.LoadsAdapters, HidesSalt: s.HidesSalt, HidesAdapter: s.HidesAdapter,
 		Agent: s.Agent, InRouter: s.InRouter, Asleep: s.Asleep, TokensDone: s.TokensDone, UpperBound: s.UpperBound,
 		KeysMedia: s.KeysMedia, Restarts: s.Restarts,
+		Role: string(s.Role), Transfer: string(s.Transfer), BootstrapPort: uint32(s.BootstrapPort),
 		Events: &fleetpb.EventCounts{
 			Applied: s.Events.Applied, Skipped: s.Events.Skipped, Orphaned: s.Events.Orphaned,
 			Undecodable: s.Events.Undecodable, Gaps: s.Events.Gaps,
@@ -118,6 +127,7 @@ func decodeStatus(s *fleetpb.Status) worker.Status {
 			MaxContext: int(s.MaxContext), BlockSize: int(s.BlockSize), CacheBlocks: int(s.CacheBlocks),
 			AdapterSlots: int(s.AdapterSlots), LoadsAdapters: s.LoadsAdapters, HidesSalt: s.HidesSalt, HidesAdapter: s.HidesAdapter,
 			UpperBound: s.UpperBound, KeysMedia: s.KeysMedia,
+			Role: worker.Role(s.Role), Transfer: worker.Transfer(s.Transfer), BootstrapPort: int(s.BootstrapPort),
 		},
 		Restarts: s.Restarts,
 		Agent:    s.Agent, InRouter: s.InRouter, Asleep: s.Asleep, TokensDone: s.TokensDone,

@@ -126,3 +126,21 @@ func TestASnapshotCutToAnySizeBuildsTheSameTree(t *testing.T) {
 		}
 	}
 }
+
+// The first release reads only Report.status, and would send whole requests to any worker that it found there.
+func TestOnlyWorkersForWholeRequestsReachTheFirstRelease(t *testing.T) {
+	for _, c := range []struct {
+		info worker.Info
+		seen bool
+	}{
+		{worker.Info{}, true},
+		{worker.Info{Role: worker.Decode, Transfer: worker.NIXL}, true},
+		{worker.Info{Role: worker.Prefill, Transfer: worker.NIXL}, false},
+		{worker.Info{Role: worker.Decode, Transfer: worker.Bootstrap}, false},
+	} {
+		report := overTheWire(t, statusReport(&worker.Status{Info: c.info}))
+		if seen := report.GetStatus() != nil; seen != c.seen || seen == (report.GetLegStatus() != nil) {
+			t.Errorf("%+v was sent as %v", c.info, report)
+		}
+	}
+}

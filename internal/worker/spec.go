@@ -20,6 +20,7 @@ type Spec struct {
 	Events    string // ZMQ endpoint of rank 0's events
 	Replay    string // ZMQ endpoint of rank 0's replay socket
 	BlockSize int
+	Role      Role
 }
 
 const (
@@ -57,7 +58,7 @@ func ParseSpec(text string) (Spec, error) {
 	return spec, nil
 }
 
-func (s *Spec) set(key, value string) error {
+func (s *Spec) set(key, value string) (err error) {
 	switch key {
 	case "name":
 		s.Name = value
@@ -79,8 +80,11 @@ func (s *Spec) set(key, value string) error {
 			return fmt.Errorf("block-size=%s is not a number of tokens from 1 to %d", value, maxBlockSize)
 		}
 		s.BlockSize = size
+	case "role":
+		s.Role, err = ParseRole(value)
+		return err
 	default:
-		return fmt.Errorf("key %q is unknown; use name, engine, events, replay or block-size", key)
+		return fmt.Errorf("key %q is unknown; use name, engine, role, events, replay or block-size", key)
 	}
 	return nil
 }

@@ -34,6 +34,7 @@ func TestABadSpecNamesItselfAndTheFix(t *testing.T) {
 		"http://h:1,engine=ollama":     "engine=ollama is unknown; use one of vllm",
 		"http://h:1,events=h:5557":     "events=h:5557 is not a ZMQ endpoint; write tcp://HOST:PORT",
 		"http://h:1,replay=tcp://h:1x": "replay=tcp://h:1x is not a ZMQ endpoint",
+		"http://h:1,role=context":      "use prefill, decode or both",
 		"http://h:1,block-size=0":      "block-size=0 is not a number of tokens",
 	} {
 		if _, err := ParseSpec(text); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "secret") {

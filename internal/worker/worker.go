@@ -11,6 +11,10 @@ type Info struct {
 	Engine string // the name of its dialect
 	Model  string // the canonical name, which seeds every key
 
+	Role          Role
+	Transfer      Transfer
+	BootstrapPort int // where a prefill worker keeps its rooms, if Transfer is Bootstrap
+
 	Aliases   []string // other names that the engine serves Model under
 	Tokenizer string   // the folder or hub id that the engine loaded; empty if unknown
 

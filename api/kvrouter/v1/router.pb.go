@@ -934,8 +934,12 @@ type Worker struct {
 	// What this replica has seen one of its ranks do: at the start of a prompt, and for one short sequence alone. 0 until it has.
 	PrefillTokensPerSecond float64 `protobuf:"fixed64,16,opt,name=prefill_tokens_per_second,json=prefillTokensPerSecond,proto3" json:"prefill_tokens_per_second,omitempty"`
 	DecodeTokensPerSecond  float64 `protobuf:"fixed64,17,opt,name=decode_tokens_per_second,json=decodeTokensPerSecond,proto3" json:"decode_tokens_per_second,omitempty"`
-	unknownFields          protoimpl.UnknownFields
-	sizeCache              protoimpl.SizeCache
+	// prefill, decode or both.
+	Role string `protobuf:"bytes,30,opt,name=role,proto3" json:"role,omitempty"`
+	// How it hands KV to another worker: nixl, bootstrap or context; empty if it cannot.
+	Transfer      string `protobuf:"bytes,31,opt,name=transfer,proto3" json:"transfer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Worker) Reset() {
@@ -1085,6 +1089,20 @@ func (x *Worker) GetDecodeTokensPerSecond() float64 {
 		return x.DecodeTokensPerSecond
 	}
 	return 0
+}
+
+func (x *Worker) GetRole() string {
+	if x != nil {
+		return x.Role
+	}
+	return ""
+}
+
+func (x *Worker) GetTransfer() string {
+	if x != nil {
+		return x.Transfer
+	}
+	return ""
 }
 
 type DrainWorkerRequest struct {
@@ -1350,7 +1368,7 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x0fReleaseResponse\"\x14\n" +
 	"\x12ListWorkersRequest\"D\n" +
 	"\x13ListWorkersResponse\x12-\n" +
-	"\aworkers\x18\x01 \x03(\v2\x13.kvrouter.v1.WorkerR\aworkers\"\xb6\x04\n" +
+	"\aworkers\x18\x01 \x03(\v2\x13.kvrouter.v1.WorkerR\aworkers\"\xe6\x04\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1f\n" +
 	"\vinstance_id\x18\x02 \x01(\x01R\n" +
@@ -1371,7 +1389,9 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\bdp_ranks\x18\x0e \x01(\rR\adpRanks\x12\x1a\n" +
 	"\badapters\x18\x0f \x03(\tR\badapters\x129\n" +
 	"\x19prefill_tokens_per_second\x18\x10 \x01(\x01R\x16prefillTokensPerSecond\x127\n" +
-	"\x18decode_tokens_per_second\x18\x11 \x01(\x01R\x15decodeTokensPerSecond\"8\n" +
+	"\x18decode_tokens_per_second\x18\x11 \x01(\x01R\x15decodeTokensPerSecond\x12\x12\n" +
+	"\x04role\x18\x1e \x01(\tR\x04role\x12\x1a\n" +
+	"\btransfer\x18\x1f \x01(\tR\btransfer\"8\n" +
 	"\x12DrainWorkerRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04move\x18\x02 \x01(\bR\x04move\"B\n" +

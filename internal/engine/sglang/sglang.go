@@ -9,6 +9,7 @@ import (
 
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/engine/msgpackevents"
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // Dialect is an engine.Dialect and an engine.AdapterHost.
@@ -16,6 +17,8 @@ type Dialect struct{ engine.Usual }
 
 // Name returns "sglang".
 func (Dialect) Name() string { return "sglang" }
+
+const defaultBootstrapPort = 8998
 
 type serverInfo struct {
 	Version        string
@@ -29,6 +32,9 @@ type serverInfo struct {
 	NoReuse        bool   `json:"disable_radix_cache"`
 	Adapters       bool   `json:"enable_lora"`
 	AdapterSlots   int    `json:"max_loras_per_batch"`
+
+	Role          worker.Role `json:"disaggregation_mode"`
+	BootstrapPort int         `json:"disaggregation_bootstrap_port"`
 
 	EventsFlag string `json:"kv_events_config"` // as it was typed
 	// Newer releases also say what came of the flag.
@@ -63,6 +69,9 @@ func (Dialect) Describe(ctx context.Context, client *engine.Client) (engine.Fact
 	facts.NoReuse, facts.FixedAdapters = info.NoReuse, err == nil && (!info.Adapters || info.Ranks > 1 && !info.SplitRanks)
 	if info.Adapters {
 		facts.AdapterSlots = info.AdapterSlots
+	}
+	if info.Role == worker.Prefill || info.Role == worker.Decode {
+		facts.Role, facts.Transfer, facts.BootstrapPort = info.Role, worker.Bootstrap, cmp.Or(info.BootstrapPort, defaultBootstrapPort)
 	}
 	// Events of 1.0 show both parts. Before that, only an event that shows one proves it.
 	var major int

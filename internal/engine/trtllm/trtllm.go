@@ -14,6 +14,7 @@ import (
 
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 const metricsPath, eventsPath = "/prometheus/metrics", "/kv_cache_events"
@@ -41,6 +42,7 @@ func (Dialect) Describe(ctx context.Context, client *engine.Client) (engine.Fact
 	facts.BlockSize = cmp.Or(info.BlockSize, int(metrics.First("trtllm_kv_cache_tokens_per_block").Value))
 	facts.CacheBlocks = int(metrics.First("trtllm_kv_cache_max_blocks").Value)
 	facts.Polled, facts.HidesSalt, facts.HidesAdapter = true, true, true
+	facts.Transfer = worker.Context // no route tells whether it has a cache transceiver
 	return facts, err
 }
 

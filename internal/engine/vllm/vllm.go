@@ -12,6 +12,7 @@ import (
 
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/engine/msgpackevents"
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // Dialect is an engine.Dialect and an engine.AdapterHost.
@@ -46,12 +47,21 @@ func (Dialect) Describe(ctx context.Context, client *engine.Client) (engine.Fact
 	facts.CacheBlocks = cmp.Or(cache.Count("kv_cache_size_tokens")/max(1, facts.BlockSize), cache.Count("num_gpu_blocks"))
 	facts.NoReuse = cache.Label("enable_prefix_caching") == "False"
 	facts.AdapterSlots = metrics.First("vllm:lora_requests_info").Count("max_lora")
+	facts.Transfer = findTransfer(metrics)
 	for _, step := range []func(context.Context, *engine.Client, *engine.Facts) error{findStreams, findHiddenScopes, findAdapterRoutes} {
 		if err := step(ctx, client, &facts); err != nil {
 			return engine.Facts{}, err
 		}
 	}
 	return facts, nil
+}
+
+// findTransfer goes by the connector's metrics. An engine that has its metrics off is taken to have the connector.
+func findTransfer(metrics engine.Metrics) worker.Transfer {
+	if metrics["vllm:nixl_bytes_transferred_count"] == nil && metrics[rankMetrics.Running] != nil {
+		return ""
+	}
+	return worker.NIXL
 }
 
 func findStreams(ctx context.Context, client *engine.Client, facts *engine.Facts) error {

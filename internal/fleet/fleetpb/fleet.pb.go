@@ -33,6 +33,7 @@ type Report struct {
 	//	*Report_Status
 	//	*Report_Update
 	//	*Report_Goodbye
+	//	*Report_LegStatus
 	Kind          isReport_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -102,6 +103,15 @@ func (x *Report) GetGoodbye() *Goodbye {
 	return nil
 }
 
+func (x *Report) GetLegStatus() *Status {
+	if x != nil {
+		if x, ok := x.Kind.(*Report_LegStatus); ok {
+			return x.LegStatus
+		}
+	}
+	return nil
+}
+
 type isReport_Kind interface {
 	isReport_Kind()
 }
@@ -118,11 +128,18 @@ type Report_Goodbye struct {
 	Goodbye *Goodbye `protobuf:"bytes,3,opt,name=goodbye,proto3,oneof"`
 }
 
+type Report_LegStatus struct {
+	// The status of a worker that must not get whole requests. A release that cannot split them passes over it.
+	LegStatus *Status `protobuf:"bytes,4,opt,name=leg_status,json=legStatus,proto3,oneof"`
+}
+
 func (*Report_Status) isReport_Kind() {}
 
 func (*Report_Update) isReport_Kind() {}
 
 func (*Report_Goodbye) isReport_Kind() {}
+
+func (*Report_LegStatus) isReport_Kind() {}
 
 type Status struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -151,7 +168,11 @@ type Status struct {
 	// Its keys cover the identifiers of media items.
 	KeysMedia bool `protobuf:"varint,41,opt,name=keys_media,json=keysMedia,proto3" json:"keys_media,omitempty"`
 	// How often this agent has seen the engine restart.
-	Restarts      uint64 `protobuf:"varint,42,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	Restarts uint64 `protobuf:"varint,42,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	// prefill or decode; empty for both.
+	Role          string `protobuf:"bytes,50,opt,name=role,proto3" json:"role,omitempty"`
+	Transfer      string `protobuf:"bytes,51,opt,name=transfer,proto3" json:"transfer,omitempty"`
+	BootstrapPort uint32 `protobuf:"varint,52,opt,name=bootstrap_port,json=bootstrapPort,proto3" json:"bootstrap_port,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -350,6 +371,27 @@ func (x *Status) GetKeysMedia() bool {
 func (x *Status) GetRestarts() uint64 {
 	if x != nil {
 		return x.Restarts
+	}
+	return 0
+}
+
+func (x *Status) GetRole() string {
+	if x != nil {
+		return x.Role
+	}
+	return ""
+}
+
+func (x *Status) GetTransfer() string {
+	if x != nil {
+		return x.Transfer
+	}
+	return ""
+}
+
+func (x *Status) GetBootstrapPort() uint32 {
+	if x != nil {
+		return x.BootstrapPort
 	}
 	return 0
 }
@@ -2478,12 +2520,14 @@ var File_kvrouter_fleet_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x1dkvrouter/fleet/v1/fleet.proto\x12\x11kvrouter.fleet.v1\"\xb2\x01\n" +
+	"\x1dkvrouter/fleet/v1/fleet.proto\x12\x11kvrouter.fleet.v1\"\xee\x01\n" +
 	"\x06Report\x123\n" +
 	"\x06status\x18\x01 \x01(\v2\x19.kvrouter.fleet.v1.StatusH\x00R\x06status\x123\n" +
 	"\x06update\x18\x02 \x01(\v2\x19.kvrouter.fleet.v1.UpdateH\x00R\x06update\x126\n" +
-	"\agoodbye\x18\x03 \x01(\v2\x1a.kvrouter.fleet.v1.GoodbyeH\x00R\agoodbyeB\x06\n" +
-	"\x04kind\"\xa2\x06\n" +
+	"\agoodbye\x18\x03 \x01(\v2\x1a.kvrouter.fleet.v1.GoodbyeH\x00R\agoodbye\x12:\n" +
+	"\n" +
+	"leg_status\x18\x04 \x01(\v2\x19.kvrouter.fleet.v1.StatusH\x00R\tlegStatusB\x06\n" +
+	"\x04kind\"\xf9\x06\n" +
 	"\x06Status\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
 	"\x03url\x18\x02 \x01(\tR\x03url\x12\x16\n" +
@@ -2515,7 +2559,10 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"upperBound\x12\x1d\n" +
 	"\n" +
 	"keys_media\x18) \x01(\bR\tkeysMedia\x12\x1a\n" +
-	"\brestarts\x18* \x01(\x04R\brestarts\"\x82\x01\n" +
+	"\brestarts\x18* \x01(\x04R\brestarts\x12\x12\n" +
+	"\x04role\x182 \x01(\tR\x04role\x12\x1a\n" +
+	"\btransfer\x183 \x01(\tR\btransfer\x12%\n" +
+	"\x0ebootstrap_port\x184 \x01(\rR\rbootstrapPort\"\x82\x01\n" +
 	"\x04Rank\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x12\n" +
@@ -2724,39 +2771,40 @@ var file_kvrouter_fleet_v1_fleet_proto_depIdxs = []int32{
 	1,  // 0: kvrouter.fleet.v1.Report.status:type_name -> kvrouter.fleet.v1.Status
 	6,  // 1: kvrouter.fleet.v1.Report.update:type_name -> kvrouter.fleet.v1.Update
 	8,  // 2: kvrouter.fleet.v1.Report.goodbye:type_name -> kvrouter.fleet.v1.Goodbye
-	2,  // 3: kvrouter.fleet.v1.Status.ranks:type_name -> kvrouter.fleet.v1.Rank
-	3,  // 4: kvrouter.fleet.v1.Status.adapters:type_name -> kvrouter.fleet.v1.Adapter
-	4,  // 5: kvrouter.fleet.v1.Status.problems:type_name -> kvrouter.fleet.v1.Problem
-	5,  // 6: kvrouter.fleet.v1.Status.events:type_name -> kvrouter.fleet.v1.EventCounts
-	7,  // 7: kvrouter.fleet.v1.Update.changes:type_name -> kvrouter.fleet.v1.Changes
-	10, // 8: kvrouter.fleet.v1.Order.snapshot:type_name -> kvrouter.fleet.v1.SnapshotOrder
-	12, // 9: kvrouter.fleet.v1.Order.load:type_name -> kvrouter.fleet.v1.LoadOrder
-	15, // 10: kvrouter.fleet.v1.Order.pins:type_name -> kvrouter.fleet.v1.Pins
-	16, // 11: kvrouter.fleet.v1.Order.hint:type_name -> kvrouter.fleet.v1.ScopeHint
-	17, // 12: kvrouter.fleet.v1.Order.distrust:type_name -> kvrouter.fleet.v1.Distrust
-	7,  // 13: kvrouter.fleet.v1.SnapshotChunk.changes:type_name -> kvrouter.fleet.v1.Changes
-	3,  // 14: kvrouter.fleet.v1.LoadReply.adapter:type_name -> kvrouter.fleet.v1.Adapter
-	14, // 15: kvrouter.fleet.v1.LoadReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
-	19, // 16: kvrouter.fleet.v1.Gossip.state:type_name -> kvrouter.fleet.v1.ReplicaState
-	23, // 17: kvrouter.fleet.v1.Gossip.prediction:type_name -> kvrouter.fleet.v1.Prediction
-	24, // 18: kvrouter.fleet.v1.Gossip.stored_response:type_name -> kvrouter.fleet.v1.StoredResponse
-	21, // 19: kvrouter.fleet.v1.ReplicaState.loads:type_name -> kvrouter.fleet.v1.RankLoad
-	22, // 20: kvrouter.fleet.v1.ReplicaState.drains:type_name -> kvrouter.fleet.v1.Drain
-	20, // 21: kvrouter.fleet.v1.ReplicaState.turns:type_name -> kvrouter.fleet.v1.Turn
-	14, // 22: kvrouter.fleet.v1.CallReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
-	28, // 23: kvrouter.fleet.v1.Spending.tenants:type_name -> kvrouter.fleet.v1.TenantSpending
-	29, // 24: kvrouter.fleet.v1.TenantSpending.limit:type_name -> kvrouter.fleet.v1.Amount
-	29, // 25: kvrouter.fleet.v1.TenantSpending.used:type_name -> kvrouter.fleet.v1.Amount
-	29, // 26: kvrouter.fleet.v1.TenantSpending.spent:type_name -> kvrouter.fleet.v1.Amount
-	29, // 27: kvrouter.fleet.v1.TenantSpending.granted:type_name -> kvrouter.fleet.v1.Amount
-	29, // 28: kvrouter.fleet.v1.Claim.limit:type_name -> kvrouter.fleet.v1.Amount
-	29, // 29: kvrouter.fleet.v1.Claim.cost:type_name -> kvrouter.fleet.v1.Amount
-	29, // 30: kvrouter.fleet.v1.ClaimReply.used:type_name -> kvrouter.fleet.v1.Amount
-	31, // [31:31] is the sub-list for method output_type
-	31, // [31:31] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	1,  // 3: kvrouter.fleet.v1.Report.leg_status:type_name -> kvrouter.fleet.v1.Status
+	2,  // 4: kvrouter.fleet.v1.Status.ranks:type_name -> kvrouter.fleet.v1.Rank
+	3,  // 5: kvrouter.fleet.v1.Status.adapters:type_name -> kvrouter.fleet.v1.Adapter
+	4,  // 6: kvrouter.fleet.v1.Status.problems:type_name -> kvrouter.fleet.v1.Problem
+	5,  // 7: kvrouter.fleet.v1.Status.events:type_name -> kvrouter.fleet.v1.EventCounts
+	7,  // 8: kvrouter.fleet.v1.Update.changes:type_name -> kvrouter.fleet.v1.Changes
+	10, // 9: kvrouter.fleet.v1.Order.snapshot:type_name -> kvrouter.fleet.v1.SnapshotOrder
+	12, // 10: kvrouter.fleet.v1.Order.load:type_name -> kvrouter.fleet.v1.LoadOrder
+	15, // 11: kvrouter.fleet.v1.Order.pins:type_name -> kvrouter.fleet.v1.Pins
+	16, // 12: kvrouter.fleet.v1.Order.hint:type_name -> kvrouter.fleet.v1.ScopeHint
+	17, // 13: kvrouter.fleet.v1.Order.distrust:type_name -> kvrouter.fleet.v1.Distrust
+	7,  // 14: kvrouter.fleet.v1.SnapshotChunk.changes:type_name -> kvrouter.fleet.v1.Changes
+	3,  // 15: kvrouter.fleet.v1.LoadReply.adapter:type_name -> kvrouter.fleet.v1.Adapter
+	14, // 16: kvrouter.fleet.v1.LoadReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
+	19, // 17: kvrouter.fleet.v1.Gossip.state:type_name -> kvrouter.fleet.v1.ReplicaState
+	23, // 18: kvrouter.fleet.v1.Gossip.prediction:type_name -> kvrouter.fleet.v1.Prediction
+	24, // 19: kvrouter.fleet.v1.Gossip.stored_response:type_name -> kvrouter.fleet.v1.StoredResponse
+	21, // 20: kvrouter.fleet.v1.ReplicaState.loads:type_name -> kvrouter.fleet.v1.RankLoad
+	22, // 21: kvrouter.fleet.v1.ReplicaState.drains:type_name -> kvrouter.fleet.v1.Drain
+	20, // 22: kvrouter.fleet.v1.ReplicaState.turns:type_name -> kvrouter.fleet.v1.Turn
+	14, // 23: kvrouter.fleet.v1.CallReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
+	28, // 24: kvrouter.fleet.v1.Spending.tenants:type_name -> kvrouter.fleet.v1.TenantSpending
+	29, // 25: kvrouter.fleet.v1.TenantSpending.limit:type_name -> kvrouter.fleet.v1.Amount
+	29, // 26: kvrouter.fleet.v1.TenantSpending.used:type_name -> kvrouter.fleet.v1.Amount
+	29, // 27: kvrouter.fleet.v1.TenantSpending.spent:type_name -> kvrouter.fleet.v1.Amount
+	29, // 28: kvrouter.fleet.v1.TenantSpending.granted:type_name -> kvrouter.fleet.v1.Amount
+	29, // 29: kvrouter.fleet.v1.Claim.limit:type_name -> kvrouter.fleet.v1.Amount
+	29, // 30: kvrouter.fleet.v1.Claim.cost:type_name -> kvrouter.fleet.v1.Amount
+	29, // 31: kvrouter.fleet.v1.ClaimReply.used:type_name -> kvrouter.fleet.v1.Amount
+	32, // [32:32] is the sub-list for method output_type
+	32, // [32:32] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_fleet_v1_fleet_proto_init() }
@@ -2768,6 +2816,7 @@ func file_kvrouter_fleet_v1_fleet_proto_init() {
 		(*Report_Status)(nil),
 		(*Report_Update)(nil),
 		(*Report_Goodbye)(nil),
+		(*Report_LegStatus)(nil),
 	}
 	file_kvrouter_fleet_v1_fleet_proto_msgTypes[9].OneofWrappers = []any{
 		(*Order_Snapshot)(nil),

@@ -7,6 +7,7 @@ $(ENGINE_VENV)/.installed: test/engine/requirements.txt test/engine/plugin/pypro
 	$(ENGINE_PYTHON) -m pip install --quiet uv
 	$(ENGINE_VENV)/bin/uv pip install --quiet --native-tls --python $(ENGINE_PYTHON) \
 		--requirement test/engine/requirements.txt --editable test/engine/plugin
+	$(ENGINE_VENV)/bin/uv pip install --quiet --native-tls --python $(ENGINE_PYTHON) --no-deps nixl==1.5.2 nixl-cu13==1.5.2
 	touch $@
 
 # SGLang's environment holds only what vLLM's lacks, and finds torch and the rest there through a .pth file.

@@ -138,6 +138,7 @@ class Engine(Process):
         model: str = MODEL,
         events: bool = True,
         flags: Sequence[str] = (),
+        env: dict[str, str] | None = None,
     ) -> None:
         self.name = name
         self.address = free_address()
@@ -170,7 +171,7 @@ class Engine(Process):
                 "topic": "kv",
             }
             command += ["--kv-events-config", json.dumps(config)]
-        env = {
+        usual = {
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True",
@@ -181,7 +182,7 @@ class Engine(Process):
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
         }
-        super().__init__(command, folder / f"vllm-{name}.log", env)
+        super().__init__(command, folder / f"vllm-{name}.log", usual | (env or {}))
 
     def wait_until_ready(self) -> None:
         self.wait_until_ok(f"{self.url}/health", 600)

@@ -1,4 +1,4 @@
-"""The platform: a device with no kernels, whose only worker is the scripted one."""
+"""The platform: a device with no kernels, whose workers are scripted."""
 
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,19 @@ class ScriptedPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        vllm_config.parallel_config.worker_cls = "scripted_vllm.worker.ScriptedWorker"
+        worker = "worker.ScriptedWorker"
+        if "slots" in vllm_config.additional_config:
+            worker = "transferring.TransferringWorker"
+        vllm_config.parallel_config.worker_cls = f"scripted_vllm.{worker}"
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
+        return "scripted_vllm.transferring.NoAttention"
+
+    @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL is given no core of its own."""
+        return []
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -93,7 +93,10 @@ class ScriptedWorker(WorkerBase):
         transfers = finish_transfers(scheduler_output)
         if not scheduler_output.total_num_scheduled_tokens:
             return replace(EMPTY_MODEL_RUNNER_OUTPUT, kv_connector_output=transfers)
+        self._output = replace(self._forward(scheduler_output), kv_connector_output=transfers)
+        return None  # like the GPU worker, hand the tokens over in sample_tokens
 
+    def _forward(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput:
         running = scheduler_output.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for new in scheduler_output.scheduled_new_reqs:
@@ -105,16 +108,14 @@ class ScriptedWorker(WorkerBase):
             computed[new.req_id] = new.num_computed_tokens
 
         scheduled = scheduler_output.num_scheduled_tokens
-        self._output = ModelRunnerOutput(
+        time.sleep(STEP_SECONDS)
+        return ModelRunnerOutput(
             req_ids=list(scheduled),
             sampled_token_ids=[
                 self._next_token(self._sequences[request_id], computed[request_id] + count)
                 for request_id, count in scheduled.items()
             ],
-            kv_connector_output=transfers,
         )
-        time.sleep(STEP_SECONDS)
-        return None  # like the GPU worker, hand the tokens over in sample_tokens
 
     def sample_tokens(self, grammar_output: Any) -> ModelRunnerOutput:
         return self._output
@@ -183,7 +184,7 @@ class ScriptedWorker(WorkerBase):
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """There are no tensors to allocate."""
 
-    def get_kv_connector_handshake_metadata(self) -> None:
+    def get_kv_connector_handshake_metadata(self) -> Any:
         """Offloading has no peer to greet."""
 
     def reset_encoder_cache(self) -> None:

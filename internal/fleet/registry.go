@@ -24,9 +24,8 @@ const (
 // Registry keeps adapter records in a JetStream bucket, one key for each name.
 // It implements lora.Store, and is safe for concurrent use.
 type Registry struct {
-	client func() *nats.Conn // the one in use now
-	bucket string
-	log    *zap.Logger
+	keyValues
+	log *zap.Logger
 }
 
 var _ lora.Store = (*Registry)(nil)
@@ -39,60 +38,11 @@ type storedRecord struct {
 
 // openRegistry returns at once. The bucket is made on first use, and again whenever it is missing.
 func openRegistry(client func() *nats.Conn, cluster string, log *zap.Logger) *Registry {
-	return &Registry{client: client, bucket: "kvrouter-" + cluster + "-adapters", log: log}
+	return &Registry{keyValues{client, "kvrouter-" + cluster + "-adapters", "kvrouter's adapter registry"}, log}
 }
 
 // registryKey encodes a name, since keys are NATS subjects.
 func registryKey(name string) string { return base64.RawURLEncoding.EncodeToString([]byte(name)) }
-
-func (r *Registry) open(ctx context.Context) (jetstream.KeyValue, error) {
-	if !r.client().IsConnected() {
-		return nil, errNotConnected
-	}
-	ctx, cancel := context.WithTimeout(ctx, registryTimeout)
-	defer cancel()
-	js, err := jetstream.New(r.client())
-	if err != nil {
-		return nil, err
-	}
-	bucket, err := js.KeyValue(ctx, r.bucket)
-	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		return r.create(ctx, js)
-	}
-	if errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrJetStreamNotEnabled) {
-		return nil, fmt.Errorf("the NATS server must run with JetStream (-js): %w", err)
-	}
-	return bucket, err
-}
-
-// create asks for as many replicas as the cluster can place.
-func (r *Registry) create(ctx context.Context, js jetstream.JetStream) (jetstream.KeyValue, error) {
-	for replicas := registryReplicas; ; replicas-- {
-		bucket, err := js.CreateKeyValue(ctx, jetstream.KeyValueConfig{
-			Bucket: r.bucket, Description: "kvrouter's adapter registry", Storage: jetstream.FileStorage, Replicas: replicas,
-		})
-		if errors.Is(err, jetstream.ErrBucketExists) {
-			return js.KeyValue(ctx, r.bucket)
-		}
-		if _, refused := errors.AsType[*jetstream.APIError](err); !refused || replicas == 1 {
-			return bucket, err
-		}
-	}
-}
-
-// replicate adds a replica to a bucket that was made while part of the cluster was away.
-func (r *Registry) replicate(ctx context.Context, config jetstream.KeyValueConfig) error {
-	if config.Replicas >= registryReplicas || r.client().ConnectedClusterName() == "" {
-		return nil
-	}
-	js, err := jetstream.New(r.client())
-	if err != nil {
-		return err
-	}
-	config.Replicas++
-	_, err = js.UpdateKeyValue(ctx, config)
-	return err
-}
 
 // Get returns a name's record and its revision, or zero values.
 func (r *Registry) Get(ctx context.Context, name string) (lora.Record, uint64, error) {
@@ -120,22 +70,7 @@ func (r *Registry) Put(ctx context.Context, record lora.Record, revision uint64)
 	if err != nil {
 		return err
 	}
-	bucket, err := r.open(ctx)
-	if err != nil {
-		return err
-	}
-	if revision == 0 {
-		_, err = bucket.Create(ctx, registryKey(record.Name), value)
-	} else {
-		_, err = bucket.Update(ctx, registryKey(record.Name), value, revision)
-	}
-	// A replicated stream has a second code, for a rival write that is still under way.
-	const wrongLastSequenceInFlight = 10164
-	refusal, refused := errors.AsType[*jetstream.APIError](err)
-	if errors.Is(err, jetstream.ErrKeyExists) || (refused && refusal.ErrorCode == wrongLastSequenceInFlight) {
-		return lora.ErrConflict
-	}
-	return err
+	return r.put(ctx, registryKey(record.Name), value, revision, lora.ErrConflict)
 }
 
 var errNewerRecord = errors.New("a newer kvrouter wrote this adapter's record; upgrade this one")

@@ -12,6 +12,7 @@ func (s *Members) Goodbye(workerID, agent string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.ownAgents, agent)
+	s.absent.goodbye(workerID, agent)
 	if w := s.get(workerID); s.background.Err() == nil && w != nil && w.Status.Agent == agent {
 		s.remove(w, "its agent said goodbye")
 		if !w.Status.InRouter {
@@ -25,6 +26,7 @@ func (s *Members) sweep(now time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.removeDisplaced(now)
+	s.absent.expire(now)
 	for _, m := range s.models() {
 		var gone []*member
 		m.locked(func() {
@@ -36,6 +38,7 @@ func (s *Members) sweep(now time.Time) {
 			}
 		})
 		for _, w := range gone {
+			s.absent.keep(w)
 			s.remove(w, "its agent is silent and its probes fail")
 		}
 		s.retireIfUnused(now, m)

@@ -38,6 +38,7 @@ type Members struct {
 	byModel   map[string]*model // by canonical name
 	ownAgents map[string]bool   // by instance
 	lastJoin  time.Time
+	absent    *Absent
 }
 
 func (s *Members) get(id string) *member {
@@ -162,6 +163,7 @@ func (s *Members) add(now time.Time, status worker.Status) *member {
 		m.members[w.id] = w
 	})
 	s.byID.Store(w.id, w)
+	s.absent.joined(now, &status)
 	s.count, s.lastJoin = s.count+1, now
 	if len(m.members) == 1 || !s.names.Load().lists(m, &status) {
 		s.publishNames()

@@ -77,6 +77,7 @@ type Config struct {
 // Router routes requests. Make one with New, and Run it.
 type Router struct {
 	Members   *Members
+	Absent    *Absent
 	Replicas  *Replicas
 	Responses *Responses
 	Evictions *Evictions
@@ -103,7 +104,8 @@ func New(config Config) *Router {
 		environment: r.environment, replicas: r.Replicas, evictions: r.Evictions, tokenizing: tokens.NewLimit(config.BytesInFlight),
 		byModel: map[string]*model{}, ownAgents: map[string]bool{},
 	}
-	r.Replicas.members = r.Members
+	r.Absent = &Absent{members: r.Members, byID: map[string]*absentWorker{}}
+	r.Replicas.members, r.Members.absent = r.Members, r.Absent
 	for _, configured := range config.Models {
 		if configured.Name != "" {
 			r.Members.ensureModel(configured.Name, nil)

@@ -15,6 +15,7 @@ type WorkerState struct {
 	InstanceID        uint64
 	Ranks             int
 	Healthy, Draining bool
+	Absent            bool // see the type of that name; it is then not healthy, and little else is known
 	Mode              worker.Mode
 	CachedBlocks      int
 	OwnRequests       int              // booked by this replica
@@ -37,7 +38,16 @@ func (s *WorkerState) ReadyAdapters() (names []string) {
 	return names
 }
 
-// Workers lists every worker, in order of id.
+// KnownWorkers lists the workers that have joined and those that are absent, in order of id.
+func (r *Router) KnownWorkers() []WorkerState {
+	r.Members.mu.Lock()
+	defer r.Members.mu.Unlock()
+	states := append(r.Workers(), r.Absent.states(r.now())...)
+	slices.SortFunc(states, func(a, b WorkerState) int { return cmp.Compare(a.ID, b.ID) })
+	return states
+}
+
+// Workers lists every worker that has joined, in order of id.
 func (r *Router) Workers() []WorkerState {
 	var states []WorkerState
 	r.Members.each(func(w *member) { states = append(states, w.state()) })

@@ -40,7 +40,7 @@ var (
 	queueWait  = declare(gauge, "kvrouter_queue_wait_seconds", "How long the oldest queued request has waited.", "model")
 	indexNodes = declare(gauge, "kvrouter_index_nodes", "Runs in the radix trees of events and of predictions.", "model", "tree")
 
-	healthy        = declare(gauge, "kvrouter_worker_healthy", "1 while the worker is healthy.", "model", "worker")
+	healthy        = declare(gauge, "kvrouter_worker_healthy", "1 while the worker is healthy. model is empty for one whose engine has never named it.", "model", "worker")
 	draining       = declare(gauge, "kvrouter_worker_draining", "1 while the worker is draining.", "model", "worker")
 	mode           = declare(gauge, "kvrouter_worker_mode", "1 for the worker's mode: exact, partial or predicted.", "model", "worker", "mode")
 	problem        = declare(gauge, "kvrouter_worker_problem", "1 while the worker has this problem.", "model", "worker", "kind")
@@ -80,7 +80,7 @@ func (f Fleet) Collect(out chan<- prometheus.Metric) {
 		emit(indexNodes, float64(pool.IndexNodes), pool.Model, "events")
 		emit(indexNodes, float64(pool.PredictionNodes), pool.Model, "predictions")
 	}
-	for _, w := range f.Router.Workers() {
+	for _, w := range f.Router.KnownWorkers() {
 		collectWorker(&w, func(m metric, value float64, labels ...string) {
 			emit(m, value, append([]string{w.Model, w.ID}, labels...)...)
 		})

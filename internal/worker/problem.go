@@ -19,17 +19,19 @@ const (
 	Down    ProblemKind = "down"
 	Asleep  ProblemKind = "asleep"
 	Ejected ProblemKind = "ejected"
+	// Unreachable is a worker that has not joined, because its engine has yet to answer.
+	Unreachable ProblemKind = "unreachable"
 )
 
 // ProblemKinds lists every kind.
 var ProblemKinds = []ProblemKind{
 	TokensDiffer, EventsSilent, EventsUndecodable, HitsNotDelivered,
 	NoCachedTokens, WrongBlockSize, MirrorIncomplete, ScopeIgnored,
-	Down, Asleep, Ejected,
+	Down, Asleep, Ejected, Unreachable,
 }
 
 // IsAboutCache is false for the kinds that keep requests from a worker, rather than hits from its requests.
-func (k ProblemKind) IsAboutCache() bool { return k != Down && k != Asleep && k != Ejected }
+func (k ProblemKind) IsAboutCache() bool { return k != Down && k != Asleep && k != Ejected && k != Unreachable }
 
 // Problem is something wrong with a worker, in words for its operator.
 type Problem struct {

@@ -19,6 +19,14 @@ const (
 	unlimited      = 1 << 30 // tokens
 )
 
+// admission follows a pool's runs, and holds the turns that have no room.
+type admission struct {
+	pool   *Pool
+	runs   runs
+	held   []*Reservation
+	survey survey
+}
+
 // A survey is what the live runs of all replicas came to, at most surveyInterval ago.
 type survey struct {
 	at        time.Time
@@ -49,11 +57,11 @@ type entry struct {
 	fits  bool
 }
 
-func (p *Pool) entryOf(now time.Time, request *Request) entry {
-	if len(request.Prompts) != 1 || request.Prompts[0].Length < minRunTokens || !p.queue.IsOn() {
+func (a *admission) entryOf(now time.Time, request *Request) entry {
+	if len(request.Prompts) != 1 || request.Prompts[0].Length < minRunTokens || !a.pool.queue.IsOn() {
 		return entry{}
 	}
-	e := entry{isTurn: true, previous: p.runs.previousOf(request), isLetIn: request.SkipQueue || request.Pinned}
+	e := entry{isTurn: true, previous: a.runs.previousOf(request), isLetIn: request.SkipQueue || request.Pinned}
 	if e.previous != nil && e.previous.State == TurnAnswered {
 		e.pause = now.Sub(e.previous.since)
 	}
@@ -86,14 +94,14 @@ func (r *Rank) room(now time.Time) int {
 
 // admit changes the choice in s to the cheapest rank that has the request's run or has room for it,
 // and notes in e whether there was one. Like choose, it changes nothing in the pool.
-func (p *Pool) admit(now time.Time, request *Request, e *entry, s *scratch) {
+func (a *admission) admit(now time.Time, request *Request, e *entry, s *scratch) {
 	e.fits = true
-	if !e.isTurn || !p.survey.areAgents {
+	if !e.isTurn || !a.survey.areAgents {
 		return
 	}
 	tokens, previous := s.demand.PromptTokens, e.previous
-	mustGo := request.SkipQueue || request.Pinned || p.survey.owes(request.owner(), tokens)
-	isShort := !mustGo && tokens < p.survey.shortestKept
+	mustGo := request.SkipQueue || request.Pinned || a.survey.owes(request.owner(), tokens)
+	isShort := !mustGo && tokens < a.survey.shortestKept
 	mayStay := previous != nil && (mustGo || (e.heldAt.IsZero() && !previous.isCrowdedOut(now)))
 	cheapest, roomiest := -1, 0
 	e.needs = tokens
@@ -170,25 +178,25 @@ func (s *survey) holdingOf(owner scheduler.Owner) int {
 }
 
 // surveyRuns counts every rank's live tokens again, so that they cannot drift.
-func (p *Pool) surveyRuns(now time.Time) {
-	if now.Sub(p.survey.at) < surveyInterval {
+func (a *admission) surveyRuns(now time.Time) {
+	if now.Sub(a.survey.at) < surveyInterval {
 		return
 	}
-	p.runs.expire(now)
-	p.survey = survey{at: now, areAgents: p.runs.areAgents(p.survey.areAgents), holdings: p.survey.holdings[:0]}
-	all := slices.Clone(p.runs.awaitingRoom(now))
+	a.runs.expire(now)
+	a.survey = survey{at: now, areAgents: a.runs.areAgents(a.survey.areAgents), holdings: a.survey.holdings[:0]}
+	all := slices.Clone(a.runs.awaitingRoom(now))
 	kept, overflows := 0, false // the cache tokens of the ranks that take no overflow, and whether any does
-	for _, w := range p.workers {
+	for _, w := range a.pool.workers {
 		for _, rank := range w.Ranks {
 			rank.runs = slices.DeleteFunc(rank.runs, func(r *run) bool {
-				r.isLive = r.isLive && !p.runs.hasLapsed(now, r)
+				r.isLive = r.isLive && !a.runs.hasLapsed(now, r)
 				return !r.isLive
 			})
 			rank.liveTokens = 0
-			if !p.survey.areAgents || w.Health == Down || w.Draining {
+			if !a.survey.areAgents || w.Health == Down || w.Draining {
 				continue
 			}
-			p.survey.count(rank)
+			a.survey.count(rank)
 			all = append(all, rank.runs...)
 			if rank.takesOverflow(now) {
 				overflows = true
@@ -198,7 +206,7 @@ func (p *Pool) surveyRuns(now time.Time) {
 		}
 	}
 	if overflows {
-		p.survey.shortestKept = shortestThatFits(all, kept)
+		a.survey.shortestKept = shortestThatFits(all, kept)
 	}
 }
 

@@ -13,51 +13,51 @@ import (
 const overflowBacklog = 350_000
 
 // hold reports false for a request that has been held already or is overdue, and when too many are held.
-func (p *Pool) hold(now time.Time, r *Reservation) bool {
-	if r.entry.isLetIn || !now.Before(p.overdueAt(r)) || len(p.held) >= p.config.QueueLength {
+func (a *admission) hold(now time.Time, r *Reservation) bool {
+	if r.entry.isLetIn || !now.Before(a.overdueAt(r)) || len(a.held) >= a.pool.config.QueueLength {
 		return false
 	}
 	r.entry.heldAt = now
 	if r.entry.previous != nil {
 		turn := r.entry.previous.Turn
 		turn.State = TurnOutgrown
-		p.runs.apply(now, r.entry.previous.rank, turn, false)
+		a.runs.apply(now, r.entry.previous.rank, turn, false)
 	}
-	p.held = append(p.held, r)
+	a.held = append(a.held, r)
 	return true
 }
 
 // letIn ends the holds that it can. Those that it books pass the queue, where another could take their room.
-func (p *Pool) letIn(now time.Time) {
-	if len(p.held) > 0 {
-		p.letInWhereThereIsRoom(now)
-		p.letInOverflow(now)
-		p.letInOverdue(now)
+func (a *admission) letIn(now time.Time) {
+	if len(a.held) > 0 {
+		a.letInWhereThereIsRoom(now)
+		a.letInOverflow(now)
+		a.letInOverdue(now)
 	}
 }
 
-func (p *Pool) letInWhereThereIsRoom(now time.Time) {
+func (a *admission) letInWhereThereIsRoom(now time.Time) {
 	const maxTries = 64
-	slices.SortStableFunc(p.held, p.compareHeld)
-	room, tries := p.mostRoom(now), 0
-	p.held = slices.DeleteFunc(p.held, func(r *Reservation) bool {
+	slices.SortStableFunc(a.held, a.compareHeld)
+	room, tries := a.mostRoom(now), 0
+	a.held = slices.DeleteFunc(a.held, func(r *Reservation) bool {
 		if r.entry.needs > room || tries == maxTries {
 			return false
 		}
 		tries++
-		if p.score(now, r) == nil {
+		if a.pool.score(now, r) == nil {
 			return true
 		}
 		if r.entry.fits {
-			p.book(now, r)
-			room = p.mostRoom(now)
+			a.pool.book(now, r)
+			room = a.mostRoom(now)
 		}
 		return r.entry.fits
 	})
 }
 
-func (p *Pool) mostRoom(now time.Time) (most int) {
-	for _, w := range p.workers {
+func (a *admission) mostRoom(now time.Time) (most int) {
+	for _, w := range a.pool.workers {
 		for _, rank := range w.Ranks {
 			most = max(most, rank.room(now))
 		}
@@ -67,10 +67,10 @@ func (p *Pool) mostRoom(now time.Time) (most int) {
 
 // compareHeld goes by priority, and then by how little of the caches a tenant has for its weight. Of
 // one tenant's, the runs that are under way go first and the longest of those, and then new ones by age.
-func (p *Pool) compareHeld(a, b *Reservation) int {
+func (a *admission) compareHeld(x, y *Reservation) int {
 	used := func(r *Reservation) float64 {
-		if at := p.survey.holdingOf(r.request.owner()); at >= 0 {
-			return float64(p.survey.holdings[at].tokens) / r.request.owner().Share()
+		if at := a.survey.holdingOf(r.request.owner()); at >= 0 {
+			return float64(a.survey.holdings[at].tokens) / r.request.owner().Share()
 		}
 		return 0
 	}
@@ -80,55 +80,55 @@ func (p *Pool) compareHeld(a, b *Reservation) int {
 		}
 		return r.entry.previous.Tokens
 	}
-	order := cmp.Compare(b.request.Priority, a.request.Priority)
-	if order == 0 && a.request.Tenant != b.request.Tenant {
-		order = cmp.Or(cmp.Compare(used(a), used(b)), cmp.Compare(a.request.Tenant, b.request.Tenant))
+	order := cmp.Compare(y.request.Priority, x.request.Priority)
+	if order == 0 && x.request.Tenant != y.request.Tenant {
+		order = cmp.Or(cmp.Compare(used(x), used(y)), cmp.Compare(x.request.Tenant, y.request.Tenant))
 	}
-	return cmp.Or(order, cmp.Compare(progress(b), progress(a)), a.arrival.Compare(b.arrival))
+	return cmp.Or(order, cmp.Compare(progress(y), progress(x)), x.arrival.Compare(y.arrival))
 }
 
 // patience scales the waits for overflow. A longer wait in the queue is for new runs alone.
-func (p *Pool) patience() time.Duration { return min(p.config.QueueWait, DefaultQueueWait) }
+func (a *admission) patience() time.Duration { return min(a.pool.config.QueueWait, DefaultQueueWait) }
 
 // overflowAt is when the first rank may take a held turn.
-func (p *Pool) overflowAt(r *Reservation) time.Time {
+func (a *admission) overflowAt(r *Reservation) time.Time {
 	if r.entry.previous != nil {
-		return r.arrival.Add(p.patience() / 3)
+		return r.arrival.Add(a.patience() / 3)
 	}
-	return p.overdueAt(r).Add(-p.patience() / 10)
+	return a.overdueAt(r).Add(-a.patience() / 10)
 }
 
-func (p *Pool) overdueAt(r *Reservation) time.Time {
+func (a *admission) overdueAt(r *Reservation) time.Time {
 	if r.entry.previous != nil {
-		return r.arrival.Add(p.patience() / 10 * 9)
+		return r.arrival.Add(a.patience() / 10 * 9)
 	}
-	return r.arrival.Add(p.config.QueueWait / 10 * 9)
+	return r.arrival.Add(a.pool.config.QueueWait / 10 * 9)
 }
 
-func (p *Pool) letInOverflow(now time.Time) {
-	slices.SortStableFunc(p.held, func(a, b *Reservation) int { return p.overflowAt(a).Compare(p.overflowAt(b)) })
+func (a *admission) letInOverflow(now time.Time) {
+	slices.SortStableFunc(a.held, func(x, y *Reservation) int { return a.overflowAt(x).Compare(a.overflowAt(y)) })
 	done := 0
-	for _, r := range p.held {
-		late := now.Sub(p.overflowAt(r))
-		if late < 0 || (p.score(now, r) != nil && !p.overflow(now, r, late)) {
+	for _, r := range a.held {
+		late := now.Sub(a.overflowAt(r))
+		if late < 0 || (a.pool.score(now, r) != nil && !a.overflow(now, r, late)) {
 			break
 		}
 		done++
 	}
-	p.held = slices.Delete(p.held, 0, done)
+	a.held = slices.Delete(a.held, 0, done)
 }
 
 // overflow books the turn that has just been scored on the first rank that is not far behind, among those that it has waited long enough for.
-func (p *Pool) overflow(now time.Time, r *Reservation, late time.Duration) bool {
-	s := &p.scratch
+func (a *admission) overflow(now time.Time, r *Reservation, late time.Duration) bool {
+	s := &a.pool.scratch
 	for i := range s.candidates {
 		share := float64(i) / float64(len(s.candidates))
-		if late.Seconds() < share*share*p.patience().Seconds()/2 {
+		if late.Seconds() < share*share*a.patience().Seconds()/2 {
 			break
 		}
 		if s.candidates[i].Cost.Queue <= overflowBacklog {
 			s.best, r.entry.fits = i, false
-			p.book(now, r)
+			a.pool.book(now, r)
 			return true
 		}
 	}
@@ -136,10 +136,10 @@ func (p *Pool) overflow(now time.Time, r *Reservation, late time.Duration) bool 
 }
 
 // letInOverdue hands the queue the turns that have waited nearly as long as any request may. They are then like any other.
-func (p *Pool) letInOverdue(now time.Time) {
+func (a *admission) letInOverdue(now time.Time) {
 	var overdue []*Reservation
-	p.held = slices.DeleteFunc(p.held, func(r *Reservation) bool {
-		r.entry.isLetIn = !now.Before(p.overdueAt(r)) || !p.survey.areAgents
+	a.held = slices.DeleteFunc(a.held, func(r *Reservation) bool {
+		r.entry.isLetIn = !now.Before(a.overdueAt(r)) || !a.survey.areAgents
 		if r.entry.isLetIn {
 			overdue = append(overdue, r)
 		}
@@ -147,8 +147,8 @@ func (p *Pool) letInOverdue(now time.Time) {
 	})
 	for _, r := range overdue {
 		r.entry.heldFor = now.Sub(r.entry.heldAt)
-		if best := p.score(now, r); best != nil {
-			p.enter(now, r, best)
+		if best := a.pool.score(now, r); best != nil {
+			a.pool.enter(now, r, best)
 		}
 	}
 }

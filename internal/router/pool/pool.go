@@ -42,10 +42,7 @@ type Pool struct {
 	predictions *index.Predictions
 	scheduler   *scheduler.Scheduler
 	queue       *scheduler.Queue[*Reservation]
-
-	runs   runs
-	held   []*Reservation // waiting for room in a cache
-	survey survey
+	admission   admission
 
 	workers        []*Worker // in order of id
 	blockSizes     []int
@@ -59,10 +56,12 @@ type Pool struct {
 // New returns a pool with no workers.
 func New(config Config) *Pool {
 	s := scheduler.New(config.Scheduler)
-	return &Pool{
+	p := &Pool{
 		config: config, tree: index.NewTree(), predictions: &index.Predictions{},
 		scheduler: s, queue: scheduler.NewQueue[*Reservation](s, config.QueueLength, config.QueueWait),
 	}
+	p.admission.pool = p
+	return p
 }
 
 // Workers lists the workers in order of id. The caller must not change the slice.
@@ -82,10 +81,10 @@ type Stats struct {
 // Stats returns the pool's gauges.
 func (p *Pool) Stats(now time.Time) Stats {
 	longest := p.queue.LongestWait(now)
-	for _, r := range p.held {
+	for _, r := range p.admission.held {
 		longest = max(longest, now.Sub(r.arrival))
 	}
-	return Stats{p.queue.Len() + len(p.held), longest, p.tree.Nodes(), p.predictions.Nodes()}
+	return Stats{p.queue.Len() + len(p.admission.held), longest, p.tree.Nodes(), p.predictions.Nodes()}
 }
 
 // Tick does what depends on time alone, and notes how full each cache is.
@@ -100,7 +99,7 @@ func (p *Pool) Tick(now time.Time) {
 			}
 		}
 	}
-	p.scheduler.SetUsualPause(p.runs.knownPause())
+	p.scheduler.SetUsualPause(p.admission.runs.knownPause())
 	p.scheduler.Tick(now, p.loads)
 	p.predictions.Expire(now)
 	p.awaitingEvents = slices.DeleteFunc(p.awaitingEvents, func(r *Reservation) bool {
@@ -119,8 +118,8 @@ func (p *Pool) Tick(now time.Time) {
 			p.book(now, r)
 		}
 	}
-	p.surveyRuns(now)
-	p.letIn(now)
+	p.admission.surveyRuns(now)
+	p.admission.letIn(now)
 	p.walk(now)
 }
 

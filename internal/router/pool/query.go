@@ -47,8 +47,8 @@ func (p *Pool) Query(now time.Time, request *Request) (Decision, error) {
 	if err := p.view().choose(now, request, s); err != nil {
 		return Decision{}, err
 	}
-	if p.survey.areAgents {
-		p.admit(now, request, new(p.entryOf(now, request)), s)
+	if p.admission.survey.areAgents {
+		p.admission.admit(now, request, new(p.admission.entryOf(now, request)), s)
 	}
 	return s.decision(request), nil
 }

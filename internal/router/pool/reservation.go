@@ -40,7 +40,7 @@ type Reservation struct {
 // turn in the queue comes. It calls settled once, from within this or a later call
 // on the pool, unless the reservation is released first. settled must not call the pool.
 func (p *Pool) Submit(now time.Time, request *Request, settled func(*Reservation)) *Reservation {
-	r := &Reservation{request: request, settled: settled, arrival: now, entry: p.entryOf(now, request)}
+	r := &Reservation{request: request, settled: settled, arrival: now, entry: p.admission.entryOf(now, request)}
 	if best := p.scoreOrHold(now, r); best != nil {
 		p.enter(now, r, best)
 	}
@@ -120,12 +120,12 @@ func (p *Pool) Release(now time.Time, r *Reservation, computed bool, outputToken
 	r.released = true
 	if r.load == nil {
 		p.queue.Remove(r)
-		p.held = slices.DeleteFunc(p.held, func(other *Reservation) bool { return other == r })
+		p.admission.held = slices.DeleteFunc(p.admission.held, func(other *Reservation) bool { return other == r })
 		return nil
 	}
 	p.scheduler.Release(now, r.load, outputTokens)
 	r.charge.Settle(outputTokens)
-	p.endTurn(now, r, computed)
+	p.admission.endTurn(now, r, computed)
 	defer p.walk(now)
 	switch {
 	case !computed || r.epoch != r.rank.epoch:
@@ -151,14 +151,14 @@ func (p *Pool) score(now time.Time, r *Reservation) *scheduler.Candidate {
 		r.settle(err)
 		return nil
 	}
-	p.admit(now, r.request, &r.entry, &p.scratch)
+	p.admission.admit(now, r.request, &r.entry, &p.scratch)
 	return &p.scratch.candidates[p.scratch.best]
 }
 
 // scoreOrHold returns nil if it has refused or held the request.
 func (p *Pool) scoreOrHold(now time.Time, r *Reservation) *scheduler.Candidate {
 	best := p.score(now, r)
-	if best != nil && !r.entry.fits && p.hold(now, r) {
+	if best != nil && !r.entry.fits && p.admission.hold(now, r) {
 		return nil
 	}
 	return best
@@ -178,7 +178,7 @@ func (p *Pool) book(now time.Time, r *Reservation) {
 	if e := &r.entry; !e.heldAt.IsZero() {
 		r.Held = cmp.Or(e.heldFor, now.Sub(e.heldAt))
 	}
-	p.startTurn(now, r)
+	p.admission.startTurn(now, r)
 	r.settle(nil)
 }
 

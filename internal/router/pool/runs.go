@@ -201,20 +201,20 @@ func (t *runs) hasLapsed(now time.Time, r *run) bool {
 
 // TakeTurns returns what the other replicas have yet to be told of this one's turns.
 func (p *Pool) TakeTurns() []Turn {
-	turns := p.runs.untold
-	p.runs.untold = nil
+	turns := p.admission.runs.untold
+	p.admission.runs.untold = nil
 	return turns
 }
 
 // PeerTurn takes a turn that another replica has on a rank.
 func (p *Pool) PeerTurn(now time.Time, rank *Rank, turn Turn) {
 	if p.queue.IsOn() && !rank.Worker.removed && turn.Tip != 0 {
-		p.runs.apply(now, rank, turn, true)
+		p.admission.runs.apply(now, rank, turn, true)
 	}
 }
 
 // startTurn follows a request that has just been booked.
-func (p *Pool) startTurn(now time.Time, r *Reservation) {
+func (a *admission) startTurn(now time.Time, r *Reservation) {
 	if !r.entry.isTurn {
 		return
 	}
@@ -231,11 +231,11 @@ func (p *Pool) startTurn(now time.Time, r *Reservation) {
 	if depth > 0 {
 		turn.Tip = keys[depth-1]
 		r.turn = turn
-		p.runs.apply(now, r.rank, turn, false)
+		a.runs.apply(now, r.rank, turn, false)
 	}
 }
 
-func (p *Pool) endTurn(now time.Time, r *Reservation, computed bool) {
+func (a *admission) endTurn(now time.Time, r *Reservation, computed bool) {
 	if r.turn.Tip == 0 {
 		return
 	}
@@ -243,5 +243,5 @@ func (p *Pool) endTurn(now time.Time, r *Reservation, computed bool) {
 	if computed {
 		r.turn.State = TurnAnswered
 	}
-	p.runs.apply(now, r.rank, r.turn, false)
+	a.runs.apply(now, r.rank, r.turn, false)
 }

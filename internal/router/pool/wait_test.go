@@ -15,7 +15,7 @@ func TestTheWaitCountsFromArrivalThroughQueueAndHold(t *testing.T) {
 		}
 		request := turnOf(100, 0)
 		request.Tenant = "busy"
-		b := &Reservation{request: request, settled: func(*Reservation) {}, arrival: r.now.Add(-queuedFirst), entry: r.entryOf(r.now, request)}
+		b := &Reservation{request: request, settled: func(*Reservation) {}, arrival: r.now.Add(-queuedFirst), entry: r.admission.entryOf(r.now, request)}
 		best := r.scoreOrHold(r.now, b)
 		if overdue := queuedFirst > 9*time.Second; overdue != (best != nil) {
 			t.Fatalf("after %v in the queue, it is held: %v", queuedFirst, best == nil)

@@ -10,6 +10,9 @@ func (s *Scheduler) overlapCost(demand *Demand, c *Candidate) Cost {
 	}
 	ahead := float64(rank.own.PrefillTokens + rank.peers.PrefillTokens)
 	own := float64(demand.PromptTokens) - credit*(float64(c.CachedTokens)-c.SlowTierTokens)
+	if c.Way == Split {
+		own = 0
+	}
 	// Credit beyond the request's own prefill comes off the prefill ahead of it.
 	return Cost{
 		Queue:   s.config.OverlapWeight * max(ahead+min(own, 0), 0),

@@ -167,7 +167,7 @@ func (q *Queue[T]) offer(now time.Time, f *flow[T], w *waiter[T], score func(T) 
 			send(w.request)
 			return false
 		}
-		w.rank, w.prefill, w.scoredAt = best.Rank, best.Prefill, now
+		w.rank, w.prefill, w.scoredAt = best.Rank, best.Work(), now
 	}
 	w.rank.held += w.prefill
 	w.rank.awaited = true

@@ -46,6 +46,7 @@ type Rank struct {
 
 	prefill, decode pace
 	odometer        odometer
+	links           links // of the transfers to it
 
 	peers Load
 	// foreign counts requests that the engine reports and no replica booked.

@@ -25,23 +25,32 @@ type Reservation struct {
 	reading     odometer // the rank's, when it was sent or gave its first token
 	adapter     string
 	unkeyed     int // tokens
+
+	way       Way
+	incoming  int     // tokens that come from another rank; 0 once the prefill is over
+	workAhead float64 // of prefill on the rank when it was booked, its own included
+	timed     meter   // the transfer, once it has been seen to end
 }
 
-// Book puts a request's load on the candidate's rank.
+// Book puts a request's load on the candidate's rank. The sender of a split is booked by a call of its own.
 func (s *Scheduler) Book(now time.Time, demand *Demand, chosen *Candidate) *Reservation {
-	rank := chosen.Rank
+	rank, prefill, moved := chosen.Rank, chosen.Work(), chosen.movedTokens(demand)
 	r := &Reservation{
 		rank: rank, position: len(rank.reservations), prefillEnd: demand.PrefillEnd, adapter: demand.Adapter,
-		unkeyed: chosen.UnkeyedTokens, sentAt: now, reading: s.read(now, rank),
+		unkeyed: chosen.UnkeyedTokens, sentAt: now, reading: s.read(now, rank), way: chosen.Way, incoming: moved,
 		load: Load{
 			Requests:      1,
 			Sequences:     demand.Prompts * demand.Choices,
 			Context:       demand.PromptTokens * demand.Choices,
-			Prefill:       chosen.Prefill,
-			PrefillTokens: demand.PromptTokens - chosen.CachedTokens,
+			Prefill:       prefill,
+			PrefillTokens: demand.PromptTokens - chosen.CachedTokens - moved,
 		},
 	}
-	ahead := s.queued(now, rank) + chosen.Prefill
+	ahead := s.queued(now, rank) + prefill
+	r.workAhead = ahead
+	if moved > 0 {
+		ahead += s.transferWork(now, rank, r.way, moved)
+	}
 	r.estimatedAt, r.lateAt = now.Add(timeFor(ahead, s.speedOf(rank))), now.Add(timeFor(ahead, initialSpeed)+lateAfter)
 	if rank.own.Prefill == 0 {
 		rank.since = now
@@ -50,8 +59,8 @@ func (s *Scheduler) Book(now time.Time, demand *Demand, chosen *Candidate) *Rese
 	s.meanPrompt += (float64(demand.PromptTokens/demand.Prompts) - s.meanPrompt) * max(averageWeight, 1/float64(s.bookings))
 	rank.lastBooking = s.bookings
 	work, requests := rank.recent(now)
-	rank.recentWork, rank.recentCount, rank.recentAt = work+chosen.Prefill, requests+1, now
-	rank.usage.add(now, chosen.Prefill, float64(r.load.PrefillTokens))
+	rank.recentWork, rank.recentCount, rank.recentAt = work+prefill, requests+1, now
+	rank.usage.add(now, prefill, float64(r.load.PrefillTokens+moved))
 	rank.reservations = append(rank.reservations, r)
 	rank.touchAdapter(demand.Adapter)
 	rank.derive()
@@ -74,18 +83,28 @@ func (s *Scheduler) StartPrefill(now time.Time, r *Reservation) {
 // StopObserving lets the prefill end when it should have, since its first token will not be seen.
 func (r *Reservation) StopObserving() { r.prefillEnd = Estimated }
 
-// EndPrefill lifts a request's prefill charge. Later calls do nothing.
+// EndPrefill lifts a request's prefill charge, and times its prefill or its transfer. Later calls do nothing.
 func (s *Scheduler) EndPrefill(now time.Time, r *Reservation) {
-	if r.rank == nil || r.load.Prefill == 0 {
+	if r.rank == nil || (r.load.Prefill == 0 && r.incoming == 0) {
 		return
 	}
-	s.read(now, r.rank)
+	reading := s.read(now, r.rank)
+	if r.incoming > 0 && r.prefillEnd == Observed {
+		s.timeTransfer(now, r)
+		r.reading = reading
+	}
+	r.incoming = 0
+	if r.load.Prefill == 0 {
+		return
+	}
 	// Each prefill of ours stands for one of every other replica's, which stall the same sequences unseen.
 	stall := r.load.Prefill / s.stepWork(r.rank)
 	r.rank.odometer.prefill += s.replicas * stall
 	r.reading.prefill += (s.replicas - 1) * stall
 	if r.prefillEnd == Observed {
-		s.learnFromFirstToken(now, r)
+		if r.way == Compute {
+			s.learnFromFirstToken(now, r)
+		}
 		r.reading = r.rank.odometer
 	}
 	r.load.Prefill, r.load.PrefillTokens, r.rank.since = 0, 0, now
@@ -102,11 +121,13 @@ func (s *Scheduler) Release(now time.Time, r *Reservation, outputTokens int) {
 		return
 	}
 	s.read(now, rank)
+	s.learnFromTransfer(now, r)
 	if outputTokens > 0 {
 		if r.prefillEnd == Estimated {
 			s.EndPrefill(now, r)
 		}
-		if r.prefillEnd != Declared && r.load.Prefill == 0 {
+		hasUntimedTransfer := r.way != Compute && r.prefillEnd == Estimated
+		if r.prefillEnd != Declared && r.load.Prefill == 0 && r.incoming == 0 && !hasUntimedTransfer {
 			s.learnFromAnswer(now, r, outputTokens)
 		}
 		s.meanOutput += (float64(outputTokens)/float64(r.load.Sequences) - s.meanOutput) * averageWeight

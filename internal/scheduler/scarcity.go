@@ -25,7 +25,6 @@ func (s *Scheduler) SetUsualPause(pause time.Duration) { s.usualPause = pause }
 // while the fleet has time to spare for prefill, and its caches keep a prompt for well over the usual pause.
 func (s *Scheduler) surveyScarcity(now time.Time, ranks []*Rank) {
 	const busyShare, least = 0.7, 0.1
-	longLife := max(2*s.usualPause.Seconds(), 45)
 	var own, all float64
 	for _, rank := range ranks {
 		own, all = own+float64(rank.own.Requests), all+float64(rank.own.Requests+rank.peers.Requests)
@@ -39,10 +38,24 @@ func (s *Scheduler) surveyScarcity(now time.Time, ranks []*Rank) {
 			churn++ // for all that is known
 			continue
 		}
-		turnover := s.replicas * rank.usage.newTokens / usageSeconds * longLife / float64(rank.cacheSize)
+		turnover := s.turnover(rank)
 		churn += min(turnover*turnover, 1)
 	}
 	count := float64(len(ranks))
 	load := busy / count / busyShare
 	s.scarcity = min(max(load*load, churn/count, least), 1)
+}
+
+// turnover is how many times over new tokens fill a rank's cache, whose size must be known, in the time that a prefix stays live.
+func (s *Scheduler) turnover(rank *Rank) float64 {
+	longLife := max(2*s.usualPause.Seconds(), 45)
+	return s.replicas * rank.usage.newTokens / usageSeconds * longLife / float64(rank.cacheSize)
+}
+
+// hasRoomFor reports whether so many more tokens would push only prefixes that are no longer live out of a rank's cache.
+func (s *Scheduler) hasRoomFor(rank *Rank, tokens int) bool {
+	if rank.cacheSize == 0 {
+		return false
+	}
+	return s.turnover(rank)+float64(tokens)/float64(rank.cacheSize) <= 1
 }

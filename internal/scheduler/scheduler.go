@@ -27,6 +27,7 @@ type Scheduler struct {
 	bookings uint64
 
 	prefill, decode        meter // of the whole fleet
+	links                  links
 	usualPause             time.Duration
 	scarcity               float64
 	replicas               float64 // all replicas' requests over this one's, on average

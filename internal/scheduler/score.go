@@ -28,7 +28,11 @@ type Candidate struct {
 	UnkeyedTokens int
 	NeedsFetch    bool // the worker has yet to load the request's adapter
 
-	Cost Cost // set by Score
+	Sources *Sources // nil if it can only compute what it lacks
+
+	// These are set by Score.
+	Way  Way
+	Cost Cost
 	tie  uint64
 }
 
@@ -38,10 +42,12 @@ type Cost struct {
 	Prefill float64 // its own prefill, at the price of recomputing, and what it evicts
 	Decode  float64 // the slowdown that it suffers and causes
 	Adapter float64 // bringing in its adapter
+	// Transfer is for moving KV to the rank. In a split, it includes the whole cost of the prefill leg.
+	Transfer float64
 }
 
 // Total is what candidates are ranked by.
-func (c *Cost) Total() float64 { return c.Queue + c.Prefill + c.Decode + c.Adapter }
+func (c *Cost) Total() float64 { return c.Queue + c.Prefill + c.Decode + c.Adapter + c.Transfer }
 
 // Before reports whether c ranks ahead of other, once both are scored.
 func (c *Candidate) Before(other *Candidate) bool {
@@ -54,6 +60,8 @@ type Scorer interface {
 	// Score sets the cost of each candidate, of which there must be at least one,
 	// and returns the index of the one that the policy chooses.
 	Score(now time.Time, demand *Demand, candidates []Candidate) int
+	// ScoreSenders sets the cost of each rank that could run the prefill leg for the candidates.
+	ScoreSenders(now time.Time, demand *Demand, senders, candidates []Candidate)
 }
 
 // Score implements Scorer.
@@ -63,9 +71,15 @@ func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate)
 	for i := range candidates {
 		c := &candidates[i]
 		c.tie = mix(demand.Hash ^ c.Rank.hash)
+		if c.Sources != nil && c.Sources.Sender != nil && s.config.Policy != PolicyCost {
+			c.Way = Split // the other policies have no rule for when not to
+		}
 		switch s.config.Policy {
 		case PolicyCost:
 			c.Cost = s.cost(now, demand, c, &load)
+			if c.Sources != nil {
+				s.chooseWay(now, demand, c, &load)
+			}
 			c.Cost.Adapter = adapter.charge(now, c)
 		case PolicyOverlap:
 			c.Cost = s.overlapCost(demand, c)

@@ -193,7 +193,7 @@ func (a *admission) surveyRuns(now time.Time) {
 				return !r.isLive
 			})
 			rank.liveTokens = 0
-			if !a.survey.areAgents || w.Health == Down || w.Draining {
+			if !a.survey.areAgents || w.Health == Down || w.Draining || w.onlyPrefills() {
 				continue
 			}
 			a.survey.count(rank)

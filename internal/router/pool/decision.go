@@ -35,13 +35,17 @@ type Decision struct {
 	Candidates      []Candidate // the chosen one first, then the cheapest
 	// Held is how long the request waited for a cache to have room for its run.
 	Held time.Duration
+
+	// Prefill is the prefill leg of a split, and the rest of the decision is then the decode leg's.
+	Prefill *Decision
+	Pull    *Pull // never together with Prefill
 }
 
 func (s *scratch) decision(request *Request) Decision {
 	rank := s.ranks[s.best]
 	w := rank.Worker
 	d := Decision{
-		Candidate: s.offer(s.best), Mode: rank.Mode(), Addressing: w.Addressing,
+		Candidate: s.candidate(s.best), Mode: rank.Mode(), Addressing: w.Addressing,
 		Target:       engine.Target{Worker: w.Status.Info, Rank: rank.Number, Ranks: len(w.Ranks)},
 		PromptTokens: request.variantFor(w).promptTokens(), MirroredTokens: s.mirroredTokens[s.best],
 		ForkedTokens: s.forkedTokens[s.best],
@@ -59,8 +63,18 @@ func (s *scratch) decision(request *Request) Decision {
 	if request.Candidates > 0 {
 		d.Candidates = append(make([]Candidate, 0, 1+len(s.order)), d.Candidate)
 		for _, i := range s.order {
-			d.Candidates = append(d.Candidates, s.offer(i))
+			d.Candidates = append(d.Candidates, s.candidate(i))
 		}
+	}
+	switch chosen := &s.candidates[s.best]; chosen.Way {
+	case scheduler.Split:
+		s.senders.best = s.offers[s.best].sender
+		d.Prefill = new(s.senders.decision(request))
+		d.AvailableTokens = max(d.AvailableTokens, d.Prefill.AvailableTokens)
+	case scheduler.Pull:
+		source := s.offers[s.best].holder
+		d.Pull = &Pull{Source: source.Worker.Status.Info, Rank: source.Number, Tokens: chosen.Sources.PullTokens}
+	case scheduler.Compute:
 	}
 	return d
 }
@@ -76,7 +90,7 @@ func (s *scratch) rankAmong(candidate, limit int) {
 	}
 }
 
-func (s *scratch) offer(i int) Candidate {
+func (s *scratch) candidate(i int) Candidate {
 	rank := s.ranks[i]
 	return Candidate{
 		Worker: rank.Worker.Status.ID, InstanceID: rank.Worker.InstanceID, URL: rank.Worker.Status.URL,

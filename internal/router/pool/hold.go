@@ -59,7 +59,9 @@ func (a *admission) letInWhereThereIsRoom(now time.Time) {
 func (a *admission) mostRoom(now time.Time) (most int) {
 	for _, w := range a.pool.workers {
 		for _, rank := range w.Ranks {
-			most = max(most, rank.room(now))
+			if !w.onlyPrefills() {
+				most = max(most, rank.room(now))
+			}
 		}
 	}
 	return most

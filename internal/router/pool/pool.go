@@ -45,6 +45,7 @@ type Pool struct {
 	admission   admission
 
 	workers        []*Worker // in order of id
+	prefillWorkers int       // of those
 	blockSizes     []int
 	columns        int
 	freeColumns    []int

@@ -16,14 +16,17 @@ var tierCredit = [index.Tiers]float64{1, 0.75, 0.25}
 // view is a pool through read-only types. All choosing happens here, so that a
 // query cannot write and a route cannot choose differently.
 type view struct {
-	mirror      index.Reader
-	predictions index.PredictionReader
-	scorer      scheduler.Scorer
-	workers     []*Worker
-	columns     int
+	mirror         index.Reader
+	predictions    index.PredictionReader
+	scorer         scheduler.Scorer
+	workers        []*Worker
+	columns        int
+	prefillWorkers int
 }
 
-func (p *Pool) view() view { return view{p.tree, p.predictions, p.scheduler, p.workers, p.columns} }
+func (p *Pool) view() view {
+	return view{p.tree, p.predictions, p.scheduler, p.workers, p.columns, p.prefillWorkers}
+}
 
 // scratch is the working memory of one choice. ranks, the two counts of tokens and candidates run in parallel.
 type scratch struct {
@@ -36,6 +39,11 @@ type scratch struct {
 	order          []int
 	demand         scheduler.Demand
 	best           int
+	mayPull        bool // some of the ranks can, and the request allows it
+	drawbacks      int  // that all of the ranks have
+
+	offers  []offer  // for each candidate, or empty if none has any
+	senders *scratch // the ranks for a prefill leg; nil until some request has needed them
 }
 
 var scratches = sync.Pool{New: func() any { return new(scratch) }}
@@ -63,9 +71,22 @@ func (p *Pool) Held(rank *Rank, keys []block.Key) int {
 }
 
 func (v view) choose(now time.Time, request *Request, s *scratch) error {
-	if err := v.shortlist(request, s); err != nil {
+	if err := v.listSenders(request, s); err != nil {
 		return err
 	}
+	if err := v.shortlist(request, answeringLeg, s); err != nil {
+		return err
+	}
+	v.priceAll(request, s)
+	if s.hasSenders() {
+		v.offerSenders(now, request, s)
+	}
+	v.favouringSession(request, s, func() { s.best = v.scorer.Score(now, &s.demand, s.candidates) })
+	return nil
+}
+
+// priceAll sets the demand, and what each candidate would have to compute.
+func (v view) priceAll(request *Request, s *scratch) {
 	s.demand = scheduler.Demand{
 		Prompts: len(request.Prompts), Choices: max(request.Choices, 1), MaxTokens: request.MaxTokens,
 		Adapter: request.Adapter, Hash: request.Hash, PrefillEnd: request.PrefillEnd,
@@ -78,6 +99,9 @@ func (v view) choose(now time.Time, request *Request, s *scratch) error {
 		if i < MaxScoredPrompts {
 			for variant := -1; variant < len(request.Variants); variant++ {
 				v.price(request, variant, i, s)
+				if s.mayPull && len(request.Prompts) == 1 {
+					v.offerPulls(request, variant, s)
+				}
 			}
 		} else {
 			unscoredTokens += prompt.Length
@@ -90,8 +114,6 @@ func (v view) choose(now time.Time, request *Request, s *scratch) error {
 		c.UnkeyedTokens += unscoredTokens
 		c.ActiveTokens += unscoredTokens + v.predictions.BlocksInFlight(rank.column)*rank.Worker.Status.BlockSize
 	}
-	s.best = v.score(now, request, s)
-	return nil
 }
 
 // price adds one prompt's cached tokens and prefill to every candidate of a variant.

@@ -47,6 +47,14 @@ type Request struct {
 	PrefillEnd scheduler.PrefillEnd
 	Candidates int // how many of the best to report
 
+	// Split must be SplitNever for a request that is unsafe to split. A batch, or one with several choices, is never split.
+	// Workers and Pinned are about the worker that answers, while Avoid and Exclude hold for both legs.
+	Split scheduler.SplitMode
+	// PrefillWorker pins the prefill leg, even to a draining worker, and so forces a split if Split allows one.
+	PrefillWorker string
+	MayPull       bool     // the caller can act on Decision.Pull
+	AvoidSources  []string // workers not to pull from; those in Exclude may still be
+
 	Tenant string  // empty for the one anonymous tenant
 	Weight float64 // the tenant's share of a busy fleet, against the others'; 0 means 1
 }

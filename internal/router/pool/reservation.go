@@ -20,7 +20,10 @@ const eventGrace = 500 * time.Millisecond
 type Reservation struct {
 	Decision       // set once booked
 	Err      error // set once refused
+	// PrefillLeg is booked with a split request, and must be released by itself. Each leg has its own part of the load.
+	PrefillLeg *Reservation
 
+	decodeLeg   *Reservation // of a prefill leg
 	request     *Request
 	settled     func(*Reservation)
 	arrival     time.Time // every wait counts from here, in the queue or held
@@ -33,6 +36,7 @@ type Reservation struct {
 	openPrompts []index.OpenPrompt
 	hitPoints   []block.Key
 	graceEnds   time.Time
+	isPrefilled bool
 	released    bool
 }
 
@@ -54,9 +58,9 @@ func (p *Pool) enter(now time.Time, r *Reservation, best *scheduler.Candidate) {
 		p.book(now, r)
 		return
 	}
-	leastPrefill := best.Prefill
+	leastPrefill := best.Work()
 	for i := range p.scratch.candidates {
-		leastPrefill = min(leastPrefill, p.scratch.candidates[i].Prefill)
+		leastPrefill = min(leastPrefill, p.scratch.candidates[i].Prefiller().Work())
 	}
 	if shed, full := p.queue.Push(r.arrival, r, owner, &p.scratch.demand, leastPrefill); full {
 		shed.settle(errQueueFull(p.config.QueueLength))
@@ -90,12 +94,21 @@ func (p *Pool) StartPrefill(now time.Time, r *Reservation) {
 	}
 }
 
-// EndPrefill notes that a booked request has produced its first token.
+// EndPrefill notes that a booked request has produced its first token. The time since StartPrefill teaches the speed
+// of its prefill or, if its KV came from another worker, of that transfer.
 func (p *Pool) EndPrefill(now time.Time, r *Reservation) {
 	if r.load != nil && !r.released {
-		p.scheduler.EndPrefill(now, r.load)
+		p.endPrefill(now, r)
 		p.walk(now)
 	}
+}
+
+func (p *Pool) endPrefill(now time.Time, r *Reservation) {
+	p.scheduler.EndPrefill(now, r.load)
+	if r.decodeLeg != nil && !r.isPrefilled && !r.decodeLeg.isPrefilled {
+		p.scheduler.StartPrefill(now, r.decodeLeg.load) // no KV can move before now, even if both legs were sent at once
+	}
+	r.isPrefilled = true
 }
 
 // Settle counts so much output against the request's tenant, in place of the prediction and of what Release is told.
@@ -123,6 +136,12 @@ func (p *Pool) Release(now time.Time, r *Reservation, computed bool, outputToken
 		p.admission.held = slices.DeleteFunc(p.admission.held, func(other *Reservation) bool { return other == r })
 		return nil
 	}
+	if r.decodeLeg != nil {
+		outputTokens = 0 // its one token says nothing of answers
+		if computed {
+			p.endPrefill(now, r)
+		}
+	}
 	p.scheduler.Release(now, r.load, outputTokens)
 	r.charge.Settle(outputTokens)
 	p.admission.endTurn(now, r, computed)
@@ -145,14 +164,15 @@ func (p *Pool) Release(now time.Time, r *Reservation, computed bool, outputToken
 	return remembered
 }
 
-// score leaves the choice in p.scratch. If there is none, it refuses the reservation and returns nil.
+// score leaves the choice in p.scratch, and returns the candidate that would compute the prompt, since that is
+// the one to queue for. If there is none, it refuses the reservation and returns nil.
 func (p *Pool) score(now time.Time, r *Reservation) *scheduler.Candidate {
 	if err := p.view().choose(now, r.request, &p.scratch); err != nil {
 		r.settle(err)
 		return nil
 	}
 	p.admission.admit(now, r.request, &r.entry, &p.scratch)
-	return &p.scratch.candidates[p.scratch.best]
+	return p.scratch.candidates[p.scratch.best].Prefiller()
 }
 
 // scoreOrHold returns nil if it has refused or held the request.
@@ -167,19 +187,26 @@ func (p *Pool) scoreOrHold(now time.Time, r *Reservation) *scheduler.Candidate {
 // book acts on the choice in p.scratch.
 func (p *Pool) book(now time.Time, r *Reservation) {
 	s := &p.scratch
-	r.Decision, r.rank = s.decision(r.request), s.ranks[s.best]
-	r.epoch = r.rank.epoch
-	r.load = p.scheduler.Book(now, &s.demand, &s.candidates[s.best])
-	r.charge = p.queue.Charge(r.request.owner(), &s.demand, r.load)
-	for i := range r.request.scoredPrompts() {
-		r.openPrompts = append(r.openPrompts, p.predictions.AddOpen(r.rank.column, r.keys(i)))
-		r.openHitPoint(i)
+	r.Decision = s.decision(r.request)
+	p.place(now, r, s.ranks[s.best], &s.demand, &s.candidates[s.best])
+	if r.Prefill != nil {
+		p.bookPrefillLeg(now, r)
 	}
+	r.charge = p.queue.Charge(r.request.owner(), &s.demand, cmp.Or(r.PrefillLeg, r).load)
 	if e := &r.entry; !e.heldAt.IsZero() {
 		r.Held = cmp.Or(e.heldFor, now.Sub(e.heldAt))
 	}
 	p.admission.startTurn(now, r)
 	r.settle(nil)
+}
+
+// place puts one leg's load and prompts on a rank.
+func (p *Pool) place(now time.Time, r *Reservation, rank *Rank, demand *scheduler.Demand, chosen *scheduler.Candidate) {
+	r.rank, r.epoch, r.load = rank, rank.epoch, p.scheduler.Book(now, demand, chosen)
+	for i := range r.request.scoredPrompts() {
+		r.openPrompts = append(r.openPrompts, p.predictions.AddOpen(rank.column, r.keys(i)))
+		r.openHitPoint(i)
+	}
 }
 
 func (p *Pool) walk(now time.Time) {

@@ -11,11 +11,12 @@ import (
 // its session. The engine may hold more of the conversation than its prompt shows. Load still outweighs it.
 const sessionDiscount = 0.25
 
-// score returns the best candidate. It favours the ranks that have served the request's session,
+// favouringSession calls score with a discount for the ranks that have served the request's session,
 // unless another has more of the prompt cached.
-func (v view) score(now time.Time, request *Request, s *scratch) int {
+func (v view) favouringSession(request *Request, s *scratch, score func()) {
 	if request.Session == 0 {
-		return v.scorer.Score(now, &s.demand, s.candidates)
+		score()
+		return
 	}
 	s.remembered = zeroed(s.remembered, v.columns)
 	v.predictions.Remembered([]block.Key{request.Session}, s.remembered)
@@ -32,7 +33,7 @@ func (v view) score(now time.Time, request *Request, s *scratch) int {
 	}
 	scalePrefill(1 - sessionDiscount)
 	defer scalePrefill(1 / (1 - sessionDiscount)) // a booking is charged the real work
-	return v.scorer.Score(now, &s.demand, s.candidates)
+	score()
 }
 
 // RememberSession notes that a reservation's rank has served its session, as a prediction of one block that no

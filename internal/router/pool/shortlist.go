@@ -19,17 +19,24 @@ const (
 	down
 	draining
 	lacksAdapter
+	notSender
+	lacksSender
+	needsSplit
+	cannotDecode
 )
 
 var exclusionWords = [...]string{
 	notAsked: "not among the ids asked for", tried: "already tried",
 	down: "down", draining: "draining", lacksAdapter: "unable to serve the adapter",
+	notSender: "not a prefill worker", lacksSender: "without a prefill worker to pair with",
+	needsSplit: "unable to serve a request that is not split", cannotDecode: "only able to prefill",
 }
 
 // Drawbacks make a worker a last resort, the larger the later. A worker with one
 // still beats a refusal of ours, since its engine has the last word.
 const (
 	busy = 1 << iota
+	meantForPrefill
 	avoided
 	adapterFailed
 	suspect
@@ -38,8 +45,16 @@ const (
 	takesNoSalt
 )
 
+// A leg is the part of a request that ranks are listed for.
+type leg uint8
+
+const (
+	answeringLeg leg = iota // the whole request, or its decode
+	prefillLeg
+)
+
 // shortlist fills s with the ranks of those allowed workers that have the least drawbacks.
-func (v view) shortlist(request *Request, s *scratch) error {
+func (v view) shortlist(request *Request, part leg, s *scratch) error {
 	longest := 0
 	for i := range request.Prompts {
 		longest = max(longest, request.Prompts[i].Length)
@@ -47,17 +62,22 @@ func (v view) shortlist(request *Request, s *scratch) error {
 	needed, heedSuspicion := longest+max(request.MaxTokens, 1), v.fewAreSuspect()
 	var excluded [len(exclusionWords)]int
 	least := takesNoSalt << 1
-	s.ranks, s.candidates = s.ranks[:0], s.candidates[:0]
+	s.ranks, s.candidates, s.mayPull = s.ranks[:0], s.candidates[:0], false
 	for _, w := range v.workers {
 		var state worker.AdapterState
 		if request.Adapter != "" {
 			state = w.Adapter(request.Adapter).State
 		}
-		if reason := exclusionOf(request, w, state); reason != allowed {
+		reason := exclusionOf(request, w, state)
+		if reason == allowed && (v.prefillWorkers > 0 || part == prefillLeg || !w.Status.ServesAlone()) {
+			reason = s.roleExclusion(request, part, w)
+		}
+		if reason != allowed {
 			excluded[reason]++
 			continue
 		}
 		drawbacks := flag(busy, w.Busy) | flag(ejected, w.Health == Ejected) |
+			flag(meantForPrefill, part == answeringLeg && w.onlyPrefills()) |
 			flag(avoided, slices.Contains(request.Avoid, w.Status.ID)) |
 			flag(adapterFailed, state == worker.AdapterFailed) |
 			flag(suspect, w.Health == Suspect && heedSuspicion) |
@@ -69,6 +89,7 @@ func (v view) shortlist(request *Request, s *scratch) error {
 		if drawbacks < least {
 			least, s.ranks, s.candidates = drawbacks, s.ranks[:0], s.candidates[:0]
 		}
+		s.mayPull = s.mayPull || (w.PeerTier && request.MayPull && part == answeringLeg)
 		for _, rank := range w.Ranks {
 			s.ranks = append(s.ranks, rank)
 			s.candidates = append(s.candidates, scheduler.Candidate{Rank: rank.load, NeedsFetch: state != worker.AdapterReady})
@@ -77,6 +98,7 @@ func (v view) shortlist(request *Request, s *scratch) error {
 	if len(s.ranks) == 0 {
 		return explainExclusions(request, excluded[:])
 	}
+	s.drawbacks, s.offers = least, s.offers[:0]
 	s.mirroredTokens, s.forkedTokens = zeroed(s.mirroredTokens, len(s.ranks)), zeroed(s.forkedTokens, len(s.ranks))
 	return nil
 }
@@ -116,6 +138,22 @@ func exclusionOf(request *Request, w *Worker, adapter worker.AdapterState) exclu
 		return allowed
 	}
 	return lacksAdapter
+}
+
+func (s *scratch) roleExclusion(request *Request, part leg, w *Worker) exclusion {
+	switch {
+	case part == prefillLeg && !w.onlyPrefills():
+		return notSender
+	case part == prefillLeg || (w.Status.ServesAlone() && !request.pinsSender()):
+		return allowed
+	case w.onlyPrefills():
+		return cannotDecode
+	case !request.maySplit():
+		return needsSplit
+	case !s.hasSenderFor(request, w):
+		return lacksSender
+	}
+	return allowed
 }
 
 func explainExclusions(request *Request, excluded []int) error {

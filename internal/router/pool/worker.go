@@ -26,7 +26,7 @@ const (
 	Down           // it refuses connections, or says itself that it cannot serve
 )
 
-// Worker is one engine in a pool. The pool's owner sets Health, Busy, Draining, Ceiling and Stale.
+// Worker is one engine in a pool. The pool's owner sets Health, Busy, Draining, Ceiling, Stale and PeerTier.
 type Worker struct {
 	Status     worker.Status
 	InstanceID uint64
@@ -38,6 +38,7 @@ type Worker struct {
 	Draining bool
 	Ceiling  worker.Mode // the best mode that the router's own observations allow
 	Stale    bool        // the mirror has been cut off for too long to be of use
+	PeerTier bool        // it can pull a prefix from another such worker
 
 	adapters map[string]worker.Adapter
 	removed  bool
@@ -101,6 +102,9 @@ func (p *Pool) Refresh(w *Worker, status worker.Status) {
 			w.adapters[adapter.EngineName] = adapter
 		}
 	}
+	if !w.removed {
+		p.prefillWorkers += flag(1, status.Role == worker.Prefill) - flag(1, w.onlyPrefills())
+	}
 	w.Status = status
 	for number, rank := range w.Ranks {
 		state := status.Ranks[number]
@@ -119,6 +123,7 @@ func (p *Pool) Refresh(w *Worker, status worker.Status) {
 // Emptying its columns can be slow, so the owner then calls Worker.Close without
 // holding the pool, and Recycle after that.
 func (p *Pool) Remove(w *Worker) {
+	p.prefillWorkers -= flag(1, w.onlyPrefills() && !w.removed)
 	w.removed = true
 	p.workers = slices.DeleteFunc(p.workers, func(other *Worker) bool { return other == w })
 	for _, rank := range w.Ranks {
@@ -160,6 +165,8 @@ func (p *Pool) listBlockSizes() {
 	}
 	p.blockSizes = sizes
 }
+
+func (w *Worker) onlyPrefills() bool { return w.Status.Role == worker.Prefill }
 
 // Adapter returns an adapter's state on the worker, which is empty if it has none.
 func (w *Worker) Adapter(engineName string) worker.Adapter { return w.adapters[engineName] }

@@ -118,6 +118,8 @@ type Request struct {
 	Prompt
 	OutputTokens int
 	SkipCache    bool // compute the whole prompt, as its log probabilities need
+	// Received counts the leading prompt tokens whose KV another worker has handed over. The last token is computed all the same.
+	Received int
 }
 
 // Progress says that a request has produced tokens.

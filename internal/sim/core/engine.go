@@ -224,6 +224,9 @@ func (e *Engine) admit(s *sequence) bool {
 		return false
 	}
 	s.cached, s.computed = found.tokens+found.reloaded, found.tokens
+	if received := min(s.Received, s.Length-1); received > s.computed {
+		s.cached, s.computed = max(s.cached, received), received
+	}
 	e.run.first += time.Duration(found.hostBlocks*e.config.BlockSize) * e.config.Timing.HostToken
 	if e.slots.acquire(s.Scope) {
 		e.run.first += e.config.Timing.AdapterLoad

@@ -174,7 +174,7 @@ func TestAnAdapterWaitsForASlotAndReplacesTheLeastRecentlyUsed(t *testing.T) {
 		adapter string
 		output  int
 	}{{"a", 50}, {"b", 10}, {"c", 5}, {"", 1}} {
-		b.submit(Request{uint64(id), Prompt{Scope: Scope{Adapter: r.adapter}, Tokens: count(0, 5)}, r.output, false})
+		b.submit(Request{ID: uint64(id), Prompt: Prompt{Scope: Scope{Adapter: r.adapter}, Tokens: count(0, 5)}, OutputTokens: r.output})
 	}
 	b.finish()
 	var order []uint64
@@ -225,7 +225,7 @@ func churn(t *testing.T, seed uint64, everyToken bool) *bench {
 		tokens := append(count(100*r.IntN(3), 1+r.IntN(30)), count(1000*r.IntN(3), r.IntN(30))...)
 		prompt := Prompt{Scope: Scope{Adapter: []string{"", "", "a", "b"}[r.IntN(4)]}, Tokens: tokens, Length: 1 + r.IntN(len(tokens))}
 		b.now += time.Duration(r.IntN(80)) * time.Millisecond
-		b.submit(Request{id, prompt, 1 + r.IntN(25), r.IntN(20) == 0})
+		b.submit(Request{ID: id, Prompt: prompt, OutputTokens: 1 + r.IntN(25), SkipCache: r.IntN(20) == 0})
 		if r.IntN(4) == 0 {
 			b.now += time.Duration(r.IntN(20)) * time.Millisecond
 			b.Abort(b.now, id-uint64(r.IntN(3)))
@@ -281,6 +281,6 @@ func BenchmarkTraceRequest(b *testing.B) {
 	for id := 0; b.Loop(); id++ {
 		now := time.Duration(id) * time.Second
 		e.Advance(now)
-		_ = e.Submit(now, Request{uint64(id), Prompt{Tokens: count(id%50*24, 24), Length: 12_000}, 350, false})
+		_ = e.Submit(now, Request{ID: uint64(id), Prompt: Prompt{Tokens: count(id%50*24, 24), Length: 12_000}, OutputTokens: 350})
 	}
 }

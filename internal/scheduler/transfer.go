@@ -1,0 +1,180 @@
+package scheduler
+
+import (
+	"fmt"
+	"time"
+)
+
+// SplitMode says when a request's prefill runs on another worker than its decode. Empty means SplitNever.
+type SplitMode string
+
+// The modes. Only SplitAuto looks at the cost; the others are there to compare it with.
+const (
+	SplitAuto   SplitMode = "auto"
+	SplitAlways SplitMode = "always"
+	SplitNever  SplitMode = "never"
+)
+
+// ParseSplitMode checks a mode's name.
+func ParseSplitMode(name string) (SplitMode, error) {
+	if mode := SplitMode(name); mode == SplitAuto || mode == SplitAlways || mode == SplitNever {
+		return mode, nil
+	}
+	return "", fmt.Errorf("split mode %q is unknown; use auto, always or never", name)
+}
+
+// Way is how a rank comes by the part of a prompt that it lacks.
+type Way uint8
+
+// The ways.
+const (
+	Compute Way = iota
+	Pull        // it copies a prefix from another rank, and computes the rest
+	Split       // another rank computes the prompt, and hands it over
+)
+
+// Sources are the other ranks that a candidate could get KV from.
+type Sources struct {
+	Sender    *Candidate // the prefill leg of a split, priced by ScoreSenders; nil for none
+	MustSplit bool
+
+	PullTokens       int     // that another rank holds past the candidate's CachedTokens
+	PrefillAfterPull float64 // as Candidate.Prefill
+}
+
+const (
+	// Until transfers have been timed, a token is taken to move in this share of the time that computing it takes.
+	initialTransferRate = 0.2
+	transferSetup       = 600 // work, whatever the size
+)
+
+// ScoreSenders implements Scorer.
+func (s *Scheduler) ScoreSenders(now time.Time, demand *Demand, senders, candidates []Candidate) {
+	if s.config.Policy != PolicyCost {
+		s.Score(now, demand, senders)
+		return
+	}
+	// The price of recomputing is the same for both legs, or it alone would decide between them.
+	load, adapter := s.surveyLoad(demand, candidates), surveyAdapter(now, demand.Adapter, senders)
+	for i := range senders {
+		c := &senders[i]
+		c.tie = mix(demand.Hash ^ c.Rank.hash)
+		c.Cost = s.cost(now, demand, c, &load)
+		c.Cost.Decode, c.Cost.Adapter = 0, adapter.charge(now, c) // nothing decodes there
+	}
+}
+
+// chooseWay lowers the cost of a candidate that has been priced for computing, if a transfer does better.
+func (s *Scheduler) chooseWay(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) {
+	if c.Sources.PullTokens > 0 {
+		s.considerPull(now, demand, c, load)
+	}
+	if c.Sources.Sender == nil {
+		return
+	}
+	cost := s.costWithPrefill(now, demand, c, 0, load)
+	cost.Transfer = s.transferWork(now, c.Rank, Split, demand.PromptTokens-c.CachedTokens) + c.Sources.Sender.Cost.Total()
+	// Prefill on a decode worker also stalls requests that have yet to come, so its time there counts twice.
+	c.Cost.Decode += c.Work()
+	if c.Sources.MustSplit || cost.Total() < c.Cost.Total() {
+		c.Way, c.Cost = Split, cost
+	}
+}
+
+func (s *Scheduler) considerPull(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) {
+	const copyPrice = 5 // a second copy takes cache from everyone
+	tokens, left := c.Sources.PullTokens, c.Sources.PrefillAfterPull
+	transfer := s.transferWork(now, c.Rank, Pull, tokens)
+	if transfer >= (c.Prefill-left)*c.Rank.prefill.slowness {
+		return
+	}
+	c.Way = Pull
+	// Where the copy would push out live prefixes, a pull must not draw the request. If it goes there all the
+	// same, computing would fill the very same blocks.
+	if !s.hasRoomFor(c.Rank, tokens) {
+		return
+	}
+	cost := s.costWithPrefill(now, demand, c, left, load)
+	cost.Transfer = copyPrice * transfer
+	if cost.Total() < c.Cost.Total() {
+		c.Cost = cost
+	}
+}
+
+func (s *Scheduler) costWithPrefill(now time.Time, demand *Demand, c *Candidate, prefill float64, load *loadSurvey) Cost {
+	changed := *c
+	changed.Prefill = prefill
+	return s.cost(now, demand, &changed, load)
+}
+
+// Work is the prefill that a scored candidate's own rank would do.
+func (c *Candidate) Work() float64 {
+	switch c.Way {
+	case Pull:
+		return c.Sources.PrefillAfterPull
+	case Split:
+		return 0
+	default:
+		return c.Prefill
+	}
+}
+
+// Prefiller is the candidate that would compute the prompt: a scored one itself, or its sender.
+func (c *Candidate) Prefiller() *Candidate {
+	if c.Way == Split {
+		return c.Sources.Sender
+	}
+	return c
+}
+
+// movedTokens is how much of the prompt a scored candidate would get from another rank.
+func (c *Candidate) movedTokens(demand *Demand) int {
+	switch c.Way {
+	case Pull:
+		return c.Sources.PullTokens
+	case Split:
+		return demand.PromptTokens - c.CachedTokens
+	default:
+		return 0
+	}
+}
+
+// links holds the tokens that have moved, and the time that took. Pulls go through host memory, so they are timed apart.
+type links struct{ pull, split meter }
+
+func (l *links) of(way Way) *meter {
+	if way == Pull {
+		return &l.pull
+	}
+	return &l.split
+}
+
+// transferWork is the prefill work that the fleet's mean rank does in the time of a transfer. What a rank has shown
+// fades into what the fleet has, and that into the initial rate, so a link that was slow is tried again.
+func (s *Scheduler) transferWork(now time.Time, to *Rank, way Way, tokens int) float64 {
+	const priorTokens = 8192
+	rate := initialTransferRate
+	for _, m := range [...]*meter{s.links.of(way), to.links.of(way)} {
+		left := m.left(now)
+		rate = (m.seconds*left*s.speed() + rate*priorTokens) / (m.work*left + priorTokens)
+	}
+	return transferSetup + rate*float64(tokens)
+}
+
+// timeTransfer takes the time to a first token, less what the rank would have needed with the KV in place.
+func (s *Scheduler) timeTransfer(now time.Time, r *Reservation) {
+	const steps = 2 // the one under way, and its own
+	work := r.workAhead + steps*s.stepWork(r.rank) + transferSetup
+	r.timed = meter{work: float64(r.incoming), seconds: now.Sub(r.sentAt).Seconds() - work/s.speedOf(r.rank)}
+}
+
+// learnFromTransfer waits for the end of the request, since only its usage shows whether anything moved.
+func (s *Scheduler) learnFromTransfer(now time.Time, r *Reservation) {
+	if r.timed.work > 0 {
+		r.rank.links.of(r.way).add(now, r.timed.work, r.timed.seconds, speedKept)
+		s.links.of(r.way).add(now, r.timed.work, r.timed.seconds, speedKept)
+	}
+}
+
+// TransferMissed says, before Release, that the rank computed what it should have been sent. Its time then teaches nothing.
+func (r *Reservation) TransferMissed() { r.timed = meter{} }

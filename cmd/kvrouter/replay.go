@@ -56,6 +56,11 @@ type replayCommand struct {
 	OverlapCredit float64       `group:"Simulation" default:"1" placeholder:"X" help:"The overlap policy's credit for each cached token."`
 	Temperature   float64       `group:"Simulation" placeholder:"X" help:"The overlap policy's softmax temperature."`
 
+	PrefillWorkers int     `group:"Moving KV" placeholder:"N" help:"Workers with the prefill role. The others then have the decode role."`
+	Split          string  `group:"Moving KV" default:"auto" enum:"auto, always, never" placeholder:"MODE" help:"When to prefill on those workers: one of ${enum}."`
+	PeerTier       bool    `group:"Moving KV" help:"Let workers pull prefixes from each other's host memory, which is as large as the cache unless --host-tokens is set."`
+	LinkSpeed      float64 `group:"Moving KV" default:"190000" placeholder:"N" help:"Tokens a second that a worker can send. The default is 25 GB/s for an 8B model."`
+
 	Target     string        `group:"Live" placeholder:"URL" help:"Send the trace to this OpenAI-compatible endpoint instead of simulating."`
 	Model      string        `group:"Live" placeholder:"NAME" help:"Model to ask for. By default the first that the endpoint lists."`
 	APIKeyFile string        `group:"Live" placeholder:"FILE" help:"File with the bearer token to send."`
@@ -117,6 +122,12 @@ func (c *replayCommand) check() error {
 		return fmt.Errorf("--host-tokens must be from 0 to %d with %d workers", maxFleetBlocks/c.Workers*c.BlockTokens, c.Workers)
 	case c.SlowWorkers < 0 || c.SlowWorkers > c.Workers:
 		return fmt.Errorf("--slow-workers must be from 0 to the %d workers", c.Workers)
+	case c.PrefillWorkers < 0 || c.PrefillWorkers >= c.Workers:
+		return fmt.Errorf("--prefill-workers must be from 0 to %d, which leaves one worker to decode", c.Workers-1)
+	case c.Split == string(scheduler.SplitAlways) && c.PrefillWorkers == 0:
+		return errors.New("--split always needs --prefill-workers")
+	case !within(c.LinkSpeed, 100, 1e12):
+		return errors.New("--link-speed must be from 100 to a trillion tokens a second")
 	case !within(c.Slowdown, 1, 1000):
 		return errors.New("--slowdown must be from 1 to 1000")
 	case c.Replicas < 1 || c.Replicas > maxReplicas:
@@ -215,17 +226,21 @@ func (c *replayCommand) doubtTimes(trace *replay.Trace) string {
 
 func (c *replayCommand) setup(trace *replay.Trace) replay.Setup {
 	setup := replay.Setup{
-		Trace: trace, Replicas: c.Replicas, Clients: c.Clients, Unstreamed: c.NoStream,
+		Trace: trace, Replicas: c.Replicas, Clients: c.Clients, Unstreamed: c.NoStream, Split: scheduler.SplitMode(c.Split),
 		Fleet: replay.Fleet{
 			Workers: c.Workers, CacheTokens: c.CacheTokens, HostTokens: c.HostTokens, MaxSequences: c.MaxSequences,
 			AdapterSlots: c.AdapterSlots, EventDelay: c.EventDelay,
 			Timing: replay.EngineModels[c.EngineModel], SlowWorkers: c.SlowWorkers, Slowdown: c.Slowdown,
+			PrefillWorkers: c.PrefillWorkers, PeerTier: c.PeerTier, LinkSpeed: c.LinkSpeed,
 		},
 		Goal: replay.Goal{FirstToken: c.SLOFirstToken, PrefillFactor: c.SLOPrefillFactor, PerToken: c.SLOPerToken, WarmUp: c.WarmUp},
 		Router: pool.Config{
 			Scheduler:   scheduler.Config{OverlapWeight: c.OverlapWeight, OverlapCredit: &c.OverlapCredit, Temperature: c.Temperature},
 			QueueLength: pool.DefaultQueueLength, QueueWait: c.QueueWait,
 		},
+	}
+	if c.PeerTier {
+		setup.Fleet.HostTokens = cmp.Or(c.HostTokens, c.CacheTokens)
 	}
 	if c.NoQueue {
 		setup.Router.QueueLength = 0

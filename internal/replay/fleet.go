@@ -40,6 +40,10 @@ type Fleet struct {
 	// The first SlowWorkers take Slowdown times as long over everything.
 	SlowWorkers int
 	Slowdown    float64
+	// The last PrefillWorkers have the prefill role, and the others then have the decode role.
+	PrefillWorkers int
+	PeerTier       bool    // workers can pull from each other; it needs HostTokens
+	LinkSpeed      float64 // tokens a second that a worker can send, and receive; 0 means DefaultLinkSpeed
 }
 
 func (f *Fleet) timing() core.Timing { return cmp.Or(f.Timing, core.H100) }
@@ -62,6 +66,8 @@ type simWorker struct {
 	mirror   *mirror.Mirror
 	ranks    []*pool.Rank // in each replica
 	sequence uint64
+
+	sendsUntil, receivesUntil time.Duration
 }
 
 // newWorker starts a worker and adds it to every replica.
@@ -73,14 +79,21 @@ func (f *Fleet) newWorker(number, blockSize int, adapters []worker.Adapter, repl
 		}),
 		next: never, mirror: mirror.New(mirror.Config{Model: model}),
 	}
+	info := worker.Info{
+		ID: fmt.Sprintf("worker-%04d", number), Model: model, BlockSize: blockSize,
+		CacheBlocks: f.CacheTokens / blockSize, AdapterSlots: f.AdapterSlots,
+	}
+	if f.PrefillWorkers > 0 {
+		info.Role, info.Transfer = worker.Decode, worker.NIXL
+		if number >= f.Workers-f.PrefillWorkers {
+			info.Role = worker.Prefill
+		}
+	}
 	for _, replica := range replicas {
 		rank := replica.Add(worker.Status{
-			Info: worker.Info{
-				ID: fmt.Sprintf("worker-%04d", number), Model: model, BlockSize: blockSize,
-				CacheBlocks: f.CacheTokens / blockSize, AdapterSlots: f.AdapterSlots,
-			},
-			Ranks: []worker.Rank{{Epoch: epoch, Mode: worker.Exact}}, Adapters: adapters,
+			Info: info, Ranks: []worker.Rank{{Epoch: epoch, Mode: worker.Exact}}, Adapters: adapters,
 		}, dialects.Named("vllm")).Ranks[0]
+		rank.Worker.PeerTier = f.PeerTier
 		rank.Follower.Observe(epoch, 0)
 		w.ranks = append(w.ranks, rank)
 	}

@@ -51,6 +51,8 @@ type outcome struct {
 	arrival, firstToken, end time.Duration
 	input, output            int
 	cached                   int // negative if the engine did not say
+	pulled                   int // of those
+	isSplit                  bool
 	err                      error
 }
 
@@ -80,6 +82,9 @@ type Result struct {
 	// Only a simulation knows these. BusiestWorker is its requests over the mean.
 	BusiestWorker *float64 `json:"busiest_worker_ratio,omitempty"`
 	AdapterLoads  int      `json:"adapter_loads,omitempty"`
+	// Splits and Pulls count the requests that moved KV in each way.
+	Splits int `json:"splits,omitempty"`
+	Pulls  int `json:"pulls,omitempty"`
 }
 
 // summarize takes the outcomes in order of arrival, and leaves the rate to its caller.
@@ -95,6 +100,11 @@ func summarize(goal Goal, engine core.Timing, outcomes []outcome, warmUp int) Re
 			}
 		} else if o.cached >= 0 {
 			input, cached = input+float64(o.input), cached+float64(o.cached)
+		}
+		if o.isSplit {
+			result.Splits++
+		} else if o.pulled > 0 {
+			result.Pulls++
 		}
 		if i < warmUp {
 			continue

@@ -30,6 +30,7 @@ type Setup struct {
 	// Clients makes a closed loop: each takes one run after another, and waits for every answer. With 0, requests keep their times.
 	Clients    int
 	Unstreamed bool // the router sees no first token
+	Split      scheduler.SplitMode
 }
 
 // Simulate replays the trace at rate requests a second; 0 keeps its own pace. A closed loop has no use for a rate.
@@ -47,12 +48,13 @@ type simulation struct {
 	rate      float64
 	missLimit int // the run is given up after more misses than this
 
-	now      time.Duration
-	nextTick time.Duration
-	replicas []*pool.Pool
-	workers  []*simWorker
-	byID     map[string]*simWorker
-	inbound  []delivery // events on their way, in order of arrival
+	now       time.Duration
+	nextTick  time.Duration
+	replicas  []*pool.Pool
+	workers   []*simWorker
+	byID      map[string]*simWorker
+	inbound   []delivery // events on their way, in order of arrival
+	transfers []transfer // likewise
 
 	due       []dueTurn     // in order of time
 	untaken   [][]turn      // runs that no client has started
@@ -95,8 +97,7 @@ func (s *Setup) start(rate float64, missLimit int) *simulation {
 		adapters = append(adapters, worker.Adapter{EngineName: name, State: worker.AdapterReady})
 	}
 	for number := range s.Fleet.Workers {
-		w := s.Fleet.newWorker(number, s.Trace.BlockTokens, adapters, run.replicas)
-		run.workers, run.byID[w.ranks[0].Worker.Status.ID] = append(run.workers, w), w
+		run.add(s.Fleet.newWorker(number, s.Trace.BlockTokens, adapters, run.replicas))
 	}
 	if s.Clients > 0 {
 		run.untaken = s.Trace.runs()
@@ -112,6 +113,10 @@ func (s *Setup) start(rate float64, missLimit int) *simulation {
 		run.due = append(run.due, dueTurn{time.Duration(float64(r.At) * stretch), []turn{{Request: r}}})
 	}
 	return run
+}
+
+func (s *simulation) add(w *simWorker) {
+	s.workers, s.byID[w.ranks[0].Worker.Status.ID] = append(s.workers, w), w
 }
 
 // scheduleNext has a client of a closed loop go on with the rest of its run, or else with a new one.
@@ -144,7 +149,10 @@ func (s *simulation) finish(ctx context.Context) error {
 
 // step does the one thing that happens next.
 func (s *simulation) step() {
-	arrival, events := never, never
+	arrival, events, moved := never, never, never
+	if len(s.transfers) > 0 {
+		moved = s.transfers[0].at
+	}
 	if len(s.due) > 0 {
 		arrival = s.due[0].at
 	}
@@ -157,7 +165,7 @@ func (s *simulation) step() {
 			first = w
 		}
 	}
-	s.now = min(arrival, events, first.next)
+	s.now = min(arrival, events, moved, first.next)
 	if s.open == 0 { // one tick makes up for all those of an idle stretch
 		s.nextTick = max(s.nextTick, s.now.Truncate(pool.TickInterval))
 	}
@@ -169,6 +177,8 @@ func (s *simulation) step() {
 		s.inbound[0], s.inbound = delivery{}, s.inbound[1:]
 	case first.next:
 		s.advance(first)
+	case moved:
+		s.endTransfer()
 	default:
 		s.arrive()
 	}
@@ -225,6 +235,7 @@ func (s *simulation) arrive() {
 		Prompts:    []pool.Prompt{{Length: r.Input, Keys: [][]block.Key{keys[:r.Input/size]}}},
 		BlockSizes: s.replicaOf(id).BlockSizes(), Hash: uint64(keys[len(keys)-1]),
 		Adapter: r.Adapter, PrefillEnd: scheduler.Observed, Tenant: r.Tenant, Weight: r.Weight,
+		Split: s.Split, MayPull: true,
 	}
 	if s.Unstreamed {
 		request.PrefillEnd = scheduler.Estimated
@@ -237,18 +248,11 @@ func (s *simulation) arrive() {
 func (s *simulation) relay() {
 	for i := 0; i < len(s.settled); i++ { // ending one may settle others
 		id := s.settled[i]
-		o, reservation := &s.outcomes[id], s.turns[id].reservation
-		o.err = reservation.Err
-		if o.err == nil {
-			w := s.byID[reservation.Worker]
-			o.err = w.engine.Submit(s.now, core.Request{
-				ID: uint64(id), OutputTokens: o.Output,
-				Prompt: core.Prompt{Scope: core.Scope{Adapter: o.Adapter}, Tokens: o.Blocks, Length: o.Input},
-			})
-			w.plan()
-		}
-		if o.err != nil {
+		if err := s.turns[id].reservation.Err; err != nil {
+			s.outcomes[id].err = err
 			s.end(id)
+		} else {
+			s.send(id)
 		}
 	}
 	s.settled = s.settled[:0]
@@ -263,8 +267,16 @@ func (s *simulation) advance(w *simWorker) {
 	for _, progress := range out.Progress {
 		id := int(progress.ID)
 		o := &s.outcomes[id]
-		if o.output = progress.Generated; o.output == 1 {
-			o.firstToken, o.input, o.cached = s.now, o.Input, progress.CachedTokens
+		if s.turns[id].reservation.Prefill != nil && !o.isSplit {
+			s.handOver(w, progress)
+			continue
+		}
+		o.output = progress.Generated
+		if o.output == 1 {
+			o.firstToken, o.input = s.now, o.Input
+			if !o.isSplit {
+				o.cached = progress.CachedTokens
+			}
 			if !s.Unstreamed {
 				s.replicaOf(id).EndPrefill(s.clock(), s.turns[id].reservation)
 			}
@@ -278,6 +290,9 @@ func (s *simulation) advance(w *simWorker) {
 func (s *simulation) end(id int) {
 	o := &s.outcomes[id]
 	o.end = s.now
+	if leg := s.turns[id].reservation.PrefillLeg; leg != nil {
+		s.replicaOf(id).Release(s.clock(), leg, false, 0)
+	}
 	s.replicaOf(id).Release(s.clock(), s.turns[id].reservation, o.err == nil, o.output)
 	if s.Clients > 0 {
 		s.scheduleNext(s.turns[id].rest)

@@ -2,6 +2,7 @@ package replay
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"text/tabwriter"
 )
@@ -25,6 +26,10 @@ func (r *Report) Table() string {
 	if r.AdapterLoads > 0 {
 		fmt.Fprint(table, "\tADAPTER LOADS")
 	}
+	movesKV := slices.ContainsFunc(r.Policies, func(p PolicyReport) bool { return p.Splits+p.Pulls > 0 })
+	if movesKV {
+		fmt.Fprint(table, "\tSPLITS\tPULLS")
+	}
 	if r.Capacity > 0 {
 		fmt.Fprint(table, "\tCAPACITY")
 	}
@@ -37,6 +42,9 @@ func (r *Report) Table() string {
 			percent(&p.GoalMet), percent(p.LongGoalMet))
 		if r.AdapterLoads > 0 {
 			fmt.Fprintf(table, "\t%d", p.AdapterLoads)
+		}
+		if movesKV {
+			fmt.Fprintf(table, "\t%d\t%d", p.Splits, p.Pulls)
 		}
 		if r.Capacity > 0 {
 			fmt.Fprintf(table, "\t%.2f/s", p.Capacity)

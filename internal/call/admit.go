@@ -74,7 +74,10 @@ func (c *Call) Admit(request Request) error {
 	c.routed = router.Request{
 		Model: cmp.Or(request.Model, body.Model), Salt: c.tenant.Salt(cmp.Or(request.Salt, body.Salt)),
 		Body: request.Body, TokenIDs: request.TokenIDs, Workers: request.Workers, Tenant: c.tenant.Name(), Weight: c.tenant.Weight(),
-		Pin: cmp.Or(request.Header.Get(WorkerHeader), body.PinnedInstance), Priority: body.Priority, Candidates: candidates[c.caller],
+		Priority: body.Priority, Candidates: candidates[c.caller],
+	}
+	if err := readPins(&c.routed, request.Header, body); err != nil {
+		return err
 	}
 	cacheKey, _ := openai.String(body.Field("prompt_cache_key"))
 	c.routed.Session = cmp.Or(request.Header.Get(sessionHeader), cacheKey)
@@ -114,7 +117,7 @@ func (c *Call) checkPermissions() error {
 	for _, need := range []struct {
 		used       bool
 		permission access.Permission
-	}{{c.routed.Pin != "", access.Pin}, {c.request.Body.QueryOnly, access.Query}, {c.routed.Priority > 0, access.SetPriority}} {
+	}{{c.routed.IsPinned(), access.Pin}, {c.request.Body.QueryOnly, access.Query}, {c.routed.Priority > 0, access.SetPriority}} {
 		if need.used && !c.tenant.May(need.permission) {
 			return apierror.New(apierror.Forbidden, "permission_denied", "this request needs the permission %q", need.permission)
 		}

@@ -113,6 +113,9 @@ func (a *Attempt) Answer(reply *Reply, whole bool) (final bool) {
 		if a.stream.endpoint == openai.Responses {
 			a.noteResponse(reply.Body)
 		}
+		if a.stream.addExtraFields != nil {
+			reply.Body = a.addExtraFields(reply.Body, true)
+		}
 	}
 	if whole {
 		reply.Body = a.MakePublic(reply.Body)

@@ -117,6 +117,9 @@ func (a *Attempt) edit(edits *openai.Edits, header http.Header) error {
 	if v.Target.Adapter.Digest != "" || !c.tenant.MayUseAll() {
 		s.appendError = c.AppendError
 	}
+	if body.WantsWorkerID || body.WantsTiming {
+		s.addExtraFields = a.addExtraFields
+	}
 	// A client that names its request may abort it at the engine.
 	s.mendsAborts = !openai.IsSet(body.Field("rid")) && !openai.IsSet(body.Field("request_id"))
 	if body.Endpoint == openai.Responses {

@@ -26,10 +26,11 @@ type stream struct {
 	endpoint               openai.Endpoint
 	addedUsage             bool
 	engineName, publicName []byte
-	appendError            func(out, event []byte) []byte // nil unless the request names a registered adapter
-	noteResponse           func(data []byte) bool         // nil unless the id of a stored response is still to come
-	mendsAborts            bool                           // an abort cannot be the client's own doing
-	transcript             *resume.Transcript             // nil unless the stream may be resumed
+	appendError            func(out, event []byte) []byte      // nil unless the request names a registered adapter
+	noteResponse           func(data []byte) bool              // nil unless the id of a stored response is still to come
+	addExtraFields         func(data []byte, ends bool) []byte // nil unless the client asked for any
+	mendsAborts            bool                                // an abort cannot be the client's own doing
+	transcript             *resume.Transcript                  // nil unless the stream may be resumed
 
 	events openai.EventSplitter
 	// Until the first output, events such as a lone role are held in preamble, so that another worker can start afresh.
@@ -164,6 +165,9 @@ func (s *stream) appendData(out, before, data, after []byte) []byte {
 		if cap(data) <= maxPreambleBytes {
 			s.scratch = data
 		}
+	}
+	if s.addExtraFields != nil {
+		data = s.addExtraFields(data, openai.EndsChoice(data))
 	}
 	out = slices.Grow(out, len(before)+len(data)+len(after)) // or a large event is copied again for its last bytes
 	return append(s.appendRenamed(append(out, before...), data), after...)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
+	"github.com/kvrouter/kvrouter/internal/call"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/router/tokens"
 )
@@ -39,13 +40,7 @@ func (x *exchange) answerQuery(body *openai.Request) error {
 	reply := map[string]any{
 		"id": x.call.ID(), "object": object, "created": time.Now().Unix(), "model": cmp.Or(body.Model, decision.Model),
 		"choices": []any{choice},
-		"nvext": map[string]any{
-			"token_ids": ids,
-			"worker_id": map[string]any{
-				"prefill_worker_id": decision.InstanceID, "decode_worker_id": decision.InstanceID,
-				"prefill_dp_rank": decision.Rank, "decode_dp_rank": decision.Rank,
-			},
-		},
+		"nvext":   map[string]any{"token_ids": ids, "worker_id": call.WorkerIDs(&decision)},
 	}
 	if !body.Stream {
 		return x.answerJSON(reply)

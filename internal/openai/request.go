@@ -3,7 +3,6 @@ package openai
 import (
 	"bytes"
 	"slices"
-	"strconv"
 	"strings"
 	"unicode/utf8"
 
@@ -31,10 +30,7 @@ type Request struct {
 	Choices    int  // n, at least 1
 	MaxTokens  int  // 0 if the client set no limit
 
-	// These come from Dynamo's nvext object.
-	QueryOnly      bool
-	PinnedInstance string // a worker's instance id in decimal, or its id
-	Priority       int    // higher goes first
+	Extensions
 
 	fields []field
 }
@@ -187,43 +183,6 @@ func optionalText(param string, raw []byte, maxBytes int) (string, error) {
 		return "", apierror.Invalid(param, "%s is not valid Unicode", param)
 	}
 	return text, nil
-}
-
-func (r *Request) readExtensions() error {
-	extension := r.Field("nvext")
-	if isNull(extension) {
-		return nil
-	}
-	if extension[0] != '{' {
-		return apierror.Invalid("nvext", "nvext must be an object")
-	}
-	if raw := Member(extension, "annotations"); !isNull(raw) {
-		valid := raw[0] == '['
-		for start, end := range items(raw, 0) {
-			annotation, isText := String(raw[start:end])
-			name, _, _ := strings.Cut(annotation, ":")
-			valid, r.QueryOnly = valid && (isText || isNull(raw[start:end])), r.QueryOnly || name == "query_instance_id"
-		}
-		if !valid {
-			return apierror.Invalid("nvext.annotations", "nvext.annotations must be a list of strings")
-		}
-	}
-	if raw := Member(extension, "backend_instance_id"); !isNull(raw) {
-		if r.PinnedInstance, _ = String(raw); r.PinnedInstance == "" {
-			if _, err := strconv.ParseUint(string(raw), 10, 64); err != nil {
-				return apierror.Invalid("nvext.backend_instance_id", "nvext.backend_instance_id must be a worker's instance_id")
-			}
-			r.PinnedInstance = string(raw)
-		}
-	}
-	if raw := Member(Member(extension, "agent_hints"), "priority"); !isNull(raw) {
-		priority, err := strconv.ParseInt(string(raw), 10, 32)
-		if err != nil {
-			return apierror.Invalid("nvext.agent_hints.priority", "nvext.agent_hints.priority must be a whole number")
-		}
-		r.Priority = int(priority)
-	}
-	return nil
 }
 
 // isTrue follows pydantic, which the engines validate with.

@@ -25,7 +25,7 @@ func TestTheViewReadsFieldsAsAnEngineDoes(t *testing.T) {
 		"messages":[{"model":"inner","cache_salt":"inner"}],"cache_salt":"outer","stream_options":{"include_usage":true},
 		"nvext":{"cache_salt":"wins","annotations":["x","query_instance_id:"],"backend_instance_id":9007199254740991,"agent_hints":{"priority":-2}}}`)
 	if r.Model != "café" || r.Salt != "wins" || !r.Stream || !r.WantsUsage || r.Choices != 3 || r.MaxTokens != 7 ||
-		!r.QueryOnly || r.PinnedInstance != "9007199254740991" || r.Priority != -2 {
+		!r.QueryOnly || r.Pin.Worker != "9007199254740991" || r.Priority != -2 {
 		r.Body, r.fields = nil, nil
 		t.Errorf("read %+v", r)
 	}

@@ -3,12 +3,9 @@ package router
 import (
 	"context"
 	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/zeebo/xxh3"
 
-	"github.com/kvrouter/kvrouter/internal/apierror"
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/openai"
@@ -35,8 +32,12 @@ type Request struct {
 	Session  string          // the client's name for its conversation, if it gave one
 	Previous *StoredResponse // what the prompt continues, if that is known
 
+	Pin, PrefillPin         string // the id or instance id of the one worker to answer, and to run the prompt
+	PinRank, PrefillPinRank *int   // nil for any
+	// Subset says, by its URL, whether a gateway can send the request to a worker. With nil, it can to all.
+	Subset func(url string) bool
+
 	Workers    []string // ids to choose from; empty for all
-	Pin        string   // the id or instance id of the one worker to use
 	Priority   int      // higher leaves the queue first
 	Candidates int      // how many of the best to report
 	QueryOnly  bool     // it will not be booked, so planning it must write nothing
@@ -69,7 +70,11 @@ func (r *Router) Plan(ctx context.Context, request Request) (*Plan, error) {
 		Adapter: p.adapter, AdapterSource: p.source, Workers: request.Workers, Tenant: request.Tenant, Weight: request.Weight,
 		Priority: request.Priority, Candidates: request.Candidates, PrefillEnd: scheduler.Estimated,
 	}
-	if err := p.model.resolveWorkers(request.Pin, &p.request); err != nil {
+	if err := p.model.resolveWorkers(&request, &p.request); err != nil {
+		return nil, err
+	}
+	p.Pinned = len(p.request.Workers) > 0 || request.PinRank != nil
+	if err := p.model.keepToSubset(request.Subset, &p.request); err != nil {
 		return nil, err
 	}
 	if request.Body == nil {
@@ -81,7 +86,12 @@ func (r *Router) Plan(ctx context.Context, request Request) (*Plan, error) {
 	for i := range p.tokens {
 		p.tokens[i].Trim(p.model.tokenizer.Context())
 	}
-	p.Batch, p.Pinned = len(p.tokens[0].Prompts) > 1, len(p.request.Workers) > 0
+	p.Batch = len(p.tokens[0].Prompts) > 1
+	if request.Body != nil {
+		if err := request.Body.CheckTokenData(p.ExactTokens); err != nil {
+			return nil, err
+		}
+	}
 	p.hash(&request)
 	p.attempt.Hash, p.attempt.Pinned = p.request.Hash, p.Pinned
 	return p, nil
@@ -194,35 +204,6 @@ func (p *Plan) keyed(result *tokens.Result, previous *StoredResponse) []pool.Pro
 
 func (p *Plan) tokensFor(workerID string) *tokens.Result {
 	return &p.tokens[1+p.request.VariantOf(workerID)]
-}
-
-// resolveWorkers applies a pin, and refuses a choice of workers that names none of this model's.
-func (m *model) resolveWorkers(pin string, request *pool.Request) error {
-	if pin == "" && len(request.Workers) == 0 {
-		return nil
-	}
-	m.mu.RLock()
-	defer m.mu.RUnlock()
-	if pin != "" {
-		request.Workers, request.Pinned, request.SkipQueue = []string{m.pinnedID(pin)}, true, true
-	}
-	for _, id := range request.Workers {
-		if m.members[id] != nil {
-			return nil
-		}
-	}
-	return apierror.New(apierror.NotFound, "worker_not_found", "model %q has no worker %.300q", m.name, strings.Join(request.Workers, ", "))
-}
-
-func (m *model) pinnedID(pin string) string {
-	if instance, err := strconv.ParseUint(pin, 10, 64); err == nil && m.members[pin] == nil {
-		for id, w := range m.members {
-			if w.InstanceID == instance {
-				return id
-			}
-		}
-	}
-	return pin
 }
 
 // Decision is where a request should go.

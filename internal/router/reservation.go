@@ -2,6 +2,7 @@ package router
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
@@ -123,7 +124,7 @@ func (v *Reservation) steer(m *model) {
 		return
 	}
 	due := m.group.DueForTrial(now)
-	if due == nil {
+	if due == nil || (len(v.request.Workers) > 0 && !slices.Contains(v.request.Workers, due.WorkerID())) {
 		return
 	}
 	trial := v.request

@@ -196,8 +196,11 @@ func TestEveryClientRouteRefusesAMissingWrongOrUnderPrivilegedKey(t *testing.T) 
 		body := anyEndpointBody(endpoint, "hello")
 		expect(fmt.Sprint(endpoint, " for another's adapter"), r.Post(endpoint, body.With("model", "secret"), bearer("plain")...), 404)
 		expect(fmt.Sprint(endpoint, " pinned"), r.Post(endpoint, body, bearer("plain", "x-kvrouter-worker", "a")...), 403)
+		expect(fmt.Sprint(endpoint, " pinned as in Dynamo"), r.Post(endpoint, body, bearer("plain", "x-worker-instance-id", "1")...), 403)
 		expect(fmt.Sprint(endpoint, " with a priority"), r.Post(endpoint, body, bearer("plain", "x-kvrouter-priority", "1")...), 403)
-		for _, nvext := range []rig.Body{{"backend_instance_id": r.State("a").InstanceID}, {"annotations": []string{"query_instance_id"}}} {
+		for _, nvext := range []rig.Body{
+			{"backend_instance_id": r.State("a").InstanceID}, {"decode_worker_id": 1}, {"prefill_worker_id": 1}, {"dp_rank": 0}, asQuery,
+		} {
 			expect(fmt.Sprint(endpoint, " with ", nvext), r.Post(endpoint, body.With("nvext", nvext), bearer("plain")...), 403)
 		}
 	}

@@ -1,0 +1,81 @@
+package e2e
+
+import (
+	"bytes"
+	"encoding/json"
+	"net/http"
+	"testing"
+
+	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/sim"
+	"github.com/kvrouter/kvrouter/test/rig"
+)
+
+type nvextReply struct {
+	TokenIDs []uint32           `json:"token_ids"`
+	WorkerID map[string]uint64  `json:"worker_id"`
+	Timing   map[string]float64 `json:"timing"`
+}
+
+// nvextsOf returns the nvext of an answer, or of each chunk of a stream.
+func nvextsOf(t *testing.T, reply rig.Reply) (all []nvextReply) {
+	t.Helper()
+	for line := range bytes.Lines(reply.Body) {
+		var object struct{ Nvext nvextReply }
+		if line = bytes.TrimPrefix(line, []byte("data: ")); line[0] != '{' {
+			continue
+		}
+		if err := json.Unmarshal(line, &object); err != nil {
+			t.Fatalf("%v in %s", err, line)
+		}
+		all = append(all, object.Nvext)
+	}
+	return all
+}
+
+var asQuery = rig.Body{"annotations": []string{"query_instance_id"}}
+
+func TestAQuerysAnswerCanBeSentBackAsAPinWithItsTokens(t *testing.T) {
+	t.Parallel()
+	router := rig.Serve(t, rig.Workers(t, 3, sim.Config{}), "--policy", "round-robin")
+	for seed := range 12 {
+		chat := rig.Chat("demo", rig.Prose(seed, 30))
+		query := router.Served(openai.Chat, chat.With("nvext", asQuery))
+		answer := nvextsOf(t, query)[0]
+		router.Served(openai.Chat, rig.Chat("demo", "takes the turn"))
+		nvext := rig.Body{"token_data": answer.TokenIDs}
+		for name, value := range answer.WorkerID {
+			nvext[name] = value
+		}
+		if reply := router.Served(openai.Chat, chat.With("nvext", nvext)); reply.Worker() != query.Worker() {
+			t.Errorf("the query named %s, and the request went to %s", query.Worker(), reply.Worker())
+		}
+		for _, other := range [][]uint32{answer.TokenIDs[1:], answer.TokenIDs[:5], append(answer.TokenIDs, 1)} {
+			requireRefusal(t, router.Post(openai.Chat, chat.With("nvext", rig.Body{"token_data": other})), 400, "gives other ids")
+		}
+	}
+
+	tokens := rig.Tokens(1, 200)
+	router.Served(openai.Completions, completion(tokens), onWorkerA...)
+	body := rig.Body{"model": "demo", "prompt": "unused", "nvext": rig.Body{"token_data": tokens}}
+	if reply := router.Served(openai.Completions, body, onWorkerA...); reply.Usage.Prompt != 200 || reply.Usage.Cached != 192 {
+		t.Errorf("the engine did not run the ids: %+v", reply.Usage)
+	}
+}
+
+func TestExtraFieldsAreAddedToAStream(t *testing.T) {
+	t.Parallel()
+	router := rig.Serve(t, rig.Workers(t, 1, sim.Config{}))
+	body := rig.Chat("demo", "hi").With("stream", true).With("max_tokens", 4)
+	chunks := nvextsOf(t, router.Served(openai.Chat, body.With("nvext", rig.Body{"extra_fields": []string{"worker_id", "timing"}})))
+	for i, chunk := range chunks {
+		if chunk.WorkerID["decode_worker_id"] != router.State("a").InstanceID || (chunk.Timing != nil) != (i == len(chunks)-1) {
+			t.Errorf("chunk %d of %d has %+v", i, len(chunks), chunk)
+		}
+	}
+	if timing := chunks[len(chunks)-1].Timing; timing["ttft_ms"] <= 0 || timing["ttft_ms"] > timing["total_time_ms"] {
+		t.Errorf("the timing is %v", timing)
+	}
+	unknown := body.With("nvext", rig.Body{"extra_fields": []string{"routed_experts"}})
+	requireRefusal(t, router.Post(openai.Chat, unknown), http.StatusBadRequest, "routed_experts")
+}

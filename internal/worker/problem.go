@@ -19,6 +19,8 @@ const (
 	Down    ProblemKind = "down"
 	Asleep  ProblemKind = "asleep"
 	Ejected ProblemKind = "ejected"
+	// CannotSplit is a worker with a role that KV does not get to or from.
+	CannotSplit ProblemKind = "cannot_split"
 	// Unreachable is a worker that has not joined, because its engine has yet to answer.
 	Unreachable ProblemKind = "unreachable"
 )
@@ -27,11 +29,13 @@ const (
 var ProblemKinds = []ProblemKind{
 	TokensDiffer, EventsSilent, EventsUndecodable, HitsNotDelivered,
 	NoCachedTokens, WrongBlockSize, MirrorIncomplete, ScopeIgnored,
-	Down, Asleep, Ejected, Unreachable,
+	Down, Asleep, Ejected, Unreachable, CannotSplit,
 }
 
 // IsAboutCache is false for the kinds that keep requests from a worker, rather than hits from its requests.
-func (k ProblemKind) IsAboutCache() bool { return k != Down && k != Asleep && k != Ejected && k != Unreachable }
+func (k ProblemKind) IsAboutCache() bool {
+	return !slices.Contains([]ProblemKind{Down, Asleep, Ejected, Unreachable, CannotSplit}, k)
+}
 
 // Problem is something wrong with a worker, in words for its operator.
 type Problem struct {

@@ -74,7 +74,7 @@ func (c *conduct) delivered(now time.Time, a *Attempt, outputTokens int) {
 	c.strikes *= strikeFade
 	g, took := c.group, now.Sub(a.sent)
 	g.noteDelivery(now, c.monitor)
-	if a.Streamed {
+	if a.Streamed || a.Prefill {
 		g.prefillPace.add(now, took.Seconds()/(a.Work+overheadWork))
 	} else {
 		g.answerPace.add(now, took.Seconds()/float64(max(outputTokens, 1)))

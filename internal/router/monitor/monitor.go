@@ -1,7 +1,7 @@
 // Package monitor judges the workers of one model: their health, their conduct against each other,
 // their problems, and how far their events can be trusted.
 //
-// A Monitor takes observations and the time, and sets its pool.Worker's Health, Busy, Ceiling and Stale.
+// A Monitor takes observations and the time, and sets its pool.Worker's Health, Busy, Ceiling, Stale and TransfersFail.
 // Whatever else must be done comes out as Actions. It does no I/O, and needs its pool and its Group to itself.
 package monitor
 
@@ -55,6 +55,7 @@ type Monitor struct {
 	conduct     conduct
 	predictions predictions
 	salts       salts
+	transfers   transfers
 	problems    []worker.Problem
 	actions     Actions
 }

@@ -31,6 +31,7 @@ func (m *Monitor) Review(now time.Time) {
 	m.reviewLink(now, raise)
 	m.reviewChecks(now, raise)
 	m.reviewSalts(now, raise)
+	m.reviewTransfers(now, raise)
 	if m.AgentIsSilent(now) {
 		ceiling = worker.Predicted
 	}

@@ -61,7 +61,7 @@ func (c *conduct) patience(now time.Time) (_ time.Duration, known bool) {
 		if !a.hasOutput() {
 			prefill += (a.Work + overheadWork) * max(g.prefillPace.value, leastPrefillPace)
 		}
-		if !a.Streamed {
+		if !a.Streamed && !a.Prefill {
 			answers += g.answerSeconds(a)
 		}
 	}

@@ -52,8 +52,10 @@ type Request struct {
 	Split scheduler.SplitMode
 	// PrefillWorker pins the prefill leg, even to a draining worker, and so forces a split if Split allows one.
 	PrefillWorker string
-	MayPull       bool     // the caller can act on Decision.Pull
-	AvoidSources  []string // workers not to pull from; those in Exclude may still be
+	// AnyRole says that a worker of any role will do alone: no prompt is run, or the caller pairs workers itself.
+	AnyRole      bool
+	MayPull      bool     // the caller can act on Decision.Pull
+	AvoidSources []string // workers not to pull from; those in Exclude may still be
 
 	Tenant string  // empty for the one anonymous tenant
 	Weight float64 // the tenant's share of a busy fleet, against the others'; 0 means 1

@@ -37,6 +37,7 @@ var exclusionWords = [...]string{
 const (
 	busy = 1 << iota
 	meantForPrefill
+	transfersFail
 	avoided
 	adapterFailed
 	suspect
@@ -69,7 +70,7 @@ func (v view) shortlist(request *Request, part leg, s *scratch) error {
 			state = w.Adapter(request.Adapter).State
 		}
 		reason := exclusionOf(request, w, state)
-		if reason == allowed && (v.prefillWorkers > 0 || part == prefillLeg || !w.Status.ServesAlone()) {
+		if reason == allowed && !request.AnyRole && (v.prefillWorkers > 0 || part == prefillLeg || !w.Status.ServesAlone()) {
 			reason = s.roleExclusion(request, part, w)
 		}
 		if reason != allowed {
@@ -77,8 +78,9 @@ func (v view) shortlist(request *Request, part leg, s *scratch) error {
 			continue
 		}
 		drawbacks := flag(busy, w.Busy) | flag(ejected, w.Health == Ejected) |
-			flag(meantForPrefill, part == answeringLeg && w.onlyPrefills()) |
+			flag(meantForPrefill, part == answeringLeg && w.onlyPrefills() && !request.AnyRole) |
 			flag(avoided, slices.Contains(request.Avoid, w.Status.ID)) |
+			flag(transfersFail, w.TransfersFail && (part == prefillLeg || !w.Status.ServesAlone())) |
 			flag(adapterFailed, state == worker.AdapterFailed) |
 			flag(suspect, w.Health == Suspect && heedSuspicion) |
 			flag(contextTooShort, w.Status.MaxContext > 0 && w.Status.MaxContext < needed) |

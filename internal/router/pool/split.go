@@ -17,6 +17,9 @@ func (r *Request) maySplit() bool {
 
 func (r *Request) pinsSender() bool { return r.PrefillWorker != "" && r.maySplit() }
 
+// HasRoles reports whether any worker is meant for prefill legs.
+func (p *Pool) HasRoles() bool { return p.prefillWorkers > 0 }
+
 // listSenders fills s.senders with the ranks that could run the request's prefill leg.
 func (v view) listSenders(request *Request, s *scratch) error {
 	if s.senders != nil {
@@ -60,7 +63,7 @@ func (v view) offerSenders(now time.Time, request *Request, s *scratch) {
 	for i, rank := range s.ranks {
 		w := rank.Worker
 		needsSender := pinned || !w.Status.ServesAlone()
-		if senders.drawbacks > 0 && !needsSender {
+		if (senders.drawbacks > 0 || w.TransfersFail) && !needsSender {
 			continue
 		}
 		// Neighbours nearly always pair alike, and then one search does for all.

@@ -38,7 +38,9 @@ type Worker struct {
 	Draining bool
 	Ceiling  worker.Mode // the best mode that the router's own observations allow
 	Stale    bool        // the mirror has been cut off for too long to be of use
-	PeerTier bool        // it can pull a prefix from another such worker
+	// TransfersFail keeps it out of splits, unless a request has no other way.
+	TransfersFail bool
+	PeerTier      bool // it can pull a prefix from another such worker
 
 	adapters map[string]worker.Adapter
 	removed  bool

@@ -28,5 +28,6 @@ test-engine: $(SGLANG_VENV)/.installed ## test against real vLLM and SGLang serv
 
 capture-engine: $(SGLANG_VENV)/.installed ## record the real engines' events and replies again, as test data
 	$(ENGINE_PYTHON) test/engine/capture.py internal/engine/vllm/testdata/captured
+	$(ENGINE_PYTHON) test/engine/capture_pull.py internal/engine/vllm/testdata/captured/events-pull.json
 	$(ENGINE_PYTHON) test/engine/capture_vision.py internal/engine/vllm/testdata/captured/vision.json
 	$(ENGINE_PYTHON) test/engine/capture_sglang.py internal/prompt/testdata/sglang.jsonl internal/engine/sglang/testdata/server-events.json

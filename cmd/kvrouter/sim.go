@@ -29,6 +29,7 @@ type simCommand struct {
 	BlockSize      int      `group:"Capacity" default:"16" placeholder:"N" help:"Tokens in a cache block."`
 	CacheTokens    int      `group:"Capacity" default:"430000" placeholder:"N" help:"Tokens in each rank's cache."`
 	HostTokens     int      `group:"Capacity" placeholder:"N" help:"Tokens in each rank's CPU tier."`
+	PeerTier       bool     `group:"Capacity" help:"Let other simulated vLLM workers pull prefixes from the CPU tier, and pull from theirs."`
 	ContextLength  int      `group:"Capacity" placeholder:"N" help:"Longest prompt and reply together. By default 131072, or the cache's size if less."`
 	MaxSequences   int      `group:"Capacity" default:"256" placeholder:"N" help:"Requests that a rank runs at once."`
 	Adapter        []string `group:"Capacity" placeholder:"NAME" help:"Adapter to serve from the start; repeatable."`
@@ -87,7 +88,7 @@ func (c *simCommand) config() sim.Config {
 		Name: c.Name, Engine: c.Engine, Model: c.Model, Tokenizer: c.Tokenizer,
 		Listen: c.Listen, EventsPort: c.EventsPort, ReplayPort: c.ReplayPort,
 		Speedup: c.Speedup, OutputTokens: c.OutputTokens,
-		Ranks: c.Ranks, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens, HostTokens: c.HostTokens,
+		Ranks: c.Ranks, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens, HostTokens: c.HostTokens, PeerTier: c.PeerTier,
 		ContextLength: c.ContextLength, MaxSequences: c.MaxSequences,
 		Adapters: c.Adapter, AdapterSlots: c.AdapterSlots, AnyAdapterPath: c.AnyAdapterPath,
 		Layout: c.Layout, Hash: c.Hash, SlidingWindow: c.SlidingWindow, Eagle: c.Eagle,

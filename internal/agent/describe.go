@@ -3,7 +3,10 @@ package agent
 import (
 	"cmp"
 	"context"
+	"net"
+	"net/url"
 	"slices"
+	"strconv"
 	"time"
 
 	"go.uber.org/zap"
@@ -66,6 +69,7 @@ func (a *Agent) describeWorker(found description) worker.Info {
 		AdapterSlots: facts.AdapterSlots, LoadsAdapters: hosts && a.config.Adapters != nil && !facts.FixedAdapters,
 		HidesSalt: facts.HidesSalt, HidesAdapter: facts.HidesAdapter,
 		Role: cmp.Or(facts.Role, a.config.Spec.Role), Transfer: facts.Transfer, BootstrapPort: facts.BootstrapPort,
+		PeerAddress: a.peerAddress(found),
 	}
 	names := facts.Models
 	if facts.Unrelated {
@@ -80,6 +84,19 @@ func (a *Agent) describeWorker(found description) worker.Info {
 		}
 	}
 	return info
+}
+
+// peerAddress is empty for a worker that takes no part in pulls. What the user wrote wins over what the engine says.
+func (a *Agent) peerAddress(found description) string {
+	_, pulls := found.dialect.(engine.Puller)
+	advertised, err := url.Parse(a.config.Advertise)
+	switch given := a.config.Spec.Peer; {
+	case !pulls || given == worker.NoPeer:
+		return ""
+	case given != "" || found.facts.PeerPort == 0 || err != nil:
+		return given
+	}
+	return net.JoinHostPort(advertised.Hostname(), strconv.Itoa(found.facts.PeerPort))
 }
 
 // streams has an entry for each rank. What the user wrote wins over what the engine says.

@@ -51,7 +51,7 @@ type CommonOptions struct {
 
 // AgentOptions are the flags of an agent.
 type AgentOptions struct {
-	Worker    string `placeholder:"SPEC" help:"The engine, as URL[,key=value...] with the keys name, engine, role, events, replay and block-size."`
+	Worker    string `placeholder:"SPEC" help:"The engine, as URL[,key=value...] with the keys name, engine, role, events, replay, peer and block-size."`
 	Advertise string `placeholder:"URL" help:"URL at which routers reach the engine. By default the one in --worker."`
 	Admin     string `placeholder:"ADDR" help:"Address for /healthz and /readyz. By default none."`
 	CommonOptions
@@ -59,7 +59,7 @@ type AgentOptions struct {
 
 // ServeOptions are the flags of a router.
 type ServeOptions struct {
-	Worker       []string `sep:"none" placeholder:"SPEC" help:"A worker, as URL[,key=value...] with the keys name, engine, role, events, replay and block-size; repeatable."`
+	Worker       []string `sep:"none" placeholder:"SPEC" help:"A worker, as URL[,key=value...] with the keys name, engine, role, events, replay, peer and block-size; repeatable."`
 	Tokenizer    string   `placeholder:"DIR|HUB_ID" help:"The model's tokenizer and chat template. By default the one that the engine names."`
 	ChatTemplate string   `placeholder:"FILE" help:"Jinja file that replaces the model's chat template, if the engine was given one."`
 	Ports

@@ -44,6 +44,7 @@ type Facts struct {
 	Role          worker.Role
 	Transfer      worker.Transfer
 	BootstrapPort int
+	PeerPort      int // where its peer tier listens, unless it was told otherwise
 
 	AdapterSlots  int
 	FixedAdapters bool // the engine is known to have no way to load an adapter

@@ -99,7 +99,7 @@ func encodeStatus(s *worker.Status) *fleetpb.Status {
 		AdapterSlots: uint32(s.AdapterSlots), LoadsAdapters: s.LoadsAdapters, HidesSalt: s.HidesSalt, HidesAdapter: s.HidesAdapter,
 		Agent: s.Agent, InRouter: s.InRouter, Asleep: s.Asleep, TokensDone: s.TokensDone, UpperBound: s.UpperBound,
 		KeysMedia: s.KeysMedia, Restarts: s.Restarts,
-		Role: string(s.Role), Transfer: string(s.Transfer), BootstrapPort: uint32(s.BootstrapPort),
+		Role: string(s.Role), Transfer: string(s.Transfer), BootstrapPort: uint32(s.BootstrapPort), PeerAddress: validText(s.PeerAddress),
 		Events: &fleetpb.EventCounts{
 			Applied: s.Events.Applied, Skipped: s.Events.Skipped, Orphaned: s.Events.Orphaned,
 			Undecodable: s.Events.Undecodable, Gaps: s.Events.Gaps,
@@ -127,7 +127,7 @@ func decodeStatus(s *fleetpb.Status) worker.Status {
 			MaxContext: int(s.MaxContext), BlockSize: int(s.BlockSize), CacheBlocks: int(s.CacheBlocks),
 			AdapterSlots: int(s.AdapterSlots), LoadsAdapters: s.LoadsAdapters, HidesSalt: s.HidesSalt, HidesAdapter: s.HidesAdapter,
 			UpperBound: s.UpperBound, KeysMedia: s.KeysMedia,
-			Role: worker.Role(s.Role), Transfer: worker.Transfer(s.Transfer), BootstrapPort: int(s.BootstrapPort),
+			Role: worker.Role(s.Role), Transfer: worker.Transfer(s.Transfer), BootstrapPort: int(s.BootstrapPort), PeerAddress: s.PeerAddress,
 		},
 		Restarts: s.Restarts,
 		Agent:    s.Agent, InRouter: s.InRouter, Asleep: s.Asleep, TokensDone: s.TokensDone,

@@ -22,6 +22,15 @@ func (e *Edits) Set(name string, value []byte) {
 	e.edits = append(e.edits, edit{name, value})
 }
 
+// SetMember makes a member an object with that key. The keys that earlier edits have put in it stay.
+func (e *Edits) SetMember(name, key string, value []byte) {
+	object := []byte("{}")
+	if i := e.find([]byte(name)); i >= 0 && e.edits[i].value != nil {
+		object = e.edits[i].value
+	}
+	e.Set(name, EditObject(object, &Edits{[]edit{{key, value}}}))
+}
+
 // SetString gives a member a string value.
 func (e *Edits) SetString(name, value string) { e.Set(name, Quote(value)) }
 

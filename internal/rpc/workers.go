@@ -50,7 +50,7 @@ func describeWorker(state *router.WorkerState) *pb.Worker {
 		Engine: state.Engine, BlockSize: uint32(state.BlockSize), CapacityBlocks: uint32(state.CacheBlocks * state.Ranks),
 		DpRanks: uint32(state.Ranks), Adapters: state.ReadyAdapters(), Problems: explain.Problems(state.Problems),
 		PrefillTokensPerSecond: state.Speeds.Prefill, DecodeTokensPerSecond: state.Speeds.Decode,
-		Role: state.Role.String(), Transfer: string(state.Transfer),
+		Role: state.Role.String(), Transfer: string(state.Transfer), PeerAddress: state.PeerAddress,
 	}
 }
 

@@ -38,6 +38,9 @@ type Config struct {
 	// EventsPort and ReplayPort are rank 0's ZMQ ports on the same host, and
 	// further ranks follow them. Zero picks free ones.
 	EventsPort, ReplayPort int
+	// PeerTier lets vLLM workers pull prefixes from each other's host tier. PeerPort is like those two.
+	PeerTier bool
+	PeerPort int
 
 	// Tokenizer is a folder with tokenizer.json and a chat template, which
 	// /v1/models gives as the model's root. Empty means the built-in one.
@@ -51,7 +54,7 @@ type Config struct {
 	Ranks         int // data-parallel ranks, each with its own cache; 0 means 1
 	BlockSize     int // 0 means 16
 	CacheTokens   int // for each rank; 0 means 430,000
-	HostTokens    int // for each rank, in a CPU tier; 0 means none
+	HostTokens    int // for each rank, in a CPU tier; 0 means none, or twice CacheTokens with PeerTier
 	ContextLength int // 0 means 131,072, or CacheTokens if that is less
 	MaxSequences  int // requests that a rank runs at once; 0 means 256
 	OutputTokens  int // the length of a reply that sets no limit; 0 means 16
@@ -98,6 +101,9 @@ func (c Config) withDefaults() Config {
 	c.OutputTokens = cmp.Or(c.OutputTokens, 16)
 	c.AdapterSlots = cmp.Or(c.AdapterSlots, 4)
 	c.ReplayBuffer = cmp.Or(c.ReplayBuffer, 10_000)
+	if c.PeerTier {
+		c.HostTokens = cmp.Or(c.HostTokens, 2*c.CacheTokens)
+	}
 	if c.Engine == TRTLLM {
 		if c.TRT.ZMQ {
 			c.Hash = cmp.Or(c.Hash, wire.V2SHA256Short)
@@ -132,6 +138,7 @@ func (c Config) check() error {
 			c.AdapterSlots, c.ReplayBuffer, c.SlidingWindow) >= 0, "sizes and counts cannot be negative"),
 		require(c.ContextLength > 1 && c.ContextLength <= c.CacheTokens/c.BlockSize*c.BlockSize,
 			"a cache of %d tokens in blocks of %d cannot hold a context of %d", c.CacheTokens, c.BlockSize, c.ContextLength),
+		require(!c.PeerTier || c.Engine == VLLM, "a peer tier needs the engine vllm"),
 		require(!c.Eagle || c.Engine == SGLang, "EAGLE pairs need the engine sglang"),
 		require(c.TRT == TRTConfig{} || c.Engine == TRTLLM, "TensorRT-LLM's settings need the engine trtllm"),
 		require(!c.TRT.ZMQ || c.Hash != wire.V1BlockKey, "TensorRT-LLM's ZMQ events need a v2 hash"),

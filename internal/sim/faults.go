@@ -32,6 +32,7 @@ type Faults struct {
 	Hang       bool // requests are accepted, and wait until the fault is lifted
 	Asleep     bool // the same, and vLLM's metrics say so
 	OnlyPings  bool // streams get only comments; other requests hang
+	HangPeers  bool // a linked peer that asks for blocks gets no answer
 
 	FailHealthEvery int           // every n-th probe gets 503; 1 fails them all
 	HealthDelay     time.Duration // before any answer to a probe

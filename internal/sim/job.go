@@ -138,6 +138,9 @@ func (c *call) run(j *job) (err error) {
 			return err
 		}
 	}
+	if j.rank.peers != nil && !j.skipCache {
+		j.rank.peers.pull(c.r.Context(), c.fields, j.choices[0].request.Prompt)
+	}
 	if err := j.rank.submit(j.choices); err != nil {
 		return invalid("", "%v", err)
 	}

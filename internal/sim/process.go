@@ -50,6 +50,9 @@ func (p *process) stop() {
 	}
 	for _, r := range p.ranks {
 		_ = r.feed.setSockets("", "")
+		if r.peers != nil {
+			r.peers.stop()
+		}
 	}
 	_ = p.web.Close()
 	p.cancel()

@@ -14,6 +14,7 @@ type rank struct {
 	speedup float64
 	started time.Time
 	feed    *feed
+	peers   *peerTier    // nil without Config.PeerTier
 	open    atomic.Int64 // sequences whose response has not ended, held ones too
 
 	mu      sync.Mutex

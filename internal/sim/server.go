@@ -82,6 +82,9 @@ func (s *Server) pickPorts() error {
 		return err
 	}
 	err = pick(&address.Port, 1)
+	if s.config.PeerTier {
+		err = cmp.Or(err, pick(&s.config.PeerPort, s.config.Ranks))
+	}
 	if s.config.Listen = address.String(); err != nil || !s.config.usesZMQ() {
 		return err
 	}
@@ -109,7 +112,11 @@ func (s *Server) launch() error {
 		s.host, _, _ = net.SplitHostPort(s.config.Listen)
 	}
 	p := newProcess(s)
-	if err := p.applySocketFaults(); err != nil {
+	err = p.applySocketFaults()
+	if err == nil && s.config.PeerTier {
+		err = p.startPeerTiers()
+	}
+	if err != nil {
 		p.stop()
 		return errors.Join(err, listener.Close())
 	}
@@ -155,6 +162,9 @@ func (s *Server) Spec() string {
 		if part[1] != "" {
 			spec += "," + part[0] + "=" + part[1]
 		}
+	}
+	if s.config.PeerTier {
+		spec += ",peer=" + s.peerAddress(0)
 	}
 	return spec
 }

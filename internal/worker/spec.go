@@ -21,7 +21,11 @@ type Spec struct {
 	Replay    string // ZMQ endpoint of rank 0's replay socket
 	BlockSize int
 	Role      Role
+	Peer      string // host:port of rank 0's peer tier, or NoPeer
 }
+
+// NoPeer is the value of peer= that keeps a worker out of all pulls.
+const NoPeer = "off"
 
 const (
 	maxNameBytes = 253
@@ -74,6 +78,11 @@ func (s *Spec) set(key, value string) (err error) {
 	case "replay":
 		s.Replay = value
 		return checkEndpoint(key, value)
+	case "peer":
+		s.Peer = value
+		if host, _, _ := net.SplitHostPort(value); value != NoPeer && (host == "" || checkEndpoint(key, "tcp://"+value) != nil) {
+			return fmt.Errorf("peer=%s is not the address of a peer tier; write HOST:PORT, or off", value)
+		}
 	case "block-size":
 		size, err := strconv.Atoi(value)
 		if err != nil || size < 1 || size > maxBlockSize {
@@ -84,7 +93,7 @@ func (s *Spec) set(key, value string) (err error) {
 		s.Role, err = ParseRole(value)
 		return err
 	default:
-		return fmt.Errorf("key %q is unknown; use name, engine, role, events, replay or block-size", key)
+		return fmt.Errorf("key %q is unknown; use name, engine, role, events, replay, peer or block-size", key)
 	}
 	return nil
 }

@@ -14,6 +14,8 @@ type Info struct {
 	Role          Role
 	Transfer      Transfer
 	BootstrapPort int // where a prefill worker keeps its rooms, if Transfer is Bootstrap
+	// PeerAddress is the host:port where other workers pull rank 0's cached prefixes. It is empty without a peer tier.
+	PeerAddress string
 
 	Aliases   []string // other names that the engine serves Model under
 	Tokenizer string   // the folder or hub id that the engine loaded; empty if unknown

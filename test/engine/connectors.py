@@ -1,6 +1,9 @@
 """vLLM servers whose real connectors move KV over TCP, on loopback only."""
 
 import json
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +49,15 @@ class ConnectedEngine(Engine):
         }
         super().__init__(name, folder, flags=flags, env=env)
 
+    def as_source(self) -> dict[str, Any]:
+        """Return the members that have a request to another server pull from this one."""
+        source = {
+            "kv_request_id": uuid.uuid4().hex,
+            "remote_host": self.peer_address.split(":")[0],
+            "remote_port": self.number,
+        }
+        return {"kv_transfer_params": {"remote_kv_source": source}}
+
     def admissions(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self._slot_log.read_text().splitlines()]
 
@@ -54,3 +66,17 @@ class ConnectedEngine(Engine):
         latest = self.admissions()[-1]
         assert latest["wrong"] == 0, f"{self.name} reused KV that is not the prompt's: {latest}"
         return int(latest["reused"].get(str(other.number), 0))
+
+
+@contextmanager
+def running(
+    folder: Path, connector: dict[str, Any], *names: str
+) -> Iterator[list[ConnectedEngine]]:
+    with ExitStack() as stack:
+        started = []
+        for name in names:
+            started.append(ConnectedEngine(name, folder, connector))
+            stack.callback(started[-1].stop)
+        for engine in started:
+            engine.wait_until_ready()
+        yield started

@@ -937,7 +937,9 @@ type Worker struct {
 	// prefill, decode or both.
 	Role string `protobuf:"bytes,30,opt,name=role,proto3" json:"role,omitempty"`
 	// How it hands KV to another worker: nixl, bootstrap or context; empty if it cannot.
-	Transfer      string `protobuf:"bytes,31,opt,name=transfer,proto3" json:"transfer,omitempty"`
+	Transfer string `protobuf:"bytes,31,opt,name=transfer,proto3" json:"transfer,omitempty"`
+	// Where other workers pull its cached prefixes; empty without a peer tier.
+	PeerAddress   string `protobuf:"bytes,32,opt,name=peer_address,json=peerAddress,proto3" json:"peer_address,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1101,6 +1103,13 @@ func (x *Worker) GetRole() string {
 func (x *Worker) GetTransfer() string {
 	if x != nil {
 		return x.Transfer
+	}
+	return ""
+}
+
+func (x *Worker) GetPeerAddress() string {
+	if x != nil {
+		return x.PeerAddress
 	}
 	return ""
 }
@@ -1368,7 +1377,7 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x0fReleaseResponse\"\x14\n" +
 	"\x12ListWorkersRequest\"D\n" +
 	"\x13ListWorkersResponse\x12-\n" +
-	"\aworkers\x18\x01 \x03(\v2\x13.kvrouter.v1.WorkerR\aworkers\"\xe6\x04\n" +
+	"\aworkers\x18\x01 \x03(\v2\x13.kvrouter.v1.WorkerR\aworkers\"\x89\x05\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1f\n" +
 	"\vinstance_id\x18\x02 \x01(\x01R\n" +
@@ -1391,7 +1400,8 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x19prefill_tokens_per_second\x18\x10 \x01(\x01R\x16prefillTokensPerSecond\x127\n" +
 	"\x18decode_tokens_per_second\x18\x11 \x01(\x01R\x15decodeTokensPerSecond\x12\x12\n" +
 	"\x04role\x18\x1e \x01(\tR\x04role\x12\x1a\n" +
-	"\btransfer\x18\x1f \x01(\tR\btransfer\"8\n" +
+	"\btransfer\x18\x1f \x01(\tR\btransfer\x12!\n" +
+	"\fpeer_address\x18  \x01(\tR\vpeerAddress\"8\n" +
 	"\x12DrainWorkerRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04move\x18\x02 \x01(\bR\x04move\"B\n" +

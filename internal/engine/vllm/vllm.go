@@ -15,7 +15,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
-// Dialect is an engine.Dialect and an engine.AdapterHost.
+// Dialect is an engine.Dialect, an engine.AdapterHost and an engine.Puller.
 type Dialect struct{ engine.Usual }
 
 // Name returns "vllm".
@@ -47,7 +47,7 @@ func (Dialect) Describe(ctx context.Context, client *engine.Client) (engine.Fact
 	facts.CacheBlocks = cmp.Or(cache.Count("kv_cache_size_tokens")/max(1, facts.BlockSize), cache.Count("num_gpu_blocks"))
 	facts.NoReuse = cache.Label("enable_prefix_caching") == "False"
 	facts.AdapterSlots = metrics.First("vllm:lora_requests_info").Count("max_lora")
-	facts.Transfer = findTransfer(metrics)
+	facts.Transfer, facts.PeerPort = findTransfer(metrics), findPeerPort(metrics)
 	for _, step := range []func(context.Context, *engine.Client, *engine.Facts) error{findStreams, findHiddenScopes, findAdapterRoutes} {
 		if err := step(ctx, client, &facts); err != nil {
 			return engine.Facts{}, err

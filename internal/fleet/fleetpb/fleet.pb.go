@@ -173,6 +173,7 @@ type Status struct {
 	Role          string `protobuf:"bytes,50,opt,name=role,proto3" json:"role,omitempty"`
 	Transfer      string `protobuf:"bytes,51,opt,name=transfer,proto3" json:"transfer,omitempty"`
 	BootstrapPort uint32 `protobuf:"varint,52,opt,name=bootstrap_port,json=bootstrapPort,proto3" json:"bootstrap_port,omitempty"`
+	PeerAddress   string `protobuf:"bytes,53,opt,name=peer_address,json=peerAddress,proto3" json:"peer_address,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -394,6 +395,13 @@ func (x *Status) GetBootstrapPort() uint32 {
 		return x.BootstrapPort
 	}
 	return 0
+}
+
+func (x *Status) GetPeerAddress() string {
+	if x != nil {
+		return x.PeerAddress
+	}
+	return ""
 }
 
 type Rank struct {
@@ -2527,7 +2535,7 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\agoodbye\x18\x03 \x01(\v2\x1a.kvrouter.fleet.v1.GoodbyeH\x00R\agoodbye\x12:\n" +
 	"\n" +
 	"leg_status\x18\x04 \x01(\v2\x19.kvrouter.fleet.v1.StatusH\x00R\tlegStatusB\x06\n" +
-	"\x04kind\"\xf9\x06\n" +
+	"\x04kind\"\x9c\a\n" +
 	"\x06Status\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
 	"\x03url\x18\x02 \x01(\tR\x03url\x12\x16\n" +
@@ -2562,7 +2570,8 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\brestarts\x18* \x01(\x04R\brestarts\x12\x12\n" +
 	"\x04role\x182 \x01(\tR\x04role\x12\x1a\n" +
 	"\btransfer\x183 \x01(\tR\btransfer\x12%\n" +
-	"\x0ebootstrap_port\x184 \x01(\rR\rbootstrapPort\"\x82\x01\n" +
+	"\x0ebootstrap_port\x184 \x01(\rR\rbootstrapPort\x12!\n" +
+	"\fpeer_address\x185 \x01(\tR\vpeerAddress\"\x82\x01\n" +
 	"\x04Rank\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x12\n" +

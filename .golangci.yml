@@ -134,6 +134,11 @@ linters:
           list-mode: lax
           deny: *internal
           allow: [&explain github.com/kvrouter/kvrouter/internal/explain, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim]
+        state:
+          files: ["**/internal/state/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&state github.com/kvrouter/kvrouter/internal/state, *lora, *router]
         frontend:
           files: ["**/internal/frontend/**", "!$test"]
           list-mode: lax
@@ -158,7 +163,7 @@ linters:
           files: ["**/internal/telemetry/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&telemetry github.com/kvrouter/kvrouter/internal/telemetry, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim, *explain]
+          allow: [&telemetry github.com/kvrouter/kvrouter/internal/telemetry, *state, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim, *explain]
         replay:
           files: ["**/internal/replay/**", "!$test"]
           list-mode: lax

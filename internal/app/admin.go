@@ -18,7 +18,7 @@ func (r *Router) adminHandler() (http.Handler, error) {
 		return nil, err
 	}
 	mux := http.NewServeMux()
-	handleProbes(mux, r.Core.Ready)
+	handleProbes(mux, r.ready)
 	mux.Handle("/v1/", rest)
 	mux.Handle("GET /metrics", r.forReaders(promhttp.HandlerFor(r.Registry, promhttp.HandlerOpts{MaxRequestsInFlight: 16})))
 	mux.Handle("GET /openapi.json", r.forReaders(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {

@@ -19,6 +19,7 @@ func (r *Router) startObservers() error {
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		telemetry.Fleet{Router: r.Core, NATSConnected: r.conn.Connected, BytesInFlight: func() int64 { return r.Frontend.BytesInFlight() }},
 	)
+	r.Registry.MustRegister(telemetry.AdapterRegistry{Store: r.adapterStore})
 	r.history = explain.New(r.Core, r.Registry)
 	r.run(r.history.Run)
 	r.requests = telemetry.NewRequests(r.Registry)

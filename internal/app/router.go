@@ -24,6 +24,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 	"github.com/kvrouter/kvrouter/internal/rpc"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
+	"github.com/kvrouter/kvrouter/internal/state"
 	"github.com/kvrouter/kvrouter/internal/telemetry"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
@@ -60,6 +61,8 @@ type Router struct {
 	observers []func(*call.Record)
 	service   *rpc.Service
 
+	adapterStore *state.Registry
+
 	clientServer, adminServer *http.Server
 	grpcServer                *rpc.GRPCServer
 }
@@ -85,9 +88,9 @@ func (r *Router) start(log *zap.Logger) error {
 	for _, step := range []func() error{
 		r.options.check,
 		func() error { return r.open(&r.options.CommonOptions, log) },
-		r.loadAccess, r.openPorts, r.joinNATS,
+		r.loadAccess, r.openPorts, r.openRegistryCopy, r.joinNATS,
 		func() error { return r.startCore(len(specs)) },
-		r.startObservers,
+		r.restoreState, r.startObservers,
 		func() error { return r.startService(specs) },
 		func() error { return r.startOwnAgents(specs) },
 		r.startServers,
@@ -117,9 +120,16 @@ func (r *Router) openPorts() (err error) {
 func (r *Router) joinNATS() error {
 	const name = "kvrouter"
 	if r.options.NATS != "" {
-		return r.connect(name, nil)
+		if err := r.connect(name, nil); err != nil {
+			return err
+		}
+		r.adapterStore.Store = r.conn.Registry()
+		return nil
 	}
-	config := fleet.EmbeddedConfig{Listen: r.options.NATSListen, StoreDir: filepath.Join(r.stateDir, "nats"), TLS: r.tls.Clone(), Log: r.log}
+	config := fleet.EmbeddedConfig{
+		Listen: r.options.NATSListen, TLS: r.tls.Clone(), Log: r.log,
+		StoreDir: filepath.Join(r.stateDir, "nats"), Cluster: r.options.Cluster, Salvage: r.adapterStore.Salvage,
+	}
 	if r.natsToken != nil {
 		config.Token = r.natsToken.Value
 	}
@@ -132,7 +142,11 @@ func (r *Router) joinNATS() error {
 	if r.options.StateDir == "" {
 		r.log.Info("no --state-dir, so registered adapters are forgotten when the router stops")
 	}
-	return r.connect(name, embedded)
+	if err := r.connect(name, embedded); err != nil {
+		return err
+	}
+	r.adapterStore.Store = embedded.Reopening(r.conn.Registry())
+	return nil
 }
 
 func (r *Router) startCore(ownWorkers int) error {
@@ -145,7 +159,7 @@ func (r *Router) startCore(ownWorkers int) error {
 	if err != nil {
 		return err
 	}
-	r.catalog = lora.NewCatalog(lora.CatalogConfig{Store: r.conn.Registry(), Sources: r.sources, Resolvers: resolvers, Refresh: o.LoraRefresh, Log: r.log})
+	r.catalog = lora.NewCatalog(lora.CatalogConfig{Store: r.adapterStore, Sources: r.sources, Resolvers: resolvers, Refresh: o.LoraRefresh, Log: r.log})
 	r.run(r.catalog.Run)
 	replica := router.NewReplica()
 	r.link = fleet.NewRouterLink(r.conn, replica)

@@ -13,20 +13,26 @@ import (
 
 	"github.com/nats-io/nats-server/v2/server"
 	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/lora"
 )
 
 // EmbeddedConfig configures a NATS server inside the router.
 type EmbeddedConfig struct {
 	Listen   string // empty keeps it inside the process
 	StoreDir string
-	Token    func() string // what agents must present; nil admits all
-	TLS      *tls.Config
-	Log      *zap.Logger
+	Cluster  string
+	// Salvage is given what could be read of the cluster's registry, if that is found damaged. The registry then starts empty.
+	Salvage func(records []lora.Record, damage string)
+	Token   func() string // what agents must present; nil admits all
+	TLS     *tls.Config
+	Log     *zap.Logger
 }
 
 // Embedded is a running NATS server with JetStream.
 type Embedded struct {
 	server   *server.Server
+	store    *embeddedStore
 	ownToken string
 	token    func() string
 }
@@ -59,8 +65,12 @@ func StartEmbedded(config EmbeddedConfig) (*Embedded, error) {
 	}
 	log := &serverLog{SugaredLogger: config.Log.Named("nats").Sugar(), fatal: make(chan error, 1)}
 	e.server.SetLogger(log, false, false)
-	e.server.Start()
-	if err := e.awaitStart(log.fatal); err != nil {
+	e.store = &embeddedStore{server: e.server, dir: config.StoreDir, stream: "KV_" + openRegistry(nil, config.Cluster, config.Log).bucket, salvage: config.Salvage}
+	err = e.store.open(func() error {
+		e.server.Start()
+		return e.awaitStart(log.fatal)
+	})
+	if err != nil {
 		e.Close()
 		return nil, err
 	}
@@ -100,8 +110,14 @@ func (e *Embedded) Address() string {
 	return ""
 }
 
+// Reopening wraps this server's registry, so that one failed write does not end it.
+func (e *Embedded) Reopening(registry *Registry) lora.Store {
+	return reopeningRegistry{registry, e.store}
+}
+
 // Close stops the server.
 func (e *Embedded) Close() {
+	e.store.stop()
 	e.server.Shutdown()
 	e.server.WaitForShutdown()
 }

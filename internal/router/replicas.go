@@ -16,6 +16,7 @@ type Replicas struct {
 	*environment
 	members *Members
 	started func() bool
+	save    func() // nil if drains are not kept
 
 	mu    sync.Mutex // taken after any other lock
 	table *peers.Table
@@ -73,7 +74,22 @@ func (r *Replicas) SetDraining(id string, order peers.Drain) (err error) {
 	}
 	r.locked(func() { err = r.table.Order(r.now(), id, order) })
 	w.model.locked(func() { r.applyTo(w) })
+	if r.save != nil {
+		r.save()
+	}
 	return err
+}
+
+// Drains returns the latest order about each worker.
+func (r *Replicas) Drains() (drains map[string]peers.Drain) {
+	r.locked(func() { drains = r.table.Drains() })
+	return drains
+}
+
+// KeepDrains takes the orders of an earlier run, and has SetDraining call save before it returns. Call it before any worker joins.
+func (r *Replicas) KeepDrains(drains map[string]peers.Drain, save func()) {
+	r.locked(func() { r.table.Restore(r.now(), drains) })
+	r.save = save
 }
 
 // applyTo needs the model's lock.

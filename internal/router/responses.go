@@ -12,14 +12,17 @@ import (
 )
 
 const (
-	// storedResponsesKept is how many of the latest responses are sure to be found.
-	storedResponsesKept = 1 << 17
+	// StoredResponsesKept is how many of the latest responses are sure to be found.
+	StoredResponsesKept = 1 << 17
 	// storedKeysKept is how many of their keys are. A response without its keys is taken to be cached still.
 	storedKeysKept = 1 << 21
 )
 
 // Responses knows which worker holds each stored response of the Responses API, and what that left in its cache.
 type Responses struct {
+	// Journal, if set before the router serves, is told of each response that it learns of. It must not block.
+	Journal func(key uint64, response StoredResponse)
+
 	replicas *Replicas
 
 	mu       sync.Mutex
@@ -85,7 +88,7 @@ func (t *Responses) noteCached(v *Reservation, tokens int) {
 		t.keys.age()
 		t.keyCount = len(keys)
 	}
-	t.keys.put(v.response, keys, storedResponsesKept)
+	t.keys.put(v.response, keys, StoredResponsesKept)
 	t.mu.Unlock()
 	t.share(v.response, StoredResponse{Worker: v.Worker, Tokens: tokens, Preamble: v.preamble, blockSize: v.Target.Worker.BlockSize})
 }
@@ -97,11 +100,14 @@ func (t *Responses) share(key uint64, response StoredResponse) {
 	}
 }
 
-// Receive takes what another replica noted.
+// Receive takes what another replica, or an earlier run, noted.
 func (t *Responses) Receive(key uint64, response StoredResponse) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.stored.put(key, response, storedResponsesKept)
+	t.stored.put(key, response, StoredResponsesKept)
+	if t.Journal != nil {
+		t.Journal(key, response)
+	}
 }
 
 // Find returns what is known of a response. Its Worker is empty if nothing is.

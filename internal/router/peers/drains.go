@@ -1,14 +1,15 @@
 package peers
 
 import (
+	"maps"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
 )
 
 const (
-	// DrainRetention is how long an order is kept once its worker has gone or it has been undone.
-	// An undone order is a tombstone, which overrules a replica that comes back from a partition.
+	// DrainRetention is how long an order is kept at least. After that it goes with its worker.
+	// An undone order is a tombstone, which overrules a replica that comes back from a partition or a long stop.
 	DrainRetention = time.Hour
 	// maxDrains keeps a message under the 1 MiB that NATS allows by default, with ids as long as a pod's name.
 	maxDrains = 1 << 13
@@ -25,7 +26,7 @@ type Drain struct {
 type Presence func(workerID string) bool
 
 func (d Drain) isObsolete(now time.Time, id string, present Presence) bool {
-	return now.Sub(d.At) > DrainRetention && (!d.Draining || !present(id))
+	return now.Sub(d.At) > DrainRetention && !present(id)
 }
 
 // Draining reports whether a worker is to get no new requests.
@@ -38,6 +39,9 @@ func (t *Table) Moving(id string) bool { return t.drains[id].Draining && t.drain
 func (t *Table) Order(now time.Time, id string, order Drain) error {
 	last, known := t.drains[id]
 	if !known && len(t.drains) >= maxDrains {
+		maps.DeleteFunc(t.drains, func(_ string, d Drain) bool { return !d.Draining && now.Sub(d.At) > DrainRetention })
+	}
+	if !known && len(t.drains) >= maxDrains {
 		return apierror.New(apierror.StorageFull, "too_many_drains", "%d workers were drained within an hour, which is the limit", maxDrains)
 	}
 	order.At = now.Round(0)
@@ -47,6 +51,17 @@ func (t *Table) Order(now time.Time, id string, order Drain) error {
 	t.drains[id] = order
 	t.ShareSoon()
 	return nil
+}
+
+// Drains returns a copy of every order.
+func (t *Table) Drains() map[string]Drain { return maps.Clone(t.drains) }
+
+// Restore takes the orders of an earlier run. Their workers may be restarting too, so none expires for DrainRetention.
+func (t *Table) Restore(now time.Time, drains map[string]Drain) {
+	maps.Copy(t.drains, drains)
+	if len(drains) > 0 {
+		t.keepUntil = now.Add(DrainRetention)
+	}
 }
 
 // Left ends the drain of a worker that said goodbye, so that a pod's successor of the same name starts undrained.

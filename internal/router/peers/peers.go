@@ -46,6 +46,8 @@ type Table struct {
 	sums   Loads // over all peers
 	drains map[string]Drain
 
+	keepUntil time.Time // no drain expires before
+
 	version  uint64
 	shared   Loads
 	sharedAt time.Time // of the whole state
@@ -105,7 +107,9 @@ func (t *Table) Receive(now time.Time, state State, present Presence) bool {
 
 // Expire forgets silent replicas and obsolete drains, and reports whether any load went with them.
 func (t *Table) Expire(now time.Time, present Presence) bool {
-	maps.DeleteFunc(t.drains, func(id string, drain Drain) bool { return drain.isObsolete(now, id, present) })
+	if !now.Before(t.keepUntil) {
+		maps.DeleteFunc(t.drains, func(id string, drain Drain) bool { return drain.isObsolete(now, id, present) })
+	}
 	before := len(t.peers)
 	maps.DeleteFunc(t.peers, func(_ string, p peer) bool { return now.Sub(p.heard) > Life })
 	t.sum()

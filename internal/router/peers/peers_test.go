@@ -50,3 +50,20 @@ func TestAnOrderThatCannotBeKeptIsRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestARestoredDrainWaitsForItsWorkerAndYieldsToALaterOrder(t *testing.T) {
+	tables, now := [2]*Table{New("a"), New("b")}, time.Unix(1e9, 0)
+	present := func(id string) bool { return id == "undone" }
+	stored := map[string]Drain{"undone": {Draining: true, At: now}, "slow to start": {Draining: true, At: now}}
+	if err := tables[1].Order(now.Add(time.Second), "undone", Drain{}); err != nil {
+		t.Fatal(err)
+	}
+	now = now.Add(48 * time.Hour)
+	tables[1].Expire(now, present)
+
+	tables[0].Restore(now, stored)
+	gossip(tables, now, time.Minute, present)
+	if !tables[0].Draining("slow to start") || tables[0].Draining("undone") || tables[1].Draining("undone") {
+		t.Errorf("the restarted replica has %v, and the other %v", tables[0].drains, tables[1].drains)
+	}
+}

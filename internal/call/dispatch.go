@@ -64,7 +64,7 @@ func (a *Attempt) Request() (*http.Request, error) {
 	c, v, body := a.call, a.reservation, a.call.request.Body
 	target := cmp.Or(c.request.URL, &url.URL{Path: string(body.Endpoint)})
 	a.ctx, a.interruption.cancel = context.WithCancelCause(a.client)
-	request, err := c.NewRequest(a.ctx, http.MethodPost, v.URL+target.Path, c.request.Header)
+	request, err := c.NewRequest(a.ctx, body.Method(), v.URL+v.Addressing.Path(body, target.Path), c.request.Header)
 	if err == nil {
 		err = a.edit(&a.edits, request.Header)
 	}
@@ -72,13 +72,12 @@ func (a *Attempt) Request() (*http.Request, error) {
 		a.interruption.cancel(nil)
 		return nil, err
 	}
-	pieces := net.Buffers(body.Splice(&a.edits))
+	pieces := net.Buffers(body.Encode(&a.edits))
 	for _, piece := range pieces {
 		request.ContentLength += int64(len(piece))
 	}
 	request.Body, request.URL.RawQuery = io.NopCloser(&pieces), target.RawQuery
-	// The body is JSON whatever the client called it, and engines refuse curl's default type.
-	request.Header["Content-Type"] = []string{"application/json"}
+	request.Header["Content-Type"] = []string{body.ContentType()}
 
 	a.patience = c.gate.Timeouts.Response
 	if body.Stream {
@@ -108,6 +107,7 @@ func (a *Attempt) edit(edits *openai.Edits, header http.Header) error {
 	}
 	// A client of a background response needs its id at once.
 	s.endpoint, s.transcript, s.begun = body.Endpoint, c.transcript, c.begun || openai.IsSet(body.Field("background"))
+	s.mayEnd = body.Endpoint.IsPassed() // its last event is unknown
 	if body.Stream && !body.WantsUsage && body.Endpoint.IsCompletion() {
 		s.addedUsage = edits.RequestUsage(body)
 	}

@@ -32,7 +32,7 @@ func SetModel(request *openai.Request, edits *openai.Edits, model string) {
 // Where it matters and the engine would ignore it, the request is refused.
 func SetSalt(request *openai.Request, edits *openai.Edits, target Target, honoured bool) error {
 	switch {
-	case target.Salt == "" || !request.Endpoint.RunsModel():
+	case target.Salt == "" || !request.Endpoint.NeedsSalt():
 		edits.Delete("cache_salt")
 	case honoured:
 		edits.SetString("cache_salt", target.Salt)

@@ -30,6 +30,8 @@ type Addressing interface {
 	// rank. It sets or deletes cache_salt as the endpoint allows. It fails with an
 	// *apierror.Error when it would have to drop a salt that guards cached blocks.
 	Address(request *openai.Request, target Target, edits *openai.Edits, header http.Header) error
+	// Path is where the engine serves a request that its client sent to a path.
+	Path(request *openai.Request, asked string) string
 	// TakesSalt reports whether the engine keeps salts apart on a route that runs the model.
 	TakesSalt(openai.Endpoint) bool
 	// Reusable is the cached_tokens that the engine reports for a prompt of

@@ -15,6 +15,9 @@ func (Usual) EngineModel(target Target) string {
 	return cmp.Or(target.Adapter.EngineName, ServedName(target.Worker))
 }
 
+// Path is the client's own.
+func (Usual) Path(_ *openai.Request, asked string) string { return asked }
+
 // TakesSalt is true of every route.
 func (Usual) TakesSalt(openai.Endpoint) bool { return true }
 

@@ -41,12 +41,26 @@ func (r *Request) ListBytes() int64 {
 	switch r.Endpoint {
 	case Completions:
 		return listBytes(r.Field("prompt"))
-	case Embeddings:
+	case Embeddings, Classify, Pooling:
 		return listBytes(r.Field("input"))
-	case Rerank:
-		return listBytes(r.Field("documents"))
+	case Rerank, Score:
+		queries, documents := r.PairFields()
+		return listBytes(r.Field(queries)) + listBytes(r.Field(documents))
 	}
 	return 0
+}
+
+// scorePairs are vLLM's four ways to name what is scored, and SGLang's.
+var scorePairs = [][2]string{{"queries", "documents"}, {"queries", "items"}, {"data_1", "data_2"}, {"text_1", "text_2"}, {"query", "items"}}
+
+// PairFields names the members that hold the queries and the documents, on an endpoint that takes pairs.
+func (r *Request) PairFields() (queries, documents string) {
+	for _, pair := range scorePairs {
+		if r.Endpoint == Score && r.Field(pair[0]) != nil && r.Field(pair[1]) != nil {
+			return pair[0], pair[1]
+		}
+	}
+	return "query", "documents"
 }
 
 func listBytes(raw []byte) int64 {

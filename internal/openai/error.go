@@ -8,7 +8,7 @@ import (
 
 // ErrorBody returns an error in the shape of the endpoint's own API.
 func ErrorBody(e *apierror.Error, endpoint Endpoint) []byte {
-	if endpoint.isAnthropic() {
+	if endpoint.IsAnthropic() {
 		return fmt.Appendf(nil, `{"type":"error","error":{"type":"%s","message":%s}}`, anthropicType(e), Quote(e.Message))
 	}
 	return fmt.Appendf(nil, `{"error":%s}`, errorObject(e))
@@ -17,7 +17,7 @@ func ErrorBody(e *apierror.Error, endpoint Endpoint) []byte {
 // ErrorEvent returns an error as the last event of the endpoint's stream.
 func ErrorEvent(e *apierror.Error, endpoint Endpoint) []byte {
 	switch {
-	case endpoint.isAnthropic():
+	case endpoint.IsAnthropic():
 		return fmt.Appendf(nil, "event: error\ndata: %s\n\n", ErrorBody(e, endpoint))
 	case endpoint == Responses:
 		// The flat fields are the API's; the SDKs raise only on the nested object.

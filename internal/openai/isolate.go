@@ -55,8 +55,8 @@ func (r *Request) ScopeNames(scope func(name string) string) error {
 			n.scopeMember(f.value, "conversation_id")
 		case "agent_hierarchy": // TensorRT-LLM groups requests by the ids in it
 			n.set(f.value, f.end, dropped)
-		case "messages", "system", "input", "query", "documents":
-			if searchParts && (name != "documents" || r.Endpoint == Rerank) { // a chat's documents are text for its template
+		case "messages", "system", "input", "query", "documents", "queries", "items", "data_1", "data_2", "text_1", "text_2":
+			if searchParts && (name != "documents" || !r.Endpoint.Generates()) { // a chat's documents are text for its template
 				n.findParts(f.value, 0, false)
 			}
 		}

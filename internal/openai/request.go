@@ -33,6 +33,8 @@ type Request struct {
 	Extensions
 
 	fields []field
+	form   *form // nil unless the client sent one
+	isGet  bool
 }
 
 type field struct {

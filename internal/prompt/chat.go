@@ -25,7 +25,7 @@ func holdsChat(req *openai.Request) bool {
 	switch req.Endpoint {
 	case openai.Chat, openai.Responses, openai.Messages, openai.CountTokens:
 		return true
-	case openai.Tokenize, openai.Embeddings:
+	case openai.Tokenize, openai.Embeddings, openai.Classify, openai.Pooling:
 		return req.Field("messages") != nil
 	default:
 		return false
@@ -59,7 +59,7 @@ func readVLLMChat(_ *Encoder, j *job) (chat, error) {
 		variables:     asDict(j.field("chat_template_kwargs")),
 		documents:     j.field("documents"),
 		effort:        j.field("reasoning_effort"),
-		promptToReply: j.flag("add_generation_prompt", j.req.Endpoint != openai.Embeddings),
+		promptToReply: j.flag("add_generation_prompt", !j.req.Endpoint.Pools()),
 		continueFinal: j.flag("continue_final_message", false),
 		special:       j.flag("add_special_tokens", false),
 	}, err

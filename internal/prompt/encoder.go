@@ -114,8 +114,8 @@ func (e *Encoder) EncodeWithin(req *openai.Request, scope block.Scope, limits Li
 	j := startJob(req)
 	defer j.finish()
 	j.limits = limits
-	if req.Endpoint == openai.Rerank {
-		return j.rerank(func(query string) []uint32 {
+	if req.Endpoint.TakesPairs() {
+		return j.pairs(func(query string) []uint32 {
 			tokens, _, _ := e.encodeWithin(j, uint64(scope.Seed()), query, false)
 			return tokens
 		})

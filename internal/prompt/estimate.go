@@ -24,10 +24,12 @@ var conversationFields = []string{"tools", "documents", "system", "instructions"
 func Estimate(req *openai.Request) []Prompt {
 	j := startJob(req)
 	defer j.finish()
-	if req.Endpoint == openai.Rerank {
-		if prompts, err := j.rerank(pseudoTokens); err == nil {
+	if req.Endpoint.TakesPairs() {
+		if prompts, err := j.pairs(pseudoTokens); err == nil {
 			return prompts
 		}
+		p, _ := j.estimateFields(req.PairFields())
+		return []Prompt{p}
 	}
 	if holdsChat(req) {
 		p, _ := j.estimateFields(conversationFields...)
@@ -36,7 +38,7 @@ func Estimate(req *openai.Request) []Prompt {
 	}
 	inputs, err := j.plainInputs(false)
 	if err != nil {
-		p, _ := j.estimateFields(plainField(req.Endpoint), "documents")
+		p, _ := j.estimateFields(plainField(req.Endpoint), "text", "data") // SGLang's /classify, and a plugin's /pooling
 		return []Prompt{p}
 	}
 	prompts := make([]Prompt, len(inputs))
@@ -48,6 +50,21 @@ func Estimate(req *openai.Request) []Prompt {
 		}
 	}
 	return prompts
+}
+
+// opaqueFields are the members in which the engines' other routes take a prompt.
+var opaqueFields = slices.Concat(conversationFields, []string{"prompt", "text", "texts", "inputs", "query", "items"})
+
+// fileBytesPerToken suits speech, at some 25 tokens and 16 to 32 KB a second.
+const fileBytesPerToken = 1 << 10
+
+// EstimateLength guesses the tokens of a request whose prompt cannot be told. It is at least 1.
+func EstimateLength(req *openai.Request) int {
+	j := startJob(req)
+	defer j.finish()
+	p, _ := j.estimateFields(opaqueFields...)
+	ids := bytes.Count(req.Field("input_ids"), []byte(",")) + bytes.Count(req.Field("token_ids"), []byte(","))
+	return max(p.Length+ids+req.FileBytes()/fileBytesPerToken, 1)
 }
 
 // MediaSummary is what can be told of a conversation's images, sounds and videos without a template.

@@ -13,14 +13,10 @@ import (
 
 // plainField names the member that holds the prompts of a request without messages.
 func plainField(endpoint openai.Endpoint) string {
-	switch endpoint {
-	case openai.Embeddings:
+	if endpoint.Pools() {
 		return "input"
-	case openai.Rerank:
-		return "query"
-	default:
-		return "prompt"
 	}
+	return "prompt"
 }
 
 // plainInputs reads a string, a list of token ids, or a list of either.
@@ -36,10 +32,7 @@ func (j *job) plainInputs(special bool) ([]input, error) {
 	if j.err != nil {
 		return nil, j.err
 	}
-	batch := asList(value)
-	if len(batch) == 0 {
-		batch = jinja.List{value}
-	}
+	batch := oneOrMore(value)
 	inputs := make([]input, len(batch))
 	for i, item := range batch {
 		if text, ok := item.(string); ok {
@@ -87,24 +80,34 @@ func listIDs(list jinja.List) (ids []uint32) {
 	return ids
 }
 
-// rerank returns a prompt for each document. How a model joins query and document is its own affair,
-// so only the query, which they all start with, is tokenized.
-func (j *job) rerank(encode func(query string) []uint32) ([]Prompt, error) {
-	query, isText := j.field("query").(string)
-	documents := j.field("documents")
-	if j.err != nil || !isText {
-		return nil, errors.Join(j.err, errors.New("query must be a string"))
+// pairs returns a prompt for each document, after its own query or the only one. How a model joins
+// the two is its own affair, so only the query is tokenized.
+func (j *job) pairs(encode func(query string) []uint32) ([]Prompt, error) {
+	queryField, documentField := j.req.PairFields()
+	queries, documents := oneOrMore(j.field(queryField)), oneOrMore(j.field(documentField))
+	if j.err != nil || (len(queries) > 1 && len(queries) != len(documents)) {
+		return nil, errors.Join(j.err, fmt.Errorf("%s must be one, or one for each of %s", queryField, documentField))
 	}
-	list := asList(documents)
-	if len(list) == 0 {
-		list = jinja.List{documents}
-	}
-	tokens := encode(query)
-	prompts := make([]Prompt, len(list))
-	for i, document := range list {
+	var tokens []uint32
+	prompts := make([]Prompt, len(documents))
+	for i, document := range documents {
+		if i < len(queries) {
+			query, isText := queries[i].(string)
+			if !isText {
+				return nil, fmt.Errorf("%s must be a string", queryField)
+			}
+			tokens = encode(query)
+		}
 		var s sketch
 		s.add(document)
 		prompts[i] = Prompt{Tokens: tokens, Length: len(tokens) + s.length()}
 	}
 	return prompts, nil
+}
+
+func oneOrMore(value jinja.Value) jinja.List {
+	if list := asList(value); len(list) > 0 {
+		return list
+	}
+	return jinja.List{value}
 }

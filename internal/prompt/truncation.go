@@ -16,7 +16,7 @@ type truncation struct {
 
 func (j *job) truncation() truncation {
 	switch j.req.Endpoint {
-	case openai.Chat, openai.Completions, openai.Embeddings:
+	case openai.Chat, openai.Completions, openai.Embeddings, openai.Classify, openai.Pooling:
 	case openai.Responses:
 		if j.field("truncation") == "auto" {
 			return truncation{tokens: -1}

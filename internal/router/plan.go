@@ -142,7 +142,7 @@ func (p *Plan) readBody(ctx context.Context, given *Request) {
 	p.tokens = slices.DeleteFunc(p.tokens, func(other tokens.Result) bool { return len(other.Prompts) != batch })
 	p.request.Choices, p.request.MaxTokens = min(body.Choices, maxChoices), body.MaxTokens
 	p.request.SkipQueue = p.request.SkipQueue || !body.Endpoint.RunsModel()
-	if p.salt != "" && body.Endpoint.RunsModel() {
+	if p.salt != "" && body.Endpoint.NeedsSalt() {
 		p.request.SaltedOn = body.Endpoint
 	}
 	p.attempt = monitor.Attempt{Endpoint: body.Endpoint, BodyBytes: len(body.Body), MaxTokens: 1}

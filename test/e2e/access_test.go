@@ -165,7 +165,9 @@ func anyEndpointBody(endpoint openai.Endpoint, text string) rig.Body {
 	switch endpoint {
 	case openai.Chat, openai.Messages, openai.CountTokens:
 		return rig.Chat("demo", text)
-	case openai.Responses, openai.Embeddings:
+	case openai.Score:
+		return rig.Body{"model": "demo", "queries": text, "documents": []string{text}}
+	case openai.Responses, openai.Embeddings, openai.Classify, openai.Pooling:
 		return rig.Body{"model": "demo", "input": text}
 	case openai.Rerank:
 		return rig.Body{"model": "demo", "query": text, "documents": []string{text}}

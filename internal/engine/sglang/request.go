@@ -24,7 +24,7 @@ func (Dialect) EngineModel(target engine.Target) string {
 
 // Address sets the model, the salt and the rank. Only the routes that generate take a salt.
 func (d Dialect) Address(request *openai.Request, target engine.Target, edits *openai.Edits, header http.Header) error {
-	if target.Adapter.EngineName != "" && (request.Endpoint == openai.Rerank || request.Endpoint == openai.Responses) {
+	if target.Adapter.EngineName != "" && ignoresAdapter(request.Endpoint) {
 		return engine.RefuseAdapter(request, target)
 	}
 	engine.SetModel(request, edits, d.EngineModel(target))
@@ -32,8 +32,23 @@ func (d Dialect) Address(request *openai.Request, target engine.Target, edits *o
 	return engine.SetSalt(request, edits, target, d.TakesSalt(request.Endpoint))
 }
 
-// TakesSalt is false of embeddings and rerank.
-func (Dialect) TakesSalt(endpoint openai.Endpoint) bool { return endpoint.Generates() }
+// ignoresAdapter is true of the routes that would answer with the base model. SGLang's native ones do not read model at all.
+func ignoresAdapter(endpoint openai.Endpoint) bool {
+	return endpoint == openai.Rerank || endpoint == openai.Responses || endpoint == openai.Classify || endpoint.IsOpaque()
+}
+
+// Path adds the /v1 that vLLM does without. SGLang's own /classify is another API, which takes no input.
+func (Dialect) Path(request *openai.Request, asked string) string {
+	if request.Endpoint == openai.Score || (request.Endpoint == openai.Classify && request.Field("input") != nil) {
+		return "/v1" + string(request.Endpoint)
+	}
+	return asked
+}
+
+// TakesSalt is true of the routes that generate, among them the native one, which an operator may pass on.
+func (Dialect) TakesSalt(endpoint openai.Endpoint) bool {
+	return endpoint.Generates() || endpoint == "/generate"
+}
 
 // Render uses /v1/tokenize, which takes conversations only in newer releases.
 // That route obeys two fields which the completion routes ignore.

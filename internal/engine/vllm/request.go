@@ -14,11 +14,19 @@ import (
 
 const loadPath, unloadPath = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
-// Address sets the model, the salt and the rank. Every route that runs the model takes a salt.
+// Address sets the model, the salt and the rank. Every route that runs the model on JSON takes a salt.
 func (d Dialect) Address(request *openai.Request, target engine.Target, edits *openai.Edits, header http.Header) error {
 	engine.SetModel(request, edits, d.EngineModel(target))
 	engine.SetRank(header, target)
 	return engine.SetSalt(request, edits, target, true)
+}
+
+// Path leaves out the /v1 that SGLang has on two routes.
+func (Dialect) Path(request *openai.Request, asked string) string {
+	if request.Endpoint == openai.Classify || request.Endpoint == openai.Detokenize {
+		return string(request.Endpoint)
+	}
+	return asked
 }
 
 // ReloadsLastBlock is true: vLLM's offloading counts that block as a hit, and then computes its last token again.

@@ -199,6 +199,9 @@ func (t *Tokenizer) Tokenize(ctx context.Context, request *Request) []Result {
 		return []Result{undecoded(request.Body)}
 	}
 	defer release()
+	if request.Body.Endpoint.IsOpaque() {
+		return []Result{{Prompts: []Prompt{{Length: prompt.EstimateLength(request.Body)}}, Source: FromBytes}}
+	}
 	groups := t.currentGroups()
 	results := make([]Result, 0, len(groups))
 	for i, g := range groups {

@@ -2,7 +2,7 @@ PYTHON_VENV := .tools/python
 PYTHON_BIN := $(PYTHON_VENV)/bin
 PIP_INSTALL := $(PYTHON_BIN)/pip install --quiet --disable-pip-version-check
 
-PYTHON_FILES = $(shell find api cmd examples internal test -name '*.py' -not -path '*/.*')
+PYTHON_FILES = $(shell find api cmd deploy examples internal test -name '*.py' -not -path '*/.*')
 PYTHON_SOURCES = $(foreach file,$(PYTHON_FILES),$(if $(filter test_%.py conftest.py,$(notdir $(file))),,$(file)))
 # Scripts import their neighbours, and names repeat between folders, so mypy takes one folder at a time.
 PYTHON_FOLDERS = $(sort $(dir $(PYTHON_SOURCES)))
@@ -14,7 +14,7 @@ $(PYTHON_VENV)/.installed: api/python/requirements-dev.txt
 
 .PHONY: lint-python test-python
 lint-python: $(PYTHON_VENV)/.installed ## run ruff on all Python, and mypy on all but the tests
-	$(PYTHON_BIN)/ruff check --output-format concise api cmd examples internal test
+	$(PYTHON_BIN)/ruff check --output-format concise api cmd deploy examples internal test
 	@status=0; for folder in $(PYTHON_FOLDERS); do \
 		echo "mypy $$folder"; \
 		$(PYTHON_BIN)/mypy --config-file api/python/mypy.ini \

@@ -22,6 +22,7 @@ type cluster struct {
 	// One certificate serves the API server and every release, and client trusts it.
 	cert, key string
 	client    *http.Client
+	server    *process
 }
 
 func startCluster(t *testing.T) *cluster {
@@ -46,13 +47,14 @@ current-context: test`, c.url, certFile, c.token))
 	}, nil).waitUntilServes(t, c.client, store+"/health", "")
 
 	host, port, _ := net.SplitHostPort(address)
-	start(t, apiServer, []string{
+	c.server = start(t, apiServer, []string{
 		"--etcd-servers=" + store, "--bind-address=" + host, "--advertise-address=" + host, "--secure-port=" + port,
 		"--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.96.0.0/24",
 		"--tls-cert-file=" + certFile, "--tls-private-key-file=" + keyFile,
 		"--service-account-issuer=" + c.url, "--service-account-key-file=" + certFile, "--service-account-signing-key-file=" + keyFile,
 		"--authorization-mode=RBAC", "--token-auth-file=" + writeFile(t, filepath.Join(dir, "users"), c.token+",test,test,system:masters"),
-	}, nil).waitUntilServes(t, c.client, c.url+"/readyz", c.token)
+	}, nil)
+	c.server.waitUntilServes(t, c.client, c.url+"/readyz", c.token)
 	return c
 }
 

@@ -77,7 +77,12 @@ type process struct {
 
 func start(t *testing.T, path string, args, env []string) *process {
 	t.Helper()
-	p := &process{command: exec.Command(path, args...), log: filepath.Join(t.TempDir(), "log"), ended: make(chan struct{})}
+	return startCommand(t, exec.Command(path, args...), env)
+}
+
+func startCommand(t *testing.T, command *exec.Cmd, env []string) *process {
+	t.Helper()
+	p := &process{command: command, log: filepath.Join(t.TempDir(), "log"), ended: make(chan struct{})}
 	output, err := os.Create(p.log)
 	check(t, err)
 	defer output.Close()
@@ -92,7 +97,7 @@ func start(t *testing.T, path string, args, env []string) *process {
 		_ = p.command.Process.Kill()
 		<-p.ended
 		if text := p.output(); t.Failed() {
-			t.Logf("%s %s:\n%s", filepath.Base(path), strings.Join(args, " "), text[max(0, len(text)-2000):])
+			t.Logf("%s %s:\n%s", filepath.Base(command.Path), strings.Join(command.Args[1:], " "), text[max(0, len(text)-2000):])
 		}
 	})
 	return p

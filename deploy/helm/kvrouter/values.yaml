@@ -1,11 +1,18 @@
 # docs/kubernetes.md explains these. A secret is given as {name: SECRET, key: KEY}, in the release's namespace.
 
-# No image is published: build deploy/Dockerfile and push it to your registry.
+# No image is published: push the one from `make dist` or deploy/Dockerfile to your registry.
 image:
   repository: kvrouter
   tag: ""  # default: the chart's appVersion
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+
+# Engines that already run, with no sidecar. docs/discovery.md explains it.
+discovery:
+  # Their Services, one or a list: [NAMESPACE/]SERVICE[:PORT][,key=value...], with a worker's keys.
+  services: []
+  # Their API key, if they have one.
+  keySecret: {}
 
 # Routers. More than one needs nats.url.
 replicas: 1
@@ -92,7 +99,7 @@ tolerations: []
 affinity: {}
 priorityClassName: ""
 
-# One account for all the pods, for cloud identities. It has no rights in Kubernetes, and no token is mounted.
+# One account for all the pods, for cloud identities. Only routers that follow a Service get its token, and a Role for that.
 serviceAccount:
   annotations: {}
 podSecurityContext:

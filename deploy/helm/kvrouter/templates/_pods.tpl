@@ -5,10 +5,10 @@ securityContext: {{ toJson .Values.securityContext }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end -}}
 
-{{/* What every pod's spec has, from (list ROOT PLACEMENT). */}}
+{{/* What every pod's spec has, from (list ROOT PLACEMENT). PLACEMENT may ask for the account's token. */}}
 {{- define "kvrouter.pod" -}}
 {{- $root := first . -}}
-automountServiceAccountToken: false
+automountServiceAccountToken: {{ (last .).mountsToken | default false }}
 {{- /* Variables made from Services' names, such as VLLM_PORT, would be read as settings. */}}
 enableServiceLinks: false
 serviceAccountName: {{ include "kvrouter.name" (list $root "") }}
@@ -58,7 +58,9 @@ name to {name, key}. A container gets only what it needs. Most files are named f
 {{- end -}}
 
 {{- if ne $user "test" -}}
-  {{- if $values.credentials.workerKey -}}
+  {{- if ($values.discovery).keySecret -}}
+    {{- $_ := set $files "worker-key-file" $values.discovery.keySecret -}}
+  {{- else if $values.credentials.workerKey -}}
     {{- $_ := set $files "worker-key-file" (dict "name" $credentials "key" "worker-key") -}}
   {{- end -}}
   {{- if $values.nats.url -}}

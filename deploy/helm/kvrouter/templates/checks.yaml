@@ -9,6 +9,9 @@
 {{- if and .nats.tokenSecret .nats.credsSecret }}
 {{- fail "set nats.tokenSecret or nats.credsSecret, not both" }}
 {{- end }}
+{{- if and (.discovery).keySecret .workers }}
+{{- fail "a router has one key for all its engines, so discovery.keySecret cannot go with workers. Make it the worker-key of a credentials.existingSecret" }}
+{{- end }}
 {{- if and .tenants.list .tenants.existingSecret }}
 {{- fail "set tenants.list or tenants.existingSecret, not both" }}
 {{- end }}

@@ -2,6 +2,7 @@
 {{- $persistent := and $embedded .Values.persistence.enabled }}
 {{- $name := include "kvrouter.name" (list . "") }}
 {{- $scheme := include "kvrouter.scheme" . | upper }}
+{{- $sources := include "kvrouter.sources" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -55,7 +56,7 @@ spec:
       labels: {{ merge (include "kvrouter.labels" (list . "router") | fromYaml) .Values.podLabels | toJson }}
       annotations: {{ merge (dict "checksum/config" (toYaml .Values.config | sha256sum)) .Values.podAnnotations | toJson }}
     spec:
-      {{- include "kvrouter.pod" (list . .Values) | nindent 6 }}
+      {{- include "kvrouter.pod" (list . (merge (dict "mountsToken" (contains "\"k8s://" $sources)) .Values)) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .Values.drain.pauseSeconds .Values.drain.timeoutSeconds 10 }}
       {{- if not $embedded }}
       topologySpreadConstraints:
@@ -81,6 +82,9 @@ spec:
             - {{ printf "--nats=%s" .Values.nats.url | quote }}
             {{- end }}
             {{- include "kvrouter.sharedArgs" (list . "router") | nindent 12 }}
+            {{- range fromJsonArray $sources }}
+            - {{ printf "--discover=%s" . | quote }}
+            {{- end }}
             - --drain-pause={{ int .Values.drain.pauseSeconds }}s
             - --drain-timeout={{ int .Values.drain.timeoutSeconds }}s
             {{- with .Values.tenants.header }}

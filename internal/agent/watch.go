@@ -99,6 +99,7 @@ func (s *session) check(ctx context.Context) (suspect bool, err error) {
 			suspect = suspect || r.interrupted() || r.source() == "" && s.facts.NoEvents != ""
 		}
 		suspect = suspect || s.restarted || len(vitals.Ranks) > len(s.ranks) || !slices.Equal(vitals.Models, s.facts.Models)
+		suspect = suspect || vitals.PeerPort != s.facts.PeerPort
 		restarted, s.restarted = s.restarted, false
 		s.publishIfChanged(now)
 		info = s.currentInfo()

@@ -73,6 +73,7 @@ type Vitals struct {
 
 	Asleep     bool
 	TokensDone uint64 // as in worker.Status
+	PeerPort   int    // as in Facts, which may lack it until the engine has served a request
 }
 
 // RankVitals is one rank's load, and its counters since the engine started.

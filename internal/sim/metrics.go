@@ -75,7 +75,7 @@ func (p *process) vllmMetrics() *exposition {
 		// vLLM counts one more block than it can use.
 		e.add("vllm:cache_config_info", 1, "_block_size_resolved", "True", "block_size", p.reportedBlockSize(),
 			"enable_prefix_caching", "True", "engine", r.index, "hash_block_size", "None", "num_gpu_blocks", stats.TotalBlocks+1)
-		if r.peers != nil {
+		if r.peers != nil && stats.PromptTokens > 0 { // vLLM shows its tiers from its first step on
 			e.add("vllm:kv_offload_config_info", 1, append(labels, "tier", "1:p2p")...)
 			e.add("vllm:prompt_tokens_cached_by_source_total", float64(r.peers.pulled.Load()), append(labels, "source", "p2p")...)
 		}

@@ -21,6 +21,8 @@ const (
 	Ejected ProblemKind = "ejected"
 	// CannotSplit is a worker with a role that KV does not get to or from.
 	CannotSplit ProblemKind = "cannot_split"
+	// PullsFail is a worker with a peer tier that prefixes do not get to or from.
+	PullsFail ProblemKind = "pulls_fail"
 	// Unreachable is a worker that has not joined, because its engine has yet to answer.
 	Unreachable ProblemKind = "unreachable"
 )
@@ -29,12 +31,12 @@ const (
 var ProblemKinds = []ProblemKind{
 	TokensDiffer, EventsSilent, EventsUndecodable, HitsNotDelivered,
 	NoCachedTokens, WrongBlockSize, MirrorIncomplete, ScopeIgnored,
-	Down, Asleep, Ejected, Unreachable, CannotSplit,
+	Down, Asleep, Ejected, Unreachable, CannotSplit, PullsFail,
 }
 
-// IsAboutCache is false for the kinds that keep requests from a worker, rather than hits from its requests.
+// IsAboutCache is false for the kinds that keep requests or transfers from a worker, rather than its own hits from its requests.
 func (k ProblemKind) IsAboutCache() bool {
-	return !slices.Contains([]ProblemKind{Down, Asleep, Ejected, Unreachable, CannotSplit}, k)
+	return !slices.Contains([]ProblemKind{Down, Asleep, Ejected, Unreachable, CannotSplit, PullsFail}, k)
 }
 
 // Problem is something wrong with a worker, in words for its operator.

@@ -3,9 +3,11 @@
 import json
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from servers import Engine, free_address
 
@@ -57,6 +59,19 @@ class ConnectedEngine(Engine):
             "remote_port": self.number,
         }
         return {"kv_transfer_params": {"remote_kv_source": source}}
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Stop the scheduler and the connector, while the HTTP server goes on taking requests."""
+        children = psutil.Process(self.pid).children()
+        for child in children:
+            child.suspend()
+        try:
+            yield
+        finally:
+            for child in children:
+                with suppress(psutil.NoSuchProcess):
+                    child.resume()
 
     def admissions(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self._slot_log.read_text().splitlines()]

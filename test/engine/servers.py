@@ -99,6 +99,10 @@ class Process:
                 start_new_session=True,
             )
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
     def wait_until_ok(self, url: str, seconds: float) -> None:
         """Wait for a 200 from url, and fail at once if the process ends first."""
 

@@ -30,3 +30,9 @@ func (Dialect) AddressPull(edits *openai.Edits, peerAddress string, rank int, id
 	source := fmt.Appendf(nil, `{"kv_request_id":%s,"remote_host":%s,"remote_port":%d}`, openai.Quote(id), openai.Quote(host), port+rank)
 	edits.SetMember("kv_transfer_params", "remote_kv_source", source)
 }
+
+// PullAdvice implements engine.Puller.
+func (Dialect) PullAdvice() string {
+	return "give each worker a peer=HOST:PORT that spells its VLLM_P2P_SIDE_CHANNEL_HOST and _PORT exactly and that the others can reach, " +
+		"and run all with the same parallel layout and hash seed; peer=off keeps a worker out of pulls"
+}

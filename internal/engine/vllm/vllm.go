@@ -124,7 +124,7 @@ func (Dialect) Observe(ctx context.Context, client *engine.Client) (engine.Vital
 	metrics, err := client.Metrics(ctx, "/metrics")
 	return engine.Vitals{
 		Started: metrics.Started(), Models: models.Names, Adapters: models.Adapters, Ranks: metrics.Ranks(rankMetrics),
-		Asleep: isAsleep(metrics), TokensDone: tokensDone(metrics),
+		Asleep: isAsleep(metrics), TokensDone: tokensDone(metrics), PeerPort: findPeerPort(metrics),
 	}, err
 }
 

@@ -1,7 +1,7 @@
 // Package monitor judges the workers of one model: their health, their conduct against each other,
 // their problems, and how far their events can be trusted.
 //
-// A Monitor takes observations and the time, and sets its pool.Worker's Health, Busy, Ceiling, Stale and TransfersFail.
+// A Monitor takes observations and the time, and sets its pool.Worker's Health, Busy, Ceiling, Stale, PeerTier and TransfersFail.
 // Whatever else must be done comes out as Actions. It does no I/O, and needs its pool and its Group to itself.
 package monitor
 
@@ -56,6 +56,7 @@ type Monitor struct {
 	predictions predictions
 	salts       salts
 	transfers   transfers
+	pulls       pulls
 	problems    []worker.Problem
 	actions     Actions
 }

@@ -32,6 +32,7 @@ func (m *Monitor) Review(now time.Time) {
 	m.reviewChecks(now, raise)
 	m.reviewSalts(now, raise)
 	m.reviewTransfers(now, raise)
+	m.reviewPulls(now, raise)
 	if m.AgentIsSilent(now) {
 		ceiling = worker.Predicted
 	}

@@ -50,6 +50,7 @@ func (v view) offerPulls(request *Request, variant int, s *scratch) {
 // deepestHolder looks past the candidates, since a worker that is draining or has just lost a stream can still serve its cache.
 // It serves only from host memory, and only events show what is there.
 func (v view) deepestHolder(request *Request, variant, blockSize int, s *scratch) (deepest holder) {
+	prompt := &request.variant(variant).Prompts[0]
 	for _, w := range v.workers {
 		id := w.Status.ID
 		if !w.PeerTier || w.Health >= Ejected || w.Status.BlockSize != blockSize ||
@@ -61,6 +62,10 @@ func (v view) deepestHolder(request *Request, variant, blockSize int, s *scratch
 				continue
 			}
 			blocks := s.mirrored[rank.column][index.Host]
+			if rank.Follower.Windowed() {
+				keys := w.reusableKeys(request.keys(prompt, blockSize), prompt.Length)
+				blocks = int32(rank.Follower.HitEnd(index.Host, keys[:min(int(blocks), len(keys))]))
+			}
 			// Between equals, the one with fewer requests has the freer link.
 			isFreer := deepest.rank != nil && rank.load.Requests() < deepest.rank.load.Requests()
 			if int(blocks) > deepest.blocks || (int(blocks) == deepest.blocks && isFreer) {

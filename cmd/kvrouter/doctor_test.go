@@ -22,9 +22,9 @@ func TestDoctorAndExplainAskARunningRouter(t *testing.T) {
 
 	r.Served(openai.Completions, rig.Body{"prompt": rig.Tokens(1, 100)})
 	r.Served(openai.Completions, rig.Body{"prompt": append(rig.Tokens(1, 50), rig.Tokens(2, 50)...)}, "X-Request-Id", "job#2?")
-	expectPrinted(t, `prompt 100, available 48, predicted 48, delivered 48.*diverged from an earlier prompt at token 48.*QUEUE +PREFILL.*\na +0 +48 .*no error$`,
+	expectPrinted(t, `prompt 100, available 48, predicted 48, delivered 48.*diverged from an earlier prompt at token 48.*What helps +put what varies.*QUEUE +PREFILL.*\na +0 +48 .*no error$`,
 		"explain", "job#2?", "--admin", r.AdminURL)
-	expectPrinted(t, `2 requests missed 152 of 200 .*never_seen +demo +- +100 +66%.*diverged +demo +- +52 +34% +1 +job#2\?\nno error$`, "explain", "--admin", r.AdminURL)
+	expectPrinted(t, `2 requests missed 152 of 200 .*never_seen +demo +- +100 +66%.*diverged +demo +- +52 +34% +1 +job#2\?\n\nFor diverged: put what varies.*no error$`, "explain", "--admin", r.AdminURL)
 	expectPrinted(t, `"cause": "diverged"`, "explain", "job#2?", "--admin", r.AdminURL, "--json")
 	expectPrinted(t, `^error: request "other" is unknown`, "explain", "other", "--admin", r.AdminURL)
 }

@@ -42,10 +42,24 @@ func printMisses(t *table, s *pb.SummarizeMissesResponse) {
 		t.row(total.Cause, total.Model, cmp.Or(total.Tenant, "-"), int64(total.Tokens),
 			fmt.Sprintf("%.0f%%", 100*total.Tokens/s.MissedTokens), int64(total.Requests), total.ExampleRequestId)
 	}
+	advised := map[string]bool{}
+	for _, total := range s.Totals {
+		if total.Advice == "" || advised[total.Cause] {
+			continue
+		}
+		if len(advised) == 0 {
+			t.line("")
+		}
+		advised[total.Cause] = true
+		t.line("For %s: %s.", total.Cause, total.Advice)
+	}
 }
 
 func printExplanation(t *table, e *pb.ExplainRequestResponse) {
 	t.row("Request", fmt.Sprintf("%s, to %s at %s, status %d", e.RequestId, e.Endpoint, e.ReceivedAt.AsTime().Local().Format(time.DateTime), e.Status))
+	if e.Cut {
+		t.row("Failed", "its answer was cut, with the error "+e.ErrorCode)
+	}
 	if e.Tenant != "" {
 		t.row("Tenant", e.Tenant)
 	}
@@ -61,6 +75,9 @@ func printExplanation(t *table, e *pb.ExplainRequestResponse) {
 	}
 	t.row("Time", timings(e))
 	t.row("Cause", e.Cause+": "+e.Summary)
+	if e.Advice != "" {
+		t.row("What helps", e.Advice)
+	}
 	if len(e.Misses) > 0 {
 		t.line("")
 		t.row("FROM TOKEN", "MISSED", "CAUSE", "DETAIL")

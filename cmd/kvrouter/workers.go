@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -9,47 +10,68 @@ import (
 	"time"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/explain"
 )
 
 type workersCommand struct {
 	Flags   adminFlags            `embed:""`
-	List    workersListCommand    `cmd:"" default:"1" help:"List the workers, with their problems."`
+	List    workersListCommand    `cmd:"" default:"withargs" help:"List the workers, with their problems."`
 	Drain   workersDrainCommand   `cmd:"" help:"Stop new requests to a worker, on every replica."`
 	Undrain workersUndrainCommand `cmd:"" help:"Send requests to a drained worker again."`
 }
 
-type workersListCommand struct{}
+type workersListCommand struct {
+	Sort   string `default:"" enum:", state, requests, prefill, decode, ejections, cached, model, id" placeholder:"ORDER" help:"state, requests, prefill, decode, ejections, cached, model or id. By default the worst and then the busiest come first, but --json is in order of id."`
+	Filter string `placeholder:"WORDS" help:"Only workers with every word in their id, URL, model, engine, role, state, mode or kinds of problem."`
+}
 
-// Run prints every worker.
-func (workersListCommand) Run(ctx context.Context, parent *workersCommand) error {
+// Run prints the workers.
+func (c *workersListCommand) Run(ctx context.Context, parent *workersCommand) error {
 	var reply pb.ListWorkersResponse
-	return parent.Flags.show(ctx, http.MethodGet, "/v1/router/workers", nil, &reply, func(t *table) { listWorkers(t, reply.Workers...) })
+	if err := parent.Flags.call(ctx, http.MethodGet, "/v1/router/workers", nil, &reply); err != nil {
+		return err
+	}
+	order, all := cmp.Or(c.Sort, "state"), len(reply.Workers)
+	if c.Sort == "" && parent.Flags.JSON {
+		order = "id"
+	}
+	reply.Workers = explain.PickWorkers(reply.Workers, c.Filter, order)
+	return parent.Flags.print(&reply, func(t *table) {
+		switch {
+		case all == 0:
+			t.line("No worker has joined. Name one with serve --worker, or run kvrouter agent beside it.")
+		case len(reply.Workers) == 0:
+			t.line("None of the %d workers matches %q.", all, c.Filter)
+		default:
+			listWorkers(t, reply.Workers...)
+		}
+		for _, problem := range reply.RouterProblems {
+			printProblem(t, "The router", problem)
+		}
+	})
 }
 
 func listWorkers(t *table, workers ...*pb.Worker) {
-	if len(workers) == 0 {
-		t.line("No worker has joined. Name one with serve --worker, or run kvrouter agent beside it.")
-		return
-	}
-	t.row("ID", "MODEL", "ENGINE", "STATE", "MODE", "REQUESTS", "CACHED BLOCKS", "ADAPTERS", "PREFILL/S", "DECODE/S", "URL")
+	t.row("ID", "MODEL", "ENGINE", "STATE", "MODE", "REQUESTS", "CACHED BLOCKS", "ADAPTERS", "PREFILL/S", "DECODE/S", "URL", "ROLE", "EJECTIONS")
 	for _, w := range workers {
-		state := "healthy"
-		if !w.Healthy {
-			state = "unhealthy"
-		}
+		state := explain.Health(w)
 		if w.Draining {
 			state += ", draining"
 		}
-		t.row(w.Id, w.Model, w.Engine, state, w.Mode, w.ActiveRequests, w.CachedBlocks, len(w.Adapters),
-			speed(w.PrefillTokensPerSecond), speed(w.DecodeTokensPerSecond), w.Url)
+		t.row(w.Id, cmp.Or(w.Model, "-"), cmp.Or(w.Engine, "-"), state, w.Mode, w.ActiveRequests, w.CachedBlocks, len(w.Adapters),
+			speed(w.PrefillTokensPerSecond), speed(w.DecodeTokensPerSecond), w.Url, cmp.Or(w.Role, "both"), w.Ejections)
 	}
 	for _, w := range workers {
 		for _, problem := range w.Problems {
-			t.line("")
-			t.line("%s: %s: %s", w.Id, problem.Kind, problem.Cause)
-			t.line("  Fix: %s", problem.Fix)
+			printProblem(t, w.Id, problem)
 		}
 	}
+}
+
+func printProblem(t *table, whose string, problem *pb.Problem) {
+	t.line("")
+	t.line("%s: %s: %s", whose, problem.Kind, problem.Cause)
+	t.line("  Fix: %s", problem.Fix)
 }
 
 func speed(tokensASecond float64) string {

@@ -29,6 +29,8 @@ import (
 type Uplink interface {
 	PublishUpdate(index.Update)
 	PublishStatus(worker.Status)
+	// PublishWaiting is called without the agent's lock.
+	PublishWaiting(worker.Waiting)
 	// MaxUpdateKeys bounds the keys of one update, counting 4 extra for each change.
 	MaxUpdateKeys() int
 }
@@ -62,6 +64,7 @@ type Agent struct {
 	client       *engine.Client
 	log          *zap.Logger
 	notified     chan struct{}
+	toldWaiting  time.Time // belongs to Run's goroutine
 
 	mu        sync.Mutex
 	session   *session           // nil until the engine has answered

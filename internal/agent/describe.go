@@ -32,8 +32,10 @@ type description struct {
 
 func (a *Agent) awaitEngine(ctx context.Context) (description, bool) {
 	var logged time.Time
+	var found description
+	var err error
 	for {
-		found, err := a.describe(ctx)
+		found, err = a.describeWhileAbsent(ctx, err)
 		if err == nil {
 			return found, true
 		}

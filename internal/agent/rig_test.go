@@ -96,6 +96,8 @@ func (r *rig) subscribed() *rig {
 	return r
 }
 
+func (r *rig) PublishWaiting(worker.Waiting) {}
+
 func (r *rig) MaxUpdateKeys() int { return 200 }
 
 func (r *rig) PublishStatus(status worker.Status) {

@@ -23,6 +23,7 @@ var errRemoved = errors.New("the worker was removed")
 // localRouter hears from the agents in its own process directly, so that it knows their workers while NATS is down.
 type localRouter interface {
 	Announce(worker.Status)
+	AnnounceWaiting(worker.Waiting)
 	Goodbye(workerID, agent string)
 }
 
@@ -55,7 +56,7 @@ func (s *AgentSet) Add(spec worker.Spec) (*agent.Agent, error) {
 	link, statusChanged := fleet.NewAgentLink(p.conn), make(chan struct{}, 1)
 	config := agent.Config{
 		Spec: spec, Advertise: cmp.Or(s.advertise, spec.URL), Model: o.Model, InRouter: s.router != nil,
-		HTTP: p.engines.client, Uplink: signallingUplink{link, statusChanged}, Log: p.log,
+		HTTP: p.engines.client, Uplink: signallingUplink{link, statusChanged, s.router}, Log: p.log,
 	}
 	if o.StateDir != "" {
 		config.StateDir = filepath.Join(o.StateDir, "checkpoints")
@@ -167,6 +168,14 @@ func (s *AgentSet) announce(ctx context.Context, a *agent.Agent, statusChanged <
 type signallingUplink struct {
 	*fleet.AgentLink
 	statusChanged chan<- struct{}
+	router        localRouter // nil in a sidecar
+}
+
+func (u signallingUplink) PublishWaiting(waiting worker.Waiting) {
+	if u.router != nil {
+		u.router.AnnounceWaiting(waiting)
+	}
+	u.AgentLink.PublishWaiting(waiting)
 }
 
 func (u signallingUplink) PublishStatus(status worker.Status) {

@@ -91,7 +91,7 @@ type requestRow struct {
 func (d Dashboard) state(now time.Time) state {
 	s := state{
 		Replica: d.Router.Replica(), Peers: len(d.Router.Peers()), Policy: d.Policy, Open: d.Router.OpenReservations(),
-		Timeline: d.History.Timeline(now), Misses: map[string]float64{},
+		Timeline: d.History.Timeline(now, explain.Filter{}), Misses: map[string]float64{},
 	}
 	s.Ready, s.Readiness = d.Router.Ready()
 	for _, pool := range d.Router.Pools() {
@@ -100,7 +100,7 @@ func (d Dashboard) state(now time.Time) state {
 	for _, total := range d.History.Summary(now).Totals {
 		s.Misses[total.Cause] += total.Tokens
 	}
-	for _, r := range d.History.Recent(maxRequests) {
+	for _, r := range d.History.Recent(maxRequests, explain.Filter{}, false) {
 		s.Requests = append(s.Requests, requestRow{
 			ID: r.RequestId, Time: r.ReceivedAt.AsTime(), Model: r.Model, Tenant: r.Tenant, Worker: r.WorkerId, Status: r.Status,
 			PromptTokens: r.PromptTokens, MissedTokens: r.MissedTokens, FirstToken: r.FirstTokenSeconds, Cause: r.Cause,

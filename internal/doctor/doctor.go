@@ -31,10 +31,7 @@ const (
 )
 
 // What only an examination can find.
-const (
-	unreachable worker.ProblemKind = "unreachable"
-	probeFailed worker.ProblemKind = "probe_failed"
-)
+const probeFailed worker.ProblemKind = "probe_failed"
 
 const (
 	workersAtOnce = 32
@@ -73,7 +70,7 @@ func (d *Doctor) Examine(ctx context.Context, ids []string) (*pb.DiagnoseRespons
 	for _, spec := range d.Expected {
 		urls[spec.ID(spec.URL)] = spec.URL
 	}
-	for _, state := range d.Router.Workers() {
+	for _, state := range d.Router.KnownWorkers() {
 		urls[state.ID] = state.URL
 	}
 	for _, id := range ids {

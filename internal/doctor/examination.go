@@ -57,7 +57,7 @@ func (x *examination) reach(ctx context.Context) bool {
 		cause = err.Error()
 	}
 	x.Problems = append(x.Problems, &pb.Problem{
-		Kind: string(unreachable), Cause: cause, Fix: "check the URL and any engine= key, and that the engine has finished starting",
+		Kind: string(worker.Unreachable), Cause: cause, Fix: "check the URL and any engine= key, and that the engine has finished starting",
 	})
 	return false
 }

@@ -2,11 +2,14 @@ package explain
 
 import (
 	"cmp"
+	"fmt"
+	"math"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/call"
 	"github.com/kvrouter/kvrouter/internal/router"
+	"github.com/kvrouter/kvrouter/internal/router/tokens"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
@@ -28,6 +31,7 @@ const (
 	outsideWindow       cause = "outside_window"
 	lastBlock           cause = "last_block"
 	notTracked          cause = "not_tracked"
+	estimated           cause = "estimated"
 )
 
 const (
@@ -60,10 +64,30 @@ func newClassifier(fleet *router.Router) classifier {
 }
 
 // An attribution walks one prompt from the end of what was reused, giving each stretch its cause.
+// Its length, its place and its misses count the engine's tokens, and the record counts the router's.
 type attribution struct {
 	*call.Record
+	entry      *entry
 	length, at int
 	misses     []miss
+}
+
+// place is where the attribution stands, in the router's tokens.
+func (t *attribution) place() int { return int(math.Round(float64(t.at) / t.entry.scale)) }
+
+// slack is how far a place that is scaled from bytes may lie from the engine's, as a prompt's bytes for each token vary along it.
+func (t *attribution) slack() int {
+	if t.entry.scale == 1 || !t.entry.reported {
+		return 0
+	}
+	return max(t.length/10, 2*t.entry.inEngineTokens(t.Target.Worker.BlockSize))
+}
+
+// blameUpTo is blame for an end in the router's tokens.
+func (t *attribution) blameUpTo(end int, m miss) {
+	if end = t.entry.inEngineTokens(end); end > t.at+t.slack() {
+		t.blame(end, m)
+	}
 }
 
 // blame gives a cause to the tokens from where the attribution stands up to end, if there are any.
@@ -76,9 +100,9 @@ func (t *attribution) blame(end int, m miss) {
 }
 
 // reusable is what the chosen worker would reuse if it held so many leading tokens.
-func (t *attribution) reusable(tokens int) int {
+func (t *attribution) reusable(held int) int {
 	size := t.Target.Worker.BlockSize
-	return t.Addressing.Reusable(tokens-tokens%size, t.PromptTokens, size)
+	return t.Addressing.Reusable(held-held%size, t.PromptTokens, size)
 }
 
 func (c *classifier) explain(record *call.Record) *entry {
@@ -86,7 +110,7 @@ func (c *classifier) explain(record *call.Record) *entry {
 	if !e.computed {
 		return e
 	}
-	t := attribution{Record: record, length: e.promptTokens, at: e.reused()}
+	t := attribution{Record: record, entry: e, length: e.promptTokens, at: e.reused()}
 	scoped, unscoped := c.recall(record, e.end())
 	switch {
 	case record.Batch:
@@ -123,7 +147,7 @@ func (t *attribution) blameWorkers() {
 	} else if t.Mode != worker.Exact {
 		broken.note = "its mode is " + string(t.Mode) + ", so that was a guess"
 	}
-	t.blame(t.CachedTokens, broken)
+	t.blameUpTo(t.CachedTokens, broken)
 	lost := miss{cause: lostOnLoad}
 	for _, c := range t.Candidates {
 		if c.CachedTokens == t.AvailableTokens {
@@ -131,8 +155,8 @@ func (t *attribution) blameWorkers() {
 			break
 		}
 	}
-	t.blame(t.AvailableTokens, lost)
-	t.blame(t.CachedTokens+t.ForkedTokens, miss{cause: outsideWindow, worker: t.Worker})
+	t.blameUpTo(t.AvailableTokens, lost)
+	t.blameUpTo(t.CachedTokens+t.ForkedTokens, miss{cause: outsideWindow, worker: t.Worker})
 }
 
 // blameProblem blames a worker's first problem, other than those that cause no misses.
@@ -148,14 +172,14 @@ func blameProblem(id string, problems []worker.Problem) (miss, bool) {
 // blameLoss covers what was cached once, and that no eligible worker had any more.
 func (c *classifier) blameLoss(t *attribution, seen match) {
 	size, booked := t.Target.Worker.BlockSize, t.Start.Add(t.Queued)
-	held := t.at / size
-	if end := t.reusable(seen.keys * grain); end > t.at {
-		t.blame(end, c.whyGone(t, seen.by, t.Keys[:min(held+1, len(t.Keys))]))
+	held := t.place() / size
+	if end := t.reusable(seen.keys * grain); end > t.place() {
+		t.blameUpTo(end, c.whyGone(t, seen.by, t.Keys[:min(held+1, len(t.Keys))]))
 		return
 	}
 	// Another replica may have routed it, or a worker generated it.
-	if end := t.reusable(c.fleet.Evictions.UpTo(t.Keys, held, booked) * size); end > t.at && held < len(t.Keys) {
-		t.blame(end, miss{cause: evicted, age: max(booked.Sub(c.fleet.Evictions.Last(t.Keys[held:held+1])), 0), timed: true})
+	if end := t.reusable(c.fleet.Evictions.UpTo(t.Keys, held, booked) * size); end > t.place() && held < len(t.Keys) {
+		t.blameUpTo(end, miss{cause: evicted, age: max(booked.Sub(c.fleet.Evictions.Last(t.Keys[held:held+1])), 0), timed: true})
 	}
 }
 
@@ -213,18 +237,27 @@ func (t *attribution) blameScope(seen, inScope match) {
 	default:
 		m = miss{cause: otherAdapter, note: cmp.Or(other.name, t.Model)}
 	}
-	t.blame(t.reusable(seen.keys*grain), m)
+	t.blameUpTo(t.reusable(seen.keys*grain), m)
 }
 
 // blameNovelty covers the rest.
 func (t *attribution) blameNovelty(seen match) {
-	size := t.Target.Worker.BlockSize
+	size, place := t.Target.Worker.BlockSize, t.place()
+	// Predictions are whole blocks of the router's tokens, which may be longer than the engine's.
+	inLastBlock := t.at >= t.Addressing.Reusable(t.length-t.length%size, t.length, size) ||
+		!t.entry.reported && t.length-t.at <= t.entry.inEngineTokens(size)
+	nothingNew := place >= t.reusable(t.PromptTokens) || t.slack() > 0 && seen.keys*grain >= t.reusable(t.PromptTokens) && seen.keys > 0
 	switch known := len(t.Tokens); {
-	case t.at >= t.reusable(t.PromptTokens):
+	case inLastBlock:
 		t.blame(t.length, miss{cause: lastBlock})
-	case known < t.PromptTokens && t.at >= known-known%size:
+	case known < t.PromptTokens && place >= known-known%size && t.TokenSource != tokens.FromBytes:
 		t.blame(t.length, miss{cause: notTracked, note: "the router cannot follow a prompt past an image or other media"})
-	case seen.forks && t.at <= seen.keys*grain:
+	case nothingNew && t.TokenSource == tokens.FromBytes:
+		t.blame(t.length, miss{cause: estimated})
+	case nothingNew && t.length != t.PromptTokens:
+		t.blame(t.length, miss{cause: notTracked, note: fmt.Sprintf(
+			"the engine counted %d tokens where the router counted %d, so the rest cannot be followed", t.length, t.PromptTokens)})
+	case seen.forks && t.at <= t.entry.inEngineTokens(seen.keys*grain)+t.slack():
 		t.blame(t.length, miss{cause: diverged})
 	default:
 		t.blame(t.length, miss{cause: neverSeen})

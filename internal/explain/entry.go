@@ -1,6 +1,8 @@
 package explain
 
 import (
+	"math"
+	"net/http"
 	"strings"
 	"time"
 
@@ -19,6 +21,7 @@ type entry struct {
 	id, name, model, tenant, code      string
 	endpoint                           openai.Endpoint
 	status                             int
+	cut, resumed                       bool
 	attempts                           []call.AttemptRecord
 	start                              time.Time
 	queued, held, firstToken, duration time.Duration
@@ -32,18 +35,24 @@ type entry struct {
 	computed, reported                             bool
 	promptTokens, availableTokens, deliveredTokens int
 	misses                                         []miss
+	// scale is how many of the engine's tokens each of the router's stands for. It is 1 unless the router went by bytes.
+	scale float64
 }
 
 func newEntry(r *call.Record) *entry {
 	e := &entry{
 		id: r.ID, name: strings.Clone(r.Name), model: r.Model, tenant: r.Tenant, code: r.Code,
-		endpoint: r.Endpoint, status: r.Status, attempts: r.Attempts,
+		endpoint: r.Endpoint, status: r.Status, cut: r.IsCut(), resumed: r.Resumes() > 0, attempts: r.Attempts,
 		start: r.Start, queued: r.Queued, held: r.Held, firstToken: r.FirstToken, duration: r.Duration,
 		chosen: r.Candidate, candidates: r.Candidates, mode: r.Mode, problems: r.Problems, tokenSource: r.TokenSource,
-		computed: r.Computed(), promptTokens: r.PromptTokens, availableTokens: r.AvailableTokens,
+		computed: r.Computed(), promptTokens: r.PromptTokens, availableTokens: r.AvailableTokens, scale: 1,
 	}
 	if r.Usage.HasPrompt && r.Usage.Prompt > 0 {
 		e.promptTokens = r.Usage.Prompt
+		// A request that continues a stored response is longer than its bytes, but not in proportion to them.
+		if r.TokenSource == tokens.FromBytes && len(r.Tokens) > 0 && r.PromptTokens <= len(r.Tokens)+1 {
+			e.scale = float64(e.promptTokens) / float64(r.PromptTokens)
+		}
 	}
 	// Of a batch, an engine reports one prompt's cached tokens.
 	e.reported = r.Usage.HasCached && !r.Batch
@@ -55,12 +64,19 @@ func newEntry(r *call.Record) *entry {
 
 func (e *entry) end() time.Time { return e.start.Add(e.duration) }
 
+// failed leaves out what is the client's own fault.
+func (e *entry) failed() bool {
+	return e.cut || e.status >= http.StatusInternalServerError || e.status == http.StatusTooManyRequests
+}
+
+func (e *entry) inEngineTokens(count int) int { return int(math.Round(float64(count) * e.scale)) }
+
 // reused is the engine's figure, or else the prediction.
 func (e *entry) reused() int {
 	if e.reported {
 		return min(e.deliveredTokens, e.promptTokens)
 	}
-	return min(e.chosen.CachedTokens, e.promptTokens)
+	return min(e.inEngineTokens(e.chosen.CachedTokens), e.promptTokens)
 }
 
 // text makes a client's bytes fit for protobuf.
@@ -71,7 +87,8 @@ func (e *entry) describe() *pb.ExplainRequestResponse {
 		RequestId: e.id, ReceivedAt: timestamppb.New(e.start), Model: text(e.name), Tenant: text(e.tenant), Endpoint: string(e.endpoint),
 		Status: uint32(e.status), ErrorCode: e.code, Attempts: uint32(len(e.attempts)),
 		WorkerId: e.chosen.Worker, DpRank: uint32(e.chosen.Rank), Mode: string(e.mode), TokenSource: string(e.tokenSource),
-		PromptTokens: uint32(e.promptTokens), AvailableTokens: uint32(e.availableTokens), PredictedTokens: uint32(e.chosen.CachedTokens),
+		PromptTokens: uint32(e.promptTokens), AvailableTokens: uint32(e.inEngineTokens(e.availableTokens)),
+		PredictedTokens: uint32(e.inEngineTokens(e.chosen.CachedTokens)), Cut: e.cut,
 		QueuedSeconds: e.queued.Seconds(), FirstTokenSeconds: e.firstToken.Seconds(), DurationSeconds: e.duration.Seconds(),
 		HeldSeconds: e.held.Seconds(), Problems: Problems(e.problems),
 	}
@@ -87,18 +104,22 @@ func (e *entry) describe() *pb.ExplainRequestResponse {
 	}
 	for _, c := range e.candidates {
 		out.Candidates = append(out.Candidates, &pb.ExplainedCandidate{
-			WorkerId: c.Worker, DpRank: uint32(c.Rank), CachedTokens: uint32(c.CachedTokens), Cost: c.Cost.Total(),
+			WorkerId: c.Worker, DpRank: uint32(c.Rank), CachedTokens: uint32(e.inEngineTokens(c.CachedTokens)), Cost: c.Cost.Total(),
 			QueueCost: c.Cost.Queue, PrefillCost: c.Cost.Prefill, DecodeCost: c.Cost.Decode, AdapterCost: c.Cost.Adapter,
 		})
 	}
 	for _, m := range e.misses {
-		described := &pb.Miss{Cause: string(m.cause), FromToken: uint32(m.from), Tokens: uint32(m.tokens), Detail: text(e.words(m)), WorkerId: m.worker}
+		described := &pb.Miss{
+			Cause: string(m.cause), FromToken: uint32(m.from), Tokens: uint32(m.tokens), WorkerId: m.worker,
+			Detail: text(e.words(m)), Advice: advice[m.cause],
+		}
 		if m.timed {
 			described.EvictedSecondsAgo = new(m.age.Seconds())
 		}
 		out.Misses, out.MissedTokens = append(out.Misses, described), out.MissedTokens+uint32(m.tokens)
 	}
 	out.Cause, out.Summary = e.verdict(out.Misses)
+	out.Advice = Advice(out.Cause)
 	return out
 }
 

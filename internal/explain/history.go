@@ -109,13 +109,14 @@ func (h *History) add(e *entry) {
 	}
 	*slot, h.byID[e.id] = e, e
 	h.added++
-	h.timeline.add(e)
+	pair := h.totals.name(e)
+	h.timeline.add(e, pair)
 	if !e.computed {
 		return
 	}
-	model, tenant := h.totals.add(e)
+	h.totals.add(e, pair)
 	for _, m := range e.misses {
-		h.missed.WithLabelValues(string(m.cause), model, tenant).Add(float64(m.tokens))
+		h.missed.WithLabelValues(string(m.cause), pair.Model, pair.Tenant).Add(float64(m.tokens))
 	}
 }
 
@@ -141,12 +142,14 @@ func (h *History) Explain(ctx context.Context, id string) *pb.ExplainRequestResp
 	}
 }
 
-// Recent returns the accounts of at most count requests, the latest first.
-func (h *History) Recent(count int) []*pb.ExplainRequestResponse {
+// Recent returns the accounts of at most count requests that a filter picks, the latest first. With failed, it picks only errors.
+func (h *History) Recent(count int, filter Filter, failed bool) []*pb.ExplainRequestResponse {
 	var recent []*pb.ExplainRequestResponse
 	h.upToDate(func() {
-		for back := 1; back <= min(count, h.added, len(h.entries)); back++ {
-			recent = append(recent, h.entries[(h.added-back)%len(h.entries)].describe())
+		for back := 1; back <= min(h.added, len(h.entries)) && len(recent) < count; back++ {
+			if e := h.entries[(h.added-back)%len(h.entries)]; filter.Picks(e.model, e.tenant) && (!failed || e.failed()) {
+				recent = append(recent, e.describe())
+			}
 		}
 	})
 	return recent
@@ -158,8 +161,14 @@ func (h *History) Summary(now time.Time) (summary *pb.SummarizeMissesResponse) {
 	return summary
 }
 
+// MissedTokens sums up by cause what a filter picks of the last Window.
+func (h *History) MissedTokens(now time.Time, filter Filter) (byCause map[string]int) {
+	h.upToDate(func() { byCause = h.totals.byCause(now, filter) })
+	return byCause
+}
+
 // Timeline returns the traffic of the last Window.
-func (h *History) Timeline(now time.Time) (t Timeline) {
-	h.upToDate(func() { t = h.timeline.read(now) })
+func (h *History) Timeline(now time.Time, filter Filter) (t Timeline) {
+	h.upToDate(func() { t = h.timeline.read(now, filter) })
 	return t
 }

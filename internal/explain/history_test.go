@@ -51,7 +51,7 @@ func TestAFloodIsCountedAndEverythingStaysBounded(t *testing.T) {
 	if h.Explain(t.Context(), strconv.Itoa(oldest)) == nil || h.Explain(t.Context(), strconv.Itoa(oldest-1)) != nil {
 		t.Error("the history does not hold exactly the latest requests")
 	}
-	if later := now.Add(Window + time.Second); h.Summary(later).Requests != 0 || h.Timeline(later).Total.Requests != 0 {
+	if later := now.Add(Window + time.Second); h.Summary(later).Requests != 0 || h.Timeline(later, Filter{}).Total.Requests != 0 {
 		t.Error("requests outlive the window")
 	}
 }
@@ -76,11 +76,11 @@ func TestTheTimelineCoversAllTrafficAndEstimatesQuantiles(t *testing.T) {
 		record.FirstToken = time.Duration(i+1) * time.Millisecond
 		h.Observe(record)
 	}
-	timeline, drawn := h.Timeline(now), 0
+	timeline, drawn := h.Timeline(now, Filter{}), 0
 	for _, point := range timeline.Points {
 		drawn += point.Requests
 	}
-	if total := timeline.Total; drawn != 200 || timeline.StepSeconds != 5 ||
+	if total := timeline.Total; drawn != 200 || timeline.StepSeconds != 10 ||
 		math.Abs(total.FirstTokenP50/0.1-1) > 0.05 || math.Abs(total.FirstTokenP90/0.18-1) > 0.05 {
 		t.Errorf("%d requests are drawn in steps of %d s; the total is %+v", drawn, timeline.StepSeconds, total)
 	}

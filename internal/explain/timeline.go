@@ -1,22 +1,49 @@
 package explain
 
 import (
+	"cmp"
 	"math"
-	"net/http"
+	"slices"
 	"time"
 )
+
+// RateWindow is the span that a rate of requests is taken over.
+const RateWindow = 10 * time.Second
+
+// Filter picks the traffic of one base model, one tenant or both. An empty field picks all.
+type Filter struct{ Model, Tenant string }
+
+// Picks reports whether the filter picks what a tenant asks of a model.
+func (f Filter) Picks(model, tenant string) bool {
+	return f.PicksModel(model) && (f.Tenant == "" || f.Tenant == tenant)
+}
+
+// PicksModel is Picks for what belongs to no tenant.
+func (f Filter) PicksModel(model string) bool { return f.Model == "" || f.Model == model }
 
 // Timeline is recent traffic, in equal steps that end now.
 type Timeline struct {
 	StepSeconds int     `json:"step_seconds"`
 	Points      []Point `json:"points"`
-	Total       Point   `json:"total"`
+	Total       Total   `json:"total"`
+	// The same total by model and by tenant, with the most requests first.
+	Models  []Total `json:"models"`
+	Tenants []Total `json:"tenants"`
+}
+
+// Total is the requests that ended in the last Window.
+type Total struct {
+	Name string `json:"name"`
+	Point
+	Rate float64 `json:"rate"` // a second, over the last RateWindow
 }
 
 // Point is the requests that ended in some span of time.
 type Point struct {
 	Requests        int `json:"requests"`
-	Errors          int `json:"errors"` // status 500 and above, or refused for overload
+	Errors          int `json:"errors"`  // status 500 and above, refused for overload, or cut
+	Cut             int `json:"cut"`     // their answer had begun
+	Resumed         int `json:"resumed"` // another worker took over their stream
 	PromptTokens    int `json:"prompt_tokens"`
 	AvailableTokens int `json:"available_tokens"` // never less than ReusedTokens
 	ReusedTokens    int `json:"reused_tokens"`    // as reported, or else as predicted
@@ -26,95 +53,155 @@ type Point struct {
 }
 
 const (
-	windowSeconds = int64(Window / time.Second)
 	pointCount    = 60
+	coarseSeconds = int64(Window/time.Second) / pointCount
 	// Waits fall in bins that start at 100 µs and double every fourth, up to half an hour.
 	bins, binsPerDoubling, shortestWait = 96, 4, 100e-6
 )
 
-type second struct {
-	unix int64
+// A tally is a Point that can still be added to.
+type tally struct {
 	Point
 	waits [bins]uint32
 }
 
-// timeline is a ring of seconds.
-type timeline [windowSeconds]second
-
-func (t *timeline) add(e *entry) {
-	unix := e.end().Unix()
-	s := &t[unix%windowSeconds]
-	if s.unix != unix {
-		*s = second{unix: unix}
+func tallyOf(e *entry) (t tally) {
+	t.Requests = 1
+	if e.cut {
+		t.Cut = 1
 	}
-	s.Requests++
-	if e.status >= http.StatusInternalServerError || e.status == http.StatusTooManyRequests {
-		s.Errors++
+	if e.failed() {
+		t.Errors = 1
+	}
+	if e.resumed {
+		t.Resumed = 1
 	}
 	if e.firstToken > 0 {
 		bin := binsPerDoubling * math.Log2(e.firstToken.Seconds()/shortestWait)
-		s.waits[int(min(max(bin, 0), bins-1))]++
+		t.waits[int(min(max(bin, 0), bins-1))] = 1
 	}
 	if e.computed {
-		s.PromptTokens += e.promptTokens
-		s.ReusedTokens += e.reused()
-		s.AvailableTokens += max(min(e.availableTokens, e.promptTokens), e.reused())
+		t.PromptTokens, t.ReusedTokens = e.promptTokens, e.reused()
+		t.AvailableTokens = max(min(e.inEngineTokens(e.availableTokens), e.promptTokens), e.reused())
+	}
+	return t
+}
+
+func (t *tally) add(other *tally) {
+	t.Requests += other.Requests
+	t.Errors += other.Errors
+	t.Cut += other.Cut
+	t.Resumed += other.Resumed
+	t.PromptTokens += other.PromptTokens
+	t.AvailableTokens += other.AvailableTokens
+	t.ReusedTokens += other.ReusedTokens
+	for bin, count := range other.waits {
+		t.waits[bin] += count
 	}
 }
 
-// read takes the shortest step that reaches back to the oldest traffic.
-func (t *timeline) read(now time.Time) Timeline {
-	end, step := now.Unix()+1, int64(1)
-	oldest := end
-	for i := range t {
-		if unix := t[i].unix; unix >= end-windowSeconds {
-			oldest = min(oldest, unix)
-		}
-	}
-	for _, step = range []int64{1, 2, 5, windowSeconds / pointCount} {
-		if end-oldest <= step*(pointCount-1) {
-			break
-		}
-	}
-	out := Timeline{StepSeconds: int(step), Total: t.sum(end-windowSeconds, end)}
-	// Steps start at multiples of their length, so that a point keeps its value from one reading to the next.
-	end += (step - end%step) % step
-	for from := end - step*pointCount; from < end; from += step {
-		out.Points = append(out.Points, t.sum(from, from+step))
-	}
-	return out
+func (t *tally) point() Point {
+	point := t.Point
+	point.FirstTokenP50, point.FirstTokenP90 = t.quantile(0.5), t.quantile(0.9)
+	return point
 }
 
-func (t *timeline) sum(from, to int64) Point {
-	var sum second
-	for unix := from; unix < to; unix++ {
-		s := &t[unix%windowSeconds]
-		if s.unix != unix {
-			continue
-		}
-		sum.Requests += s.Requests
-		sum.Errors += s.Errors
-		sum.PromptTokens += s.PromptTokens
-		sum.AvailableTokens += s.AvailableTokens
-		sum.ReusedTokens += s.ReusedTokens
-		for bin, count := range s.waits {
-			sum.waits[bin] += count
-		}
-	}
-	sum.FirstTokenP50, sum.FirstTokenP90 = sum.quantile(0.5), sum.quantile(0.9)
-	return sum.Point
-}
-
-func (s *second) quantile(q float64) float64 {
+func (t *tally) quantile(q float64) float64 {
 	var count, below float64
-	for _, n := range s.waits {
+	for _, n := range t.waits {
 		count += float64(n)
 	}
-	for bin, n := range s.waits {
+	for bin, n := range t.waits {
 		if n > 0 && below+float64(n) >= q*count {
 			return shortestWait * math.Exp2((float64(bin)+(q*count-below)/float64(n+1))/binsPerDoubling)
 		}
 		below += float64(n)
 	}
 	return 0
+}
+
+// tallies are kept by a key, and start at zero.
+type tallies[K comparable] map[K]*tally
+
+func (t tallies[K]) of(key K) *tally {
+	if t[key] == nil {
+		t[key] = &tally{}
+	}
+	return t[key]
+}
+
+// A ring holds the latest steps. Steps are numbered from 1970, so that a point keeps its value from one reading to the next.
+type ring [pointCount]struct {
+	number int64
+	byPair tallies[Filter]
+}
+
+func (r *ring) add(number int64, pair Filter, t *tally) {
+	step := &r[number%pointCount]
+	if step.number < number {
+		step.number, step.byPair = number, tallies[Filter]{}
+	}
+	if step.number == number {
+		step.byPair.of(pair).add(t)
+	}
+}
+
+// each visits what a filter picks of the steps from first to last.
+func (r *ring) each(first, last int64, filter Filter, visit func(number int64, pair Filter, t *tally)) {
+	for _, step := range r {
+		for pair, t := range step.byPair {
+			if step.number >= first && step.number <= last && filter.Picks(pair.Model, pair.Tenant) {
+				visit(step.number, pair, t)
+			}
+		}
+	}
+}
+
+// timeline keeps a minute by the second, and the whole Window in longer steps.
+type timeline struct{ fine, coarse ring }
+
+func (t *timeline) add(e *entry, pair Filter) {
+	unix, counts := e.end().Unix(), tallyOf(e)
+	t.fine.add(unix, pair, &counts)
+	t.coarse.add(unix/coarseSeconds, pair, &counts)
+}
+
+// read draws by the second while that reaches back to the oldest traffic.
+func (t *timeline) read(now time.Time, filter Filter) Timeline {
+	unix, all := now.Unix(), func(Filter) string { return "" }
+	out := Timeline{
+		Models:  t.totals(unix, filter, func(pair Filter) string { return pair.Model }),
+		Tenants: t.totals(unix, filter, func(pair Filter) string { return pair.Tenant }),
+	}
+	if totals := t.totals(unix, filter, all); len(totals) > 0 {
+		out.Total = totals[0]
+	}
+	for _, scale := range []struct {
+		steps   *ring
+		seconds int64
+	}{{&t.fine, 1}, {&t.coarse, coarseSeconds}} {
+		first, drawn := unix/scale.seconds-pointCount+1, 0
+		var sums [pointCount]tally
+		scale.steps.each(first, first+pointCount-1, filter, func(number int64, _ Filter, t *tally) { sums[number-first].add(t) })
+		out.StepSeconds, out.Points = int(scale.seconds), make([]Point, pointCount)
+		for i := range sums {
+			out.Points[i], drawn = sums[i].point(), drawn+sums[i].Requests
+		}
+		if drawn >= out.Total.Requests {
+			break
+		}
+	}
+	return out
+}
+
+func (t *timeline) totals(unix int64, filter Filter, nameOf func(Filter) string) (totals []Total) {
+	sums, lately, last := tallies[string]{}, map[string]int{}, unix/coarseSeconds
+	t.coarse.each(last-pointCount+1, last, filter, func(_ int64, pair Filter, t *tally) { sums.of(nameOf(pair)).add(t) })
+	// The second that has only begun is left out.
+	t.fine.each(unix-int64(RateWindow/time.Second), unix-1, filter, func(_ int64, pair Filter, t *tally) { lately[nameOf(pair)] += t.Requests })
+	for name, sum := range sums {
+		totals = append(totals, Total{Name: name, Point: sum.point(), Rate: float64(lately[name]) / RateWindow.Seconds()})
+	}
+	slices.SortFunc(totals, func(a, b Total) int { return cmp.Or(cmp.Compare(b.Requests, a.Requests), cmp.Compare(a.Name, b.Name)) })
+	return totals
 }

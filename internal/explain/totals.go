@@ -39,19 +39,23 @@ type period struct {
 // totals sums misses over a ring of periods.
 type totals struct {
 	periods [periods]period
-	named   map[[2]string]bool
+	named   map[Filter]bool
 }
 
-// add returns the names that it counted the request under.
-func (t *totals) add(e *entry) (model, tenant string) {
-	model, tenant = text(e.model), text(e.tenant)
-	if pair := [2]string{model, tenant}; !t.named[pair] && len(t.named) >= maxNames {
-		tenant = otherTenants
-	} else if t.named == nil {
-		t.named = map[[2]string]bool{pair: true}
-	} else {
-		t.named[pair] = true
+// name returns the model and the tenant that a request is counted under.
+func (t *totals) name(e *entry) Filter {
+	pair := Filter{text(e.model), text(e.tenant)}
+	if t.named == nil {
+		t.named = map[Filter]bool{}
 	}
+	if !t.named[pair] && len(t.named) >= maxNames {
+		return Filter{pair.Model, otherTenants}
+	}
+	t.named[pair] = true
+	return pair
+}
+
+func (t *totals) add(e *entry, pair Filter) {
 	number := e.end().Unix() / periodSeconds
 	p := &t.periods[number%int64(periods)]
 	if p.number != number {
@@ -60,10 +64,22 @@ func (t *totals) add(e *entry) (model, tenant string) {
 	p.requests++
 	p.promptTokens += e.promptTokens
 	for _, m := range e.misses {
-		g := group{m.cause, model, tenant}
+		g := group{m.cause, pair.Model, pair.Tenant}
 		p.groups[g] = total{p.groups[g].tokens + m.tokens, p.groups[g].requests + 1, e.id}
 	}
-	return model, tenant
+}
+
+// byCause sums the missed tokens that a filter picks.
+func (t *totals) byCause(now time.Time, filter Filter) map[string]int {
+	sums := map[string]int{}
+	for _, p := range t.periods {
+		for g, sum := range p.groups {
+			if p.number > now.Unix()/periodSeconds-int64(periods) && filter.Picks(g.model, g.tenant) {
+				sums[string(g.cause)] += sum.tokens
+			}
+		}
+	}
+	return sums
 }
 
 func (t *totals) summarize(now time.Time) *pb.SummarizeMissesResponse {
@@ -102,7 +118,7 @@ func Merge(summaries ...*pb.SummarizeMissesResponse) *pb.SummarizeMissesResponse
 		for _, t := range s.Totals {
 			g := group{cause(t.Cause), t.Model, t.Tenant}
 			if merged[g] == nil {
-				merged[g] = &pb.MissTotal{Cause: t.Cause, Model: t.Model, Tenant: t.Tenant, ExampleRequestId: t.ExampleRequestId}
+				merged[g] = &pb.MissTotal{Cause: t.Cause, Model: t.Model, Tenant: t.Tenant, ExampleRequestId: t.ExampleRequestId, Advice: advice[g.cause]}
 				out.Totals = append(out.Totals, merged[g])
 			}
 			merged[g].Tokens += t.Tokens

@@ -26,6 +26,9 @@ func (e *entry) verdict(misses []*pb.Miss) (mainCause, summary string) {
 func (e *entry) words(m miss) string {
 	switch m.cause {
 	case diverged:
+		if e.scale != 1 {
+			return fmt.Sprintf("diverged from an earlier prompt at about token %d", m.from)
+		}
 		return fmt.Sprintf("diverged from an earlier prompt at token %d, or in the block after it", m.from)
 	case evicted:
 		return evictionWords(m)
@@ -49,6 +52,8 @@ func (e *entry) words(m miss) string {
 		return fmt.Sprintf("worker %s holds them for full attention, but its hybrid model has no sliding window or state where they end", m.worker)
 	case lastBlock:
 		return "an engine always computes the end of a prompt"
+	case estimated:
+		return "the router goes by the prompt's bytes, so it cannot tell why the engine computed these"
 	case notTracked:
 		return m.note
 	}

@@ -62,7 +62,7 @@ func (l *AgentLink) Serve(agent Agent, loader AdapterLoader) (leave func(), err 
 		for _, stop := range []func(){stopNotifying, own, shared, rollCall} {
 			stop()
 		}
-		c.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Goodbye{Goodbye: &fleetpb.Goodbye{Worker: agent.ID(), Agent: agent.Instance()}}})
+		c.SayGoodbye(agent.ID(), agent.Instance())
 	}
 	if err := errors.Join(err1, err2, err3); err != nil {
 		leave()
@@ -71,9 +71,21 @@ func (l *AgentLink) Serve(agent Agent, loader AdapterLoader) (leave func(), err 
 	return leave, nil
 }
 
+// SayGoodbye tells every router that an agent has stopped. A router may say it for one that died.
+func (c *Conn) SayGoodbye(workerID, agent string) {
+	goodbye := &fleetpb.Goodbye{Worker: workerID, Agent: agent}
+	c.publish(c.idSubject("report", agent), &fleetpb.Report{Kind: &fleetpb.Report_Goodbye{Goodbye: goodbye}})
+}
+
 // PublishStatus implements agent.Uplink.
 func (l *AgentLink) PublishStatus(status worker.Status) {
 	l.conn.publish(l.reports, statusReport(&status))
+}
+
+// PublishWaiting implements agent.Uplink.
+func (l *AgentLink) PublishWaiting(w worker.Waiting) {
+	waiting := &fleetpb.Waiting{Worker: w.ID, Agent: w.Agent, Url: w.URL, Model: w.Model, Cause: validText(w.Cause)}
+	l.conn.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Waiting{Waiting: waiting}})
 }
 
 // PublishUpdate implements agent.Uplink.

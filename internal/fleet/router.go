@@ -62,6 +62,9 @@ func (l *RouterLink) deliverReport(r *router.Router, report *fleetpb.Report) {
 		r.Members.Heartbeat(decodeStatus(kind.Status))
 	case *fleetpb.Report_LegStatus:
 		r.Members.Heartbeat(decodeStatus(kind.LegStatus))
+	case *fleetpb.Report_Waiting:
+		w := kind.Waiting
+		r.Absent.Heartbeat(worker.Waiting{ID: w.Worker, URL: w.Url, Model: w.Model, Agent: w.Agent, Cause: w.Cause})
 	case *fleetpb.Report_Goodbye:
 		r.Members.Goodbye(kind.Goodbye.Worker, kind.Goodbye.Agent)
 	case *fleetpb.Report_Update:

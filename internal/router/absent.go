@@ -3,6 +3,7 @@ package router
 import (
 	"cmp"
 	"fmt"
+	"strings"
 	"time"
 
 	"go.uber.org/zap"
@@ -33,8 +34,8 @@ type absentWorker struct {
 // Heartbeat takes the word of a waiting agent that came over NATS.
 func (a *Absent) Heartbeat(waiting worker.Waiting) { a.note(waiting, false) }
 
-// Announce takes it straight from an agent inside this router.
-func (a *Absent) Announce(waiting worker.Waiting) { a.note(waiting, true) }
+// AnnounceWaiting takes it straight from an agent inside this router.
+func (s *Members) AnnounceWaiting(waiting worker.Waiting) { s.absent.note(waiting, true) }
 
 func (a *Absent) note(waiting worker.Waiting, own bool) {
 	s := a.members
@@ -52,7 +53,7 @@ func (a *Absent) note(waiting worker.Waiting, own bool) {
 		info:  worker.Info{ID: waiting.ID, URL: waiting.URL, Model: cmp.Or(waiting.Model, known.info.Model)},
 		agent: waiting.Agent, own: own, heard: s.now(),
 		problem: worker.Problem{
-			Kind: worker.Unreachable, Cause: fmt.Sprintf("its engine has not answered its agent: %.500s", waiting.Cause),
+			Kind: worker.Unreachable, Cause: fmt.Sprintf("its engine has not answered its agent: %.500s", strings.ToValidUTF8(waiting.Cause, "?")),
 			Fix: "check the worker's URL and the engine's log; it joins by itself once the engine has started",
 		},
 	})

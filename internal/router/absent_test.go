@@ -56,7 +56,7 @@ func TestAWorkerThatDiedWithItsAgentStaysListedUntil(t *testing.T) {
 func TestWaitingAgentsAreBoundedAndOurOwnOutlastsItsTwin(t *testing.T) {
 	b := newBench(t, scheduler.Config{})
 	waiting := worker.Waiting{ID: "a", URL: "http://127.0.0.1:1", Agent: "own", Cause: "ours"}
-	b.Absent.Announce(waiting)
+	b.Members.AnnounceWaiting(waiting)
 	waiting.Agent, waiting.Cause = "twin", strings.Repeat("long", 1000)
 	b.Absent.Heartbeat(waiting)
 	b.Members.Goodbye("a", "twin")

@@ -81,6 +81,9 @@ func (w *member) state() WorkerState {
 	return state
 }
 
+// BaseModel is the model whose workers serve the plan.
+func (p *Plan) BaseModel() string { return p.model.name }
+
 // PoolState is the gauges of one model.
 type PoolState struct {
 	Model string

@@ -13,7 +13,7 @@ import (
 // ListWorkers implements pb.RouterServer.
 func (s *Service) ListWorkers(context.Context, *pb.ListWorkersRequest) (*pb.ListWorkersResponse, error) {
 	out := &pb.ListWorkersResponse{}
-	for _, state := range s.Router.Workers() {
+	for _, state := range s.Router.KnownWorkers() {
 		out.Workers = append(out.Workers, describeWorker(&state))
 	}
 	return out, nil
@@ -46,6 +46,7 @@ func describeWorker(state *router.WorkerState) *pb.Worker {
 	return &pb.Worker{
 		Id: state.ID, InstanceId: float64(state.InstanceID), Url: state.URL, Model: state.Model,
 		Healthy: state.Healthy, Draining: state.Draining, Mode: string(state.Mode),
+		Absent: state.Absent, Ejections: uint32(state.Ejections),
 		CachedBlocks: uint32(state.CachedBlocks), ActiveRequests: uint32(state.OwnRequests + state.PeerRequests),
 		Engine: state.Engine, BlockSize: uint32(state.BlockSize), CapacityBlocks: uint32(state.CacheBlocks * state.Ranks),
 		DpRanks: uint32(state.Ranks), Adapters: state.ReadyAdapters(), Problems: explain.Problems(state.Problems),

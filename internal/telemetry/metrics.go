@@ -35,7 +35,7 @@ func NewRequests(registry prometheus.Registerer) *Requests {
 		return factory.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, labels)
 	}
 	return &Requests{
-		total:     counter("kvrouter_requests_total", "Client requests that have ended, by HTTP status. model is empty for one that was never placed.", "model", "tenant", "adapter", "endpoint", "status"),
+		total:     counter("kvrouter_requests_total", "Client requests that have ended, by HTTP status; a cut answer has its error's. model is empty for one that was never placed.", "model", "tenant", "adapter", "endpoint", "status"),
 		errors:    counter("kvrouter_errors_total", "Errors of the router's own making, and any that ends a stream.", "code"),
 		retries:   counter("kvrouter_retries_total", "Attempts after a request's first, those that resume a stream included.", "model"),
 		attempts:  counter("kvrouter_attempts_total", "Calls to workers, by how they ended.", "model", "outcome"),
@@ -50,7 +50,7 @@ func NewRequests(registry prometheus.Registerer) *Requests {
 		reportedCached: counter("kvrouter_reported_cached_tokens_total", "Cached tokens that the engines reported.", "model", "tenant", "adapter"),
 
 		usage: usage{
-			rows:   map[Account]*UsageRow{},
+			rows:   map[call.Account]*call.UsageRow{},
 			input:  counter("kvrouter_input_tokens_total", "Prompt tokens to bill: the engines' count, or an estimate where they gave none.", "model", "tenant", "adapter", "estimated"),
 			output: counter("kvrouter_output_tokens_total", "Generated tokens, counted in the same way.", "model", "tenant", "adapter", "estimated"),
 		},
@@ -65,7 +65,7 @@ func NewRequests(registry prometheus.Registerer) *Requests {
 func (m *Requests) Observe(record *call.Record) {
 	account := m.usage.observe(record)
 	model, tenant := account.Model, account.Tenant
-	m.total.WithLabelValues(model, tenant, account.Adapter, string(record.Endpoint), strconv.Itoa(record.Status)).Inc()
+	m.total.WithLabelValues(model, tenant, account.Adapter, string(record.Endpoint), strconv.Itoa(record.FinalStatus())).Inc()
 	if record.Code != "" {
 		m.errors.WithLabelValues(record.Code).Inc()
 	}

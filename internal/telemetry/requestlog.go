@@ -29,6 +29,7 @@ type requestLine struct {
 	AdapterVersion string    `json:"adapter_version"`
 	Worker         string    `json:"worker"`
 	Status         int       `json:"status"`
+	Cut            bool      `json:"cut"`
 	Error          string    `json:"error"`
 	Attempts       int       `json:"attempts"`
 	Resumes        int       `json:"resumes"`
@@ -103,7 +104,7 @@ func (l *RequestLog) Observe(record *call.Record) {
 	line := &requestLine{
 		Time: record.Start.UTC(), ID: record.ID, Tenant: record.Tenant, Endpoint: string(record.Endpoint),
 		Model: record.Name, BaseModel: record.Model, AdapterVersion: record.Target.Adapter.Digest, Worker: record.Worker,
-		Status: record.Status, Error: record.Code, Attempts: len(record.Attempts),
+		Status: record.FinalStatus(), Cut: record.IsCut(), Error: record.Code, Attempts: len(record.Attempts),
 		Resumes: record.Resumes(), AttemptDetails: attemptLines(record.Attempts),
 		QueueSeconds: record.Queued.Seconds(), DurationSeconds: record.Duration.Seconds(),
 		FirstTokenSeconds:     known(record.FirstToken.Seconds(), record.FirstToken > 0),

@@ -20,34 +20,16 @@ const (
 	other                         = "(other)"
 )
 
-// Account is what usage is counted by. Past a bound, its adapter and then its tenant are "(other)".
-type Account struct {
-	Tenant  string `json:"tenant"`
-	Model   string `json:"model"`
-	Adapter string `json:"adapter"` // empty for the base model
-}
-
-// UsageRow is what one account has used on this replica.
-type UsageRow struct {
-	Account
-	Requests        int `json:"requests"`
-	Refused         int `json:"refused"` // with a 429
-	PromptTokens    int `json:"prompt_tokens"`
-	CachedTokens    int `json:"cached_tokens"`
-	OutputTokens    int `json:"output_tokens"`
-	EstimatedTokens int `json:"estimated_tokens"` // the part of the prompts' and the outputs' that no engine counted
-}
-
 type usage struct {
 	input, output *prometheus.CounterVec
 
 	mu          sync.Mutex
-	rows        map[Account]*UsageRow
+	rows        map[call.Account]*call.UsageRow
 	adapterRows int
 }
 
 // observe returns the account that it counted the request under.
-func (u *usage) observe(record *call.Record) Account {
+func (u *usage) observe(record *call.Record) call.Account {
 	account := u.add(record)
 	if used := record.Usage; used.HasPrompt {
 		labels := []string{account.Model, account.Tenant, account.Adapter, strconv.FormatBool(record.Estimated)}
@@ -57,8 +39,8 @@ func (u *usage) observe(record *call.Record) Account {
 	return account
 }
 
-func (u *usage) add(record *call.Record) Account {
-	account := Account{Tenant: record.Tenant, Model: record.Model}
+func (u *usage) add(record *call.Record) call.Account {
+	account := call.Account{Tenant: record.Tenant, Model: record.Model}
 	// An unknown name that was forwarded is a client's text, until an engine has served it.
 	if adapter := record.Target.Adapter; adapter.Digest != "" || adapter.EngineName != "" && record.Computed() {
 		account.Adapter = record.Name
@@ -78,7 +60,7 @@ func (u *usage) add(record *call.Record) Account {
 }
 
 // row gives up adapters' names first, so that one tenant's many adapters cost no other tenant its row.
-func (u *usage) row(account Account) *UsageRow {
+func (u *usage) row(account call.Account) *call.UsageRow {
 	if u.rows[account] == nil && account.Adapter != "" && u.adapterRows >= maxAdapterRows {
 		account.Adapter = other
 	}
@@ -88,7 +70,7 @@ func (u *usage) row(account Account) *UsageRow {
 	}
 	if u.rows[account] == nil {
 		account.Tenant, account.Adapter = strings.Clone(account.Tenant), strings.Clone(account.Adapter)
-		u.rows[account] = &UsageRow{Account: account}
+		u.rows[account] = &call.UsageRow{Account: account}
 		if named {
 			u.adapterRows++
 		}
@@ -97,14 +79,14 @@ func (u *usage) row(account Account) *UsageRow {
 }
 
 // Usage returns what each account has used since the router started, those with the most tokens first.
-func (m *Requests) Usage() []UsageRow {
-	var rows []UsageRow
+func (m *Requests) Usage() []call.UsageRow {
+	var rows []call.UsageRow
 	m.usage.mu.Lock()
 	for row := range maps.Values(m.usage.rows) {
 		rows = append(rows, *row)
 	}
 	m.usage.mu.Unlock()
-	slices.SortFunc(rows, func(a, b UsageRow) int {
+	slices.SortFunc(rows, func(a, b call.UsageRow) int {
 		return cmp.Or(cmp.Compare(b.PromptTokens+b.OutputTokens, a.PromptTokens+a.OutputTokens),
 			cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.Model, b.Model), cmp.Compare(a.Adapter, b.Adapter))
 	})

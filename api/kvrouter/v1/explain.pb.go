@@ -173,7 +173,11 @@ type ExplainRequestResponse struct {
 	// Each call to a worker, in order.
 	AttemptDetails []*ExplainedAttempt `protobuf:"bytes,26,rep,name=attempt_details,json=attemptDetails,proto3" json:"attempt_details,omitempty"`
 	// The part of queued_seconds that it waited for a cache to have room for its run.
-	HeldSeconds   float64 `protobuf:"fixed64,27,opt,name=held_seconds,json=heldSeconds,proto3" json:"held_seconds,omitempty"`
+	HeldSeconds float64 `protobuf:"fixed64,27,opt,name=held_seconds,json=heldSeconds,proto3" json:"held_seconds,omitempty"`
+	// Its answer failed after the status 200 had been sent.
+	Cut bool `protobuf:"varint,40,opt,name=cut,proto3" json:"cut,omitempty"`
+	// What helps against cause; empty if nothing does.
+	Advice        string `protobuf:"bytes,41,opt,name=advice,proto3" json:"advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -397,6 +401,20 @@ func (x *ExplainRequestResponse) GetHeldSeconds() float64 {
 	return 0
 }
 
+func (x *ExplainRequestResponse) GetCut() bool {
+	if x != nil {
+		return x.Cut
+	}
+	return false
+}
+
+func (x *ExplainRequestResponse) GetAdvice() string {
+	if x != nil {
+		return x.Advice
+	}
+	return ""
+}
+
 // ExplainedAttempt is one call to one worker. Its times count from the request's arrival.
 type ExplainedAttempt struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -524,7 +542,7 @@ func (x *ExplainedAttempt) GetEndedSeconds() float64 {
 type Miss struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// never_seen, diverged, evicted, lost_on_load, holder_unavailable, other_salt, other_adapter_version,
-	// other_adapter, worker_problem, not_delivered, cache_skipped, outside_window, last_block or not_tracked.
+	// other_adapter, worker_problem, not_delivered, cache_skipped, outside_window, last_block, not_tracked or estimated.
 	Cause string `protobuf:"bytes,1,opt,name=cause,proto3" json:"cause,omitempty"`
 	// Where it starts, counting from 0. A divergence lies within 16 tokens after it, or one block if that is longer.
 	FromToken uint32 `protobuf:"varint,2,opt,name=from_token,json=fromToken,proto3" json:"from_token,omitempty"`
@@ -535,8 +553,10 @@ type Miss struct {
 	WorkerId string `protobuf:"bytes,5,opt,name=worker_id,json=workerId,proto3" json:"worker_id,omitempty"`
 	// How long before the request they were evicted, if an event told.
 	EvictedSecondsAgo *float64 `protobuf:"fixed64,6,opt,name=evicted_seconds_ago,json=evictedSecondsAgo,proto3,oneof" json:"evicted_seconds_ago,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// What helps against it; empty if nothing does.
+	Advice        string `protobuf:"bytes,7,opt,name=advice,proto3" json:"advice,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Miss) Reset() {
@@ -609,6 +629,13 @@ func (x *Miss) GetEvictedSecondsAgo() float64 {
 		return *x.EvictedSecondsAgo
 	}
 	return 0
+}
+
+func (x *Miss) GetAdvice() string {
+	if x != nil {
+		return x.Advice
+	}
+	return ""
 }
 
 // ExplainedCandidate is one rank's offer. The terms add up to cost, whose unit depends on the policy.
@@ -858,8 +885,10 @@ type MissTotal struct {
 	Requests float64 `protobuf:"fixed64,5,opt,name=requests,proto3" json:"requests,omitempty"`
 	// The latest request with this cause, to pass to ExplainRequest.
 	ExampleRequestId string `protobuf:"bytes,6,opt,name=example_request_id,json=exampleRequestId,proto3" json:"example_request_id,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// As in Miss.
+	Advice        string `protobuf:"bytes,7,opt,name=advice,proto3" json:"advice,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *MissTotal) Reset() {
@@ -930,6 +959,13 @@ func (x *MissTotal) GetRequests() float64 {
 func (x *MissTotal) GetExampleRequestId() string {
 	if x != nil {
 		return x.ExampleRequestId
+	}
+	return ""
+}
+
+func (x *MissTotal) GetAdvice() string {
+	if x != nil {
+		return x.Advice
 	}
 	return ""
 }
@@ -1043,7 +1079,7 @@ type Diagnosis struct {
 	// pass, warn or fail.
 	Verdict string   `protobuf:"bytes,7,opt,name=verdict,proto3" json:"verdict,omitempty"`
 	Probes  []*Probe `protobuf:"bytes,8,rep,name=probes,proto3" json:"probes,omitempty"`
-	// Any of these fails the worker. Besides the kinds of ListWorkers, there are unreachable, probe_failed and scope_ignored.
+	// Any of these fails the worker. Besides the kinds of ListWorkers, there is probe_failed.
 	Problems []*Problem `protobuf:"bytes,9,rep,name=problems,proto3" json:"problems,omitempty"`
 	// What could not be checked, or works less well than it might.
 	Warnings      []string `protobuf:"bytes,10,rep,name=warnings,proto3" json:"warnings,omitempty"`
@@ -1242,7 +1278,7 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\x03fix\x18\x03 \x01(\tR\x03fix\"6\n" +
 	"\x15ExplainRequestRequest\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x01 \x01(\tR\trequestId\"\x9e\b\n" +
+	"request_id\x18\x01 \x01(\tR\trequestId\"\xc8\b\n" +
 	"\x16ExplainRequestResponse\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12;\n" +
@@ -1276,7 +1312,9 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\x13first_token_seconds\x18\x18 \x01(\x01R\x11firstTokenSeconds\x12)\n" +
 	"\x10duration_seconds\x18\x19 \x01(\x01R\x0fdurationSeconds\x12F\n" +
 	"\x0fattempt_details\x18\x1a \x03(\v2\x1d.kvrouter.v1.ExplainedAttemptR\x0eattemptDetails\x12!\n" +
-	"\fheld_seconds\x18\x1b \x01(\x01R\vheldSecondsB\x13\n" +
+	"\fheld_seconds\x18\x1b \x01(\x01R\vheldSeconds\x12\x10\n" +
+	"\x03cut\x18( \x01(\bR\x03cut\x12\x16\n" +
+	"\x06advice\x18) \x01(\tR\x06adviceB\x13\n" +
 	"\x11_delivered_tokens\"\xbc\x02\n" +
 	"\x10ExplainedAttempt\x12\x1b\n" +
 	"\tworker_id\x18\x01 \x01(\tR\bworkerId\x12\x17\n" +
@@ -1289,7 +1327,7 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\fsent_seconds\x18\b \x01(\x01R\vsentSeconds\x12.\n" +
 	"\x13first_token_seconds\x18\t \x01(\x01R\x11firstTokenSeconds\x12#\n" +
 	"\rended_seconds\x18\n" +
-	" \x01(\x01R\fendedSeconds\"\xd5\x01\n" +
+	" \x01(\x01R\fendedSeconds\"\xed\x01\n" +
 	"\x04Miss\x12\x14\n" +
 	"\x05cause\x18\x01 \x01(\tR\x05cause\x12\x1d\n" +
 	"\n" +
@@ -1297,7 +1335,8 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\x06tokens\x18\x03 \x01(\rR\x06tokens\x12\x16\n" +
 	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x1b\n" +
 	"\tworker_id\x18\x05 \x01(\tR\bworkerId\x123\n" +
-	"\x13evicted_seconds_ago\x18\x06 \x01(\x01H\x00R\x11evictedSecondsAgo\x88\x01\x01B\x16\n" +
+	"\x13evicted_seconds_ago\x18\x06 \x01(\x01H\x00R\x11evictedSecondsAgo\x88\x01\x01\x12\x16\n" +
+	"\x06advice\x18\a \x01(\tR\x06adviceB\x16\n" +
 	"\x14_evicted_seconds_ago\"\x89\x02\n" +
 	"\x12ExplainedCandidate\x12\x1b\n" +
 	"\tworker_id\x18\x01 \x01(\tR\bworkerId\x12\x17\n" +
@@ -1318,14 +1357,15 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\brequests\x18\x04 \x01(\x01R\brequests\x12#\n" +
 	"\rprompt_tokens\x18\x05 \x01(\x01R\fpromptTokens\x12#\n" +
 	"\rmissed_tokens\x18\x06 \x01(\x01R\fmissedTokens\x12.\n" +
-	"\x06totals\x18\a \x03(\v2\x16.kvrouter.v1.MissTotalR\x06totals\"\xb1\x01\n" +
+	"\x06totals\x18\a \x03(\v2\x16.kvrouter.v1.MissTotalR\x06totals\"\xc9\x01\n" +
 	"\tMissTotal\x12\x14\n" +
 	"\x05cause\x18\x01 \x01(\tR\x05cause\x12\x14\n" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12\x16\n" +
 	"\x06tenant\x18\x03 \x01(\tR\x06tenant\x12\x16\n" +
 	"\x06tokens\x18\x04 \x01(\x01R\x06tokens\x12\x1a\n" +
 	"\brequests\x18\x05 \x01(\x01R\brequests\x12,\n" +
-	"\x12example_request_id\x18\x06 \x01(\tR\x10exampleRequestId\"0\n" +
+	"\x12example_request_id\x18\x06 \x01(\tR\x10exampleRequestId\x12\x16\n" +
+	"\x06advice\x18\a \x01(\tR\x06advice\"0\n" +
 	"\x0fDiagnoseRequest\x12\x1d\n" +
 	"\n" +
 	"worker_ids\x18\x01 \x03(\tR\tworkerIds\"T\n" +

@@ -864,10 +864,12 @@ func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
 }
 
 type ListWorkersResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Workers       []*Worker              `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Workers []*Worker              `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"`
+	// What is wrong with the replica that answers, rather than with a worker.
+	RouterProblems []*Problem `protobuf:"bytes,2,rep,name=router_problems,json=routerProblems,proto3" json:"router_problems,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ListWorkersResponse) Reset() {
@@ -907,6 +909,13 @@ func (x *ListWorkersResponse) GetWorkers() []*Worker {
 	return nil
 }
 
+func (x *ListWorkersResponse) GetRouterProblems() []*Problem {
+	if x != nil {
+		return x.RouterProblems
+	}
+	return nil
+}
+
 type Worker struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -934,6 +943,10 @@ type Worker struct {
 	// What this replica has seen one of its ranks do: at the start of a prompt, and for one short sequence alone. 0 until it has.
 	PrefillTokensPerSecond float64 `protobuf:"fixed64,16,opt,name=prefill_tokens_per_second,json=prefillTokensPerSecond,proto3" json:"prefill_tokens_per_second,omitempty"`
 	DecodeTokensPerSecond  float64 `protobuf:"fixed64,17,opt,name=decode_tokens_per_second,json=decodeTokensPerSecond,proto3" json:"decode_tokens_per_second,omitempty"`
+	// Its engine has yet to answer, or it died with its agent. It is then not healthy, a problem has the cause, and its model may be empty.
+	Absent bool `protobuf:"varint,18,opt,name=absent,proto3" json:"absent,omitempty"`
+	// How often this replica has ejected it.
+	Ejections uint32 `protobuf:"varint,19,opt,name=ejections,proto3" json:"ejections,omitempty"`
 	// prefill, decode or both.
 	Role string `protobuf:"bytes,30,opt,name=role,proto3" json:"role,omitempty"`
 	// How it hands KV to another worker: nixl, bootstrap or context; empty if it cannot.
@@ -1089,6 +1102,20 @@ func (x *Worker) GetPrefillTokensPerSecond() float64 {
 func (x *Worker) GetDecodeTokensPerSecond() float64 {
 	if x != nil {
 		return x.DecodeTokensPerSecond
+	}
+	return 0
+}
+
+func (x *Worker) GetAbsent() bool {
+	if x != nil {
+		return x.Absent
+	}
+	return false
+}
+
+func (x *Worker) GetEjections() uint32 {
+	if x != nil {
+		return x.Ejections
 	}
 	return 0
 }
@@ -1375,9 +1402,10 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x0ereservation_id\x18\x01 \x01(\tR\rreservationId\x12\x16\n" +
 	"\x06unused\x18\x02 \x01(\bR\x06unused\"\x11\n" +
 	"\x0fReleaseResponse\"\x14\n" +
-	"\x12ListWorkersRequest\"D\n" +
+	"\x12ListWorkersRequest\"\x83\x01\n" +
 	"\x13ListWorkersResponse\x12-\n" +
-	"\aworkers\x18\x01 \x03(\v2\x13.kvrouter.v1.WorkerR\aworkers\"\x89\x05\n" +
+	"\aworkers\x18\x01 \x03(\v2\x13.kvrouter.v1.WorkerR\aworkers\x12=\n" +
+	"\x0frouter_problems\x18\x02 \x03(\v2\x14.kvrouter.v1.ProblemR\x0erouterProblems\"\xbf\x05\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1f\n" +
 	"\vinstance_id\x18\x02 \x01(\x01R\n" +
@@ -1398,7 +1426,9 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\bdp_ranks\x18\x0e \x01(\rR\adpRanks\x12\x1a\n" +
 	"\badapters\x18\x0f \x03(\tR\badapters\x129\n" +
 	"\x19prefill_tokens_per_second\x18\x10 \x01(\x01R\x16prefillTokensPerSecond\x127\n" +
-	"\x18decode_tokens_per_second\x18\x11 \x01(\x01R\x15decodeTokensPerSecond\x12\x12\n" +
+	"\x18decode_tokens_per_second\x18\x11 \x01(\x01R\x15decodeTokensPerSecond\x12\x16\n" +
+	"\x06absent\x18\x12 \x01(\bR\x06absent\x12\x1c\n" +
+	"\tejections\x18\x13 \x01(\rR\tejections\x12\x12\n" +
 	"\x04role\x18\x1e \x01(\tR\x04role\x12\x1a\n" +
 	"\btransfer\x18\x1f \x01(\tR\btransfer\x12!\n" +
 	"\fpeer_address\x18  \x01(\tR\vpeerAddress\"8\n" +
@@ -1491,46 +1521,47 @@ var file_kvrouter_v1_router_proto_depIdxs = []int32{
 	4,  // 5: kvrouter.v1.Candidate.worker:type_name -> kvrouter.v1.WorkerAddress
 	19, // 6: kvrouter.v1.RenewResponse.expires_at:type_name -> google.protobuf.Timestamp
 	14, // 7: kvrouter.v1.ListWorkersResponse.workers:type_name -> kvrouter.v1.Worker
-	20, // 8: kvrouter.v1.Worker.problems:type_name -> kvrouter.v1.Problem
-	14, // 9: kvrouter.v1.DrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
-	14, // 10: kvrouter.v1.UndrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
-	0,  // 11: kvrouter.v1.Router.Query:input_type -> kvrouter.v1.QueryRequest
-	2,  // 12: kvrouter.v1.Router.Reserve:input_type -> kvrouter.v1.ReserveRequest
-	6,  // 13: kvrouter.v1.Router.PrefillDone:input_type -> kvrouter.v1.PrefillDoneRequest
-	8,  // 14: kvrouter.v1.Router.Renew:input_type -> kvrouter.v1.RenewRequest
-	10, // 15: kvrouter.v1.Router.Release:input_type -> kvrouter.v1.ReleaseRequest
-	12, // 16: kvrouter.v1.Router.ListWorkers:input_type -> kvrouter.v1.ListWorkersRequest
-	15, // 17: kvrouter.v1.Router.DrainWorker:input_type -> kvrouter.v1.DrainWorkerRequest
-	17, // 18: kvrouter.v1.Router.UndrainWorker:input_type -> kvrouter.v1.UndrainWorkerRequest
-	21, // 19: kvrouter.v1.Router.ExplainRequest:input_type -> kvrouter.v1.ExplainRequestRequest
-	22, // 20: kvrouter.v1.Router.SummarizeMisses:input_type -> kvrouter.v1.SummarizeMissesRequest
-	23, // 21: kvrouter.v1.Router.Diagnose:input_type -> kvrouter.v1.DiagnoseRequest
-	24, // 22: kvrouter.v1.Router.AddLora:input_type -> kvrouter.v1.AddLoraRequest
-	25, // 23: kvrouter.v1.Router.ListLoras:input_type -> kvrouter.v1.ListLorasRequest
-	26, // 24: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
-	27, // 25: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
-	28, // 26: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
-	1,  // 27: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
-	3,  // 28: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
-	7,  // 29: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
-	9,  // 30: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
-	11, // 31: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
-	13, // 32: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
-	16, // 33: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
-	18, // 34: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
-	29, // 35: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
-	30, // 36: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
-	31, // 37: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
-	32, // 38: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
-	33, // 39: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
-	34, // 40: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
-	35, // 41: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
-	36, // 42: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
-	27, // [27:43] is the sub-list for method output_type
-	11, // [11:27] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	20, // 8: kvrouter.v1.ListWorkersResponse.router_problems:type_name -> kvrouter.v1.Problem
+	20, // 9: kvrouter.v1.Worker.problems:type_name -> kvrouter.v1.Problem
+	14, // 10: kvrouter.v1.DrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
+	14, // 11: kvrouter.v1.UndrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
+	0,  // 12: kvrouter.v1.Router.Query:input_type -> kvrouter.v1.QueryRequest
+	2,  // 13: kvrouter.v1.Router.Reserve:input_type -> kvrouter.v1.ReserveRequest
+	6,  // 14: kvrouter.v1.Router.PrefillDone:input_type -> kvrouter.v1.PrefillDoneRequest
+	8,  // 15: kvrouter.v1.Router.Renew:input_type -> kvrouter.v1.RenewRequest
+	10, // 16: kvrouter.v1.Router.Release:input_type -> kvrouter.v1.ReleaseRequest
+	12, // 17: kvrouter.v1.Router.ListWorkers:input_type -> kvrouter.v1.ListWorkersRequest
+	15, // 18: kvrouter.v1.Router.DrainWorker:input_type -> kvrouter.v1.DrainWorkerRequest
+	17, // 19: kvrouter.v1.Router.UndrainWorker:input_type -> kvrouter.v1.UndrainWorkerRequest
+	21, // 20: kvrouter.v1.Router.ExplainRequest:input_type -> kvrouter.v1.ExplainRequestRequest
+	22, // 21: kvrouter.v1.Router.SummarizeMisses:input_type -> kvrouter.v1.SummarizeMissesRequest
+	23, // 22: kvrouter.v1.Router.Diagnose:input_type -> kvrouter.v1.DiagnoseRequest
+	24, // 23: kvrouter.v1.Router.AddLora:input_type -> kvrouter.v1.AddLoraRequest
+	25, // 24: kvrouter.v1.Router.ListLoras:input_type -> kvrouter.v1.ListLorasRequest
+	26, // 25: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
+	27, // 26: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
+	28, // 27: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
+	1,  // 28: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
+	3,  // 29: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
+	7,  // 30: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
+	9,  // 31: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
+	11, // 32: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
+	13, // 33: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
+	16, // 34: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
+	18, // 35: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
+	29, // 36: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
+	30, // 37: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
+	31, // 38: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
+	32, // 39: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
+	33, // 40: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
+	34, // 41: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
+	35, // 42: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
+	36, // 43: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
+	28, // [28:44] is the sub-list for method output_type
+	12, // [12:28] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_v1_router_proto_init() }

@@ -54,7 +54,7 @@ type RouterClient interface {
 	Renew(ctx context.Context, in *RenewRequest, opts ...grpc.CallOption) (*RenewResponse, error)
 	// Release ends a reservation. It succeeds for one that has already ended.
 	Release(ctx context.Context, in *ReleaseRequest, opts ...grpc.CallOption) (*ReleaseResponse, error)
-	// ListWorkers returns every worker, in order of id.
+	// ListWorkers returns every worker, in order of id. Only those that are healthy get requests.
 	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
 	// DrainWorker stops new requests to a worker, on every replica.
 	DrainWorker(ctx context.Context, in *DrainWorkerRequest, opts ...grpc.CallOption) (*DrainWorkerResponse, error)
@@ -264,7 +264,7 @@ type RouterServer interface {
 	Renew(context.Context, *RenewRequest) (*RenewResponse, error)
 	// Release ends a reservation. It succeeds for one that has already ended.
 	Release(context.Context, *ReleaseRequest) (*ReleaseResponse, error)
-	// ListWorkers returns every worker, in order of id.
+	// ListWorkers returns every worker, in order of id. Only those that are healthy get requests.
 	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)
 	// DrainWorker stops new requests to a worker, on every replica.
 	DrainWorker(context.Context, *DrainWorkerRequest) (*DrainWorkerResponse, error)

@@ -34,6 +34,7 @@ type Report struct {
 	//	*Report_Update
 	//	*Report_Goodbye
 	//	*Report_LegStatus
+	//	*Report_Waiting
 	Kind          isReport_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -112,6 +113,15 @@ func (x *Report) GetLegStatus() *Status {
 	return nil
 }
 
+func (x *Report) GetWaiting() *Waiting {
+	if x != nil {
+		if x, ok := x.Kind.(*Report_Waiting); ok {
+			return x.Waiting
+		}
+	}
+	return nil
+}
+
 type isReport_Kind interface {
 	isReport_Kind()
 }
@@ -133,6 +143,10 @@ type Report_LegStatus struct {
 	LegStatus *Status `protobuf:"bytes,4,opt,name=leg_status,json=legStatus,proto3,oneof"`
 }
 
+type Report_Waiting struct {
+	Waiting *Waiting `protobuf:"bytes,5,opt,name=waiting,proto3,oneof"`
+}
+
 func (*Report_Status) isReport_Kind() {}
 
 func (*Report_Update) isReport_Kind() {}
@@ -140,6 +154,8 @@ func (*Report_Update) isReport_Kind() {}
 func (*Report_Goodbye) isReport_Kind() {}
 
 func (*Report_LegStatus) isReport_Kind() {}
+
+func (*Report_Waiting) isReport_Kind() {}
 
 type Status struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -832,6 +848,83 @@ func (x *Changes) GetKeys() []uint64 {
 	return nil
 }
 
+// Waiting is the heartbeat of an agent whose engine has yet to answer. The first release passes over it.
+type Waiting struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Worker        string                 `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
+	Agent         string                 `protobuf:"bytes,2,opt,name=agent,proto3" json:"agent,omitempty"`
+	Url           string                 `protobuf:"bytes,3,opt,name=url,proto3" json:"url,omitempty"`
+	Model         string                 `protobuf:"bytes,4,opt,name=model,proto3" json:"model,omitempty"`
+	Cause         string                 `protobuf:"bytes,5,opt,name=cause,proto3" json:"cause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Waiting) Reset() {
+	*x = Waiting{}
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Waiting) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Waiting) ProtoMessage() {}
+
+func (x *Waiting) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Waiting.ProtoReflect.Descriptor instead.
+func (*Waiting) Descriptor() ([]byte, []int) {
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Waiting) GetWorker() string {
+	if x != nil {
+		return x.Worker
+	}
+	return ""
+}
+
+func (x *Waiting) GetAgent() string {
+	if x != nil {
+		return x.Agent
+	}
+	return ""
+}
+
+func (x *Waiting) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *Waiting) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *Waiting) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
 type Goodbye struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Worker        string                 `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
@@ -842,7 +935,7 @@ type Goodbye struct {
 
 func (x *Goodbye) Reset() {
 	*x = Goodbye{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[8]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -854,7 +947,7 @@ func (x *Goodbye) String() string {
 func (*Goodbye) ProtoMessage() {}
 
 func (x *Goodbye) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[8]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -867,7 +960,7 @@ func (x *Goodbye) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Goodbye.ProtoReflect.Descriptor instead.
 func (*Goodbye) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{8}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Goodbye) GetWorker() string {
@@ -901,7 +994,7 @@ type Order struct {
 
 func (x *Order) Reset() {
 	*x = Order{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[9]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -913,7 +1006,7 @@ func (x *Order) String() string {
 func (*Order) ProtoMessage() {}
 
 func (x *Order) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[9]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -926,7 +1019,7 @@ func (x *Order) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order.ProtoReflect.Descriptor instead.
 func (*Order) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{9}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Order) GetKind() isOrder_Kind {
@@ -1025,7 +1118,7 @@ type SnapshotOrder struct {
 
 func (x *SnapshotOrder) Reset() {
 	*x = SnapshotOrder{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[10]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1037,7 +1130,7 @@ func (x *SnapshotOrder) String() string {
 func (*SnapshotOrder) ProtoMessage() {}
 
 func (x *SnapshotOrder) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[10]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1050,7 +1143,7 @@ func (x *SnapshotOrder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotOrder.ProtoReflect.Descriptor instead.
 func (*SnapshotOrder) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{10}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SnapshotOrder) GetRank() uint32 {
@@ -1074,7 +1167,7 @@ type SnapshotChunk struct {
 
 func (x *SnapshotChunk) Reset() {
 	*x = SnapshotChunk{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[11]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1086,7 +1179,7 @@ func (x *SnapshotChunk) String() string {
 func (*SnapshotChunk) ProtoMessage() {}
 
 func (x *SnapshotChunk) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[11]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1099,7 +1192,7 @@ func (x *SnapshotChunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotChunk.ProtoReflect.Descriptor instead.
 func (*SnapshotChunk) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{11}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *SnapshotChunk) GetEpoch() uint64 {
@@ -1155,7 +1248,7 @@ type LoadOrder struct {
 
 func (x *LoadOrder) Reset() {
 	*x = LoadOrder{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[12]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1167,7 +1260,7 @@ func (x *LoadOrder) String() string {
 func (*LoadOrder) ProtoMessage() {}
 
 func (x *LoadOrder) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[12]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1180,7 +1273,7 @@ func (x *LoadOrder) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadOrder.ProtoReflect.Descriptor instead.
 func (*LoadOrder) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{12}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *LoadOrder) GetVersion() []byte {
@@ -1200,7 +1293,7 @@ type LoadReply struct {
 
 func (x *LoadReply) Reset() {
 	*x = LoadReply{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[13]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1212,7 +1305,7 @@ func (x *LoadReply) String() string {
 func (*LoadReply) ProtoMessage() {}
 
 func (x *LoadReply) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[13]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1225,7 +1318,7 @@ func (x *LoadReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadReply.ProtoReflect.Descriptor instead.
 func (*LoadReply) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{13}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *LoadReply) GetAdapter() *Adapter {
@@ -1255,7 +1348,7 @@ type Refusal struct {
 
 func (x *Refusal) Reset() {
 	*x = Refusal{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[14]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1267,7 +1360,7 @@ func (x *Refusal) String() string {
 func (*Refusal) ProtoMessage() {}
 
 func (x *Refusal) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[14]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1280,7 +1373,7 @@ func (x *Refusal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Refusal.ProtoReflect.Descriptor instead.
 func (*Refusal) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{14}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Refusal) GetStatus() uint32 {
@@ -1328,7 +1421,7 @@ type Pins struct {
 
 func (x *Pins) Reset() {
 	*x = Pins{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[15]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1340,7 +1433,7 @@ func (x *Pins) String() string {
 func (*Pins) ProtoMessage() {}
 
 func (x *Pins) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[15]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1353,7 +1446,7 @@ func (x *Pins) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pins.ProtoReflect.Descriptor instead.
 func (*Pins) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{15}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Pins) GetReplica() string {
@@ -1382,7 +1475,7 @@ type ScopeHint struct {
 
 func (x *ScopeHint) Reset() {
 	*x = ScopeHint{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[16]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1394,7 +1487,7 @@ func (x *ScopeHint) String() string {
 func (*ScopeHint) ProtoMessage() {}
 
 func (x *ScopeHint) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[16]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1407,7 +1500,7 @@ func (x *ScopeHint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ScopeHint.ProtoReflect.Descriptor instead.
 func (*ScopeHint) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{16}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ScopeHint) GetSeed() uint64 {
@@ -1449,7 +1542,7 @@ type Distrust struct {
 
 func (x *Distrust) Reset() {
 	*x = Distrust{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[17]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1461,7 +1554,7 @@ func (x *Distrust) String() string {
 func (*Distrust) ProtoMessage() {}
 
 func (x *Distrust) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[17]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1474,7 +1567,7 @@ func (x *Distrust) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Distrust.ProtoReflect.Descriptor instead.
 func (*Distrust) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{17}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Distrust) GetRank() uint32 {
@@ -1507,7 +1600,7 @@ type Gossip struct {
 
 func (x *Gossip) Reset() {
 	*x = Gossip{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[18]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1519,7 +1612,7 @@ func (x *Gossip) String() string {
 func (*Gossip) ProtoMessage() {}
 
 func (x *Gossip) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[18]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1532,7 +1625,7 @@ func (x *Gossip) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Gossip.ProtoReflect.Descriptor instead.
 func (*Gossip) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{18}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Gossip) GetReplica() string {
@@ -1612,7 +1705,7 @@ type ReplicaState struct {
 
 func (x *ReplicaState) Reset() {
 	*x = ReplicaState{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[19]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1624,7 +1717,7 @@ func (x *ReplicaState) String() string {
 func (*ReplicaState) ProtoMessage() {}
 
 func (x *ReplicaState) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[19]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1637,7 +1730,7 @@ func (x *ReplicaState) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplicaState.ProtoReflect.Descriptor instead.
 func (*ReplicaState) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{19}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ReplicaState) GetVersion() uint64 {
@@ -1690,7 +1783,7 @@ type Turn struct {
 
 func (x *Turn) Reset() {
 	*x = Turn{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[20]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1702,7 +1795,7 @@ func (x *Turn) String() string {
 func (*Turn) ProtoMessage() {}
 
 func (x *Turn) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[20]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1715,7 +1808,7 @@ func (x *Turn) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Turn.ProtoReflect.Descriptor instead.
 func (*Turn) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{20}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Turn) GetWorker() string {
@@ -1824,7 +1917,7 @@ type RankLoad struct {
 
 func (x *RankLoad) Reset() {
 	*x = RankLoad{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[21]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1836,7 +1929,7 @@ func (x *RankLoad) String() string {
 func (*RankLoad) ProtoMessage() {}
 
 func (x *RankLoad) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[21]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1849,7 +1942,7 @@ func (x *RankLoad) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RankLoad.ProtoReflect.Descriptor instead.
 func (*RankLoad) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{21}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *RankLoad) GetWorker() string {
@@ -1913,7 +2006,7 @@ type Drain struct {
 
 func (x *Drain) Reset() {
 	*x = Drain{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[22]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1925,7 +2018,7 @@ func (x *Drain) String() string {
 func (*Drain) ProtoMessage() {}
 
 func (x *Drain) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[22]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1938,7 +2031,7 @@ func (x *Drain) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Drain.ProtoReflect.Descriptor instead.
 func (*Drain) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{22}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Drain) GetWorker() string {
@@ -1982,7 +2075,7 @@ type Prediction struct {
 
 func (x *Prediction) Reset() {
 	*x = Prediction{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[23]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1994,7 +2087,7 @@ func (x *Prediction) String() string {
 func (*Prediction) ProtoMessage() {}
 
 func (x *Prediction) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[23]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2007,7 +2100,7 @@ func (x *Prediction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Prediction.ProtoReflect.Descriptor instead.
 func (*Prediction) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{23}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Prediction) GetWorker() string {
@@ -2053,7 +2146,7 @@ type StoredResponse struct {
 
 func (x *StoredResponse) Reset() {
 	*x = StoredResponse{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[24]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2065,7 +2158,7 @@ func (x *StoredResponse) String() string {
 func (*StoredResponse) ProtoMessage() {}
 
 func (x *StoredResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[24]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2078,7 +2171,7 @@ func (x *StoredResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredResponse.ProtoReflect.Descriptor instead.
 func (*StoredResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{24}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *StoredResponse) GetKey() uint64 {
@@ -2120,7 +2213,7 @@ type Call struct {
 
 func (x *Call) Reset() {
 	*x = Call{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[25]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2132,7 +2225,7 @@ func (x *Call) String() string {
 func (*Call) ProtoMessage() {}
 
 func (x *Call) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[25]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2145,7 +2238,7 @@ func (x *Call) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Call.ProtoReflect.Descriptor instead.
 func (*Call) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{25}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Call) GetMethod() string {
@@ -2172,7 +2265,7 @@ type CallReply struct {
 
 func (x *CallReply) Reset() {
 	*x = CallReply{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[26]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2184,7 +2277,7 @@ func (x *CallReply) String() string {
 func (*CallReply) ProtoMessage() {}
 
 func (x *CallReply) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[26]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2197,7 +2290,7 @@ func (x *CallReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallReply.ProtoReflect.Descriptor instead.
 func (*CallReply) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{26}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *CallReply) GetResponse() []byte {
@@ -2226,7 +2319,7 @@ type Spending struct {
 
 func (x *Spending) Reset() {
 	*x = Spending{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[27]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2238,7 +2331,7 @@ func (x *Spending) String() string {
 func (*Spending) ProtoMessage() {}
 
 func (x *Spending) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[27]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2251,7 +2344,7 @@ func (x *Spending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spending.ProtoReflect.Descriptor instead.
 func (*Spending) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{27}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Spending) GetReplica() string {
@@ -2289,7 +2382,7 @@ type TenantSpending struct {
 
 func (x *TenantSpending) Reset() {
 	*x = TenantSpending{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[28]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2301,7 +2394,7 @@ func (x *TenantSpending) String() string {
 func (*TenantSpending) ProtoMessage() {}
 
 func (x *TenantSpending) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[28]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2314,7 +2407,7 @@ func (x *TenantSpending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TenantSpending.ProtoReflect.Descriptor instead.
 func (*TenantSpending) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{28}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *TenantSpending) GetTenant() string {
@@ -2369,7 +2462,7 @@ type Amount struct {
 
 func (x *Amount) Reset() {
 	*x = Amount{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[29]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2381,7 +2474,7 @@ func (x *Amount) String() string {
 func (*Amount) ProtoMessage() {}
 
 func (x *Amount) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[29]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2394,7 +2487,7 @@ func (x *Amount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Amount.ProtoReflect.Descriptor instead.
 func (*Amount) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{29}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Amount) GetRequests() float64 {
@@ -2423,7 +2516,7 @@ type Claim struct {
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[30]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2435,7 +2528,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[30]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2448,7 +2541,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{30}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Claim) GetTenant() string {
@@ -2482,7 +2575,7 @@ type ClaimReply struct {
 
 func (x *ClaimReply) Reset() {
 	*x = ClaimReply{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[31]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2494,7 +2587,7 @@ func (x *ClaimReply) String() string {
 func (*ClaimReply) ProtoMessage() {}
 
 func (x *ClaimReply) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[31]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2507,7 +2600,7 @@ func (x *ClaimReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimReply.ProtoReflect.Descriptor instead.
 func (*ClaimReply) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{31}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ClaimReply) GetGranted() bool {
@@ -2528,13 +2621,14 @@ var File_kvrouter_fleet_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\n" +
-	"\x1dkvrouter/fleet/v1/fleet.proto\x12\x11kvrouter.fleet.v1\"\xee\x01\n" +
+	"\x1dkvrouter/fleet/v1/fleet.proto\x12\x11kvrouter.fleet.v1\"\xa6\x02\n" +
 	"\x06Report\x123\n" +
 	"\x06status\x18\x01 \x01(\v2\x19.kvrouter.fleet.v1.StatusH\x00R\x06status\x123\n" +
 	"\x06update\x18\x02 \x01(\v2\x19.kvrouter.fleet.v1.UpdateH\x00R\x06update\x126\n" +
 	"\agoodbye\x18\x03 \x01(\v2\x1a.kvrouter.fleet.v1.GoodbyeH\x00R\agoodbye\x12:\n" +
 	"\n" +
-	"leg_status\x18\x04 \x01(\v2\x19.kvrouter.fleet.v1.StatusH\x00R\tlegStatusB\x06\n" +
+	"leg_status\x18\x04 \x01(\v2\x19.kvrouter.fleet.v1.StatusH\x00R\tlegStatus\x126\n" +
+	"\awaiting\x18\x05 \x01(\v2\x1a.kvrouter.fleet.v1.WaitingH\x00R\awaitingB\x06\n" +
 	"\x04kind\"\x9c\a\n" +
 	"\x06Status\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
@@ -2604,7 +2698,13 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\achanges\x18\x06 \x01(\v2\x1a.kvrouter.fleet.v1.ChangesR\achanges\"5\n" +
 	"\aChanges\x12\x16\n" +
 	"\x06shapes\x18\x01 \x03(\rR\x06shapes\x12\x12\n" +
-	"\x04keys\x18\x02 \x03(\x06R\x04keys\"7\n" +
+	"\x04keys\x18\x02 \x03(\x06R\x04keys\"u\n" +
+	"\aWaiting\x12\x16\n" +
+	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x14\n" +
+	"\x05agent\x18\x02 \x01(\tR\x05agent\x12\x10\n" +
+	"\x03url\x18\x03 \x01(\tR\x03url\x12\x14\n" +
+	"\x05model\x18\x04 \x01(\tR\x05model\x12\x14\n" +
+	"\x05cause\x18\x05 \x01(\tR\x05cause\"7\n" +
 	"\aGoodbye\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x14\n" +
 	"\x05agent\x18\x02 \x01(\tR\x05agent\"\xa1\x02\n" +
@@ -2741,7 +2841,7 @@ func file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP() []byte {
 	return file_kvrouter_fleet_v1_fleet_proto_rawDescData
 }
 
-var file_kvrouter_fleet_v1_fleet_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
+var file_kvrouter_fleet_v1_fleet_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_kvrouter_fleet_v1_fleet_proto_goTypes = []any{
 	(*Report)(nil),         // 0: kvrouter.fleet.v1.Report
 	(*Status)(nil),         // 1: kvrouter.fleet.v1.Status
@@ -2751,69 +2851,71 @@ var file_kvrouter_fleet_v1_fleet_proto_goTypes = []any{
 	(*EventCounts)(nil),    // 5: kvrouter.fleet.v1.EventCounts
 	(*Update)(nil),         // 6: kvrouter.fleet.v1.Update
 	(*Changes)(nil),        // 7: kvrouter.fleet.v1.Changes
-	(*Goodbye)(nil),        // 8: kvrouter.fleet.v1.Goodbye
-	(*Order)(nil),          // 9: kvrouter.fleet.v1.Order
-	(*SnapshotOrder)(nil),  // 10: kvrouter.fleet.v1.SnapshotOrder
-	(*SnapshotChunk)(nil),  // 11: kvrouter.fleet.v1.SnapshotChunk
-	(*LoadOrder)(nil),      // 12: kvrouter.fleet.v1.LoadOrder
-	(*LoadReply)(nil),      // 13: kvrouter.fleet.v1.LoadReply
-	(*Refusal)(nil),        // 14: kvrouter.fleet.v1.Refusal
-	(*Pins)(nil),           // 15: kvrouter.fleet.v1.Pins
-	(*ScopeHint)(nil),      // 16: kvrouter.fleet.v1.ScopeHint
-	(*Distrust)(nil),       // 17: kvrouter.fleet.v1.Distrust
-	(*Gossip)(nil),         // 18: kvrouter.fleet.v1.Gossip
-	(*ReplicaState)(nil),   // 19: kvrouter.fleet.v1.ReplicaState
-	(*Turn)(nil),           // 20: kvrouter.fleet.v1.Turn
-	(*RankLoad)(nil),       // 21: kvrouter.fleet.v1.RankLoad
-	(*Drain)(nil),          // 22: kvrouter.fleet.v1.Drain
-	(*Prediction)(nil),     // 23: kvrouter.fleet.v1.Prediction
-	(*StoredResponse)(nil), // 24: kvrouter.fleet.v1.StoredResponse
-	(*Call)(nil),           // 25: kvrouter.fleet.v1.Call
-	(*CallReply)(nil),      // 26: kvrouter.fleet.v1.CallReply
-	(*Spending)(nil),       // 27: kvrouter.fleet.v1.Spending
-	(*TenantSpending)(nil), // 28: kvrouter.fleet.v1.TenantSpending
-	(*Amount)(nil),         // 29: kvrouter.fleet.v1.Amount
-	(*Claim)(nil),          // 30: kvrouter.fleet.v1.Claim
-	(*ClaimReply)(nil),     // 31: kvrouter.fleet.v1.ClaimReply
+	(*Waiting)(nil),        // 8: kvrouter.fleet.v1.Waiting
+	(*Goodbye)(nil),        // 9: kvrouter.fleet.v1.Goodbye
+	(*Order)(nil),          // 10: kvrouter.fleet.v1.Order
+	(*SnapshotOrder)(nil),  // 11: kvrouter.fleet.v1.SnapshotOrder
+	(*SnapshotChunk)(nil),  // 12: kvrouter.fleet.v1.SnapshotChunk
+	(*LoadOrder)(nil),      // 13: kvrouter.fleet.v1.LoadOrder
+	(*LoadReply)(nil),      // 14: kvrouter.fleet.v1.LoadReply
+	(*Refusal)(nil),        // 15: kvrouter.fleet.v1.Refusal
+	(*Pins)(nil),           // 16: kvrouter.fleet.v1.Pins
+	(*ScopeHint)(nil),      // 17: kvrouter.fleet.v1.ScopeHint
+	(*Distrust)(nil),       // 18: kvrouter.fleet.v1.Distrust
+	(*Gossip)(nil),         // 19: kvrouter.fleet.v1.Gossip
+	(*ReplicaState)(nil),   // 20: kvrouter.fleet.v1.ReplicaState
+	(*Turn)(nil),           // 21: kvrouter.fleet.v1.Turn
+	(*RankLoad)(nil),       // 22: kvrouter.fleet.v1.RankLoad
+	(*Drain)(nil),          // 23: kvrouter.fleet.v1.Drain
+	(*Prediction)(nil),     // 24: kvrouter.fleet.v1.Prediction
+	(*StoredResponse)(nil), // 25: kvrouter.fleet.v1.StoredResponse
+	(*Call)(nil),           // 26: kvrouter.fleet.v1.Call
+	(*CallReply)(nil),      // 27: kvrouter.fleet.v1.CallReply
+	(*Spending)(nil),       // 28: kvrouter.fleet.v1.Spending
+	(*TenantSpending)(nil), // 29: kvrouter.fleet.v1.TenantSpending
+	(*Amount)(nil),         // 30: kvrouter.fleet.v1.Amount
+	(*Claim)(nil),          // 31: kvrouter.fleet.v1.Claim
+	(*ClaimReply)(nil),     // 32: kvrouter.fleet.v1.ClaimReply
 }
 var file_kvrouter_fleet_v1_fleet_proto_depIdxs = []int32{
 	1,  // 0: kvrouter.fleet.v1.Report.status:type_name -> kvrouter.fleet.v1.Status
 	6,  // 1: kvrouter.fleet.v1.Report.update:type_name -> kvrouter.fleet.v1.Update
-	8,  // 2: kvrouter.fleet.v1.Report.goodbye:type_name -> kvrouter.fleet.v1.Goodbye
+	9,  // 2: kvrouter.fleet.v1.Report.goodbye:type_name -> kvrouter.fleet.v1.Goodbye
 	1,  // 3: kvrouter.fleet.v1.Report.leg_status:type_name -> kvrouter.fleet.v1.Status
-	2,  // 4: kvrouter.fleet.v1.Status.ranks:type_name -> kvrouter.fleet.v1.Rank
-	3,  // 5: kvrouter.fleet.v1.Status.adapters:type_name -> kvrouter.fleet.v1.Adapter
-	4,  // 6: kvrouter.fleet.v1.Status.problems:type_name -> kvrouter.fleet.v1.Problem
-	5,  // 7: kvrouter.fleet.v1.Status.events:type_name -> kvrouter.fleet.v1.EventCounts
-	7,  // 8: kvrouter.fleet.v1.Update.changes:type_name -> kvrouter.fleet.v1.Changes
-	10, // 9: kvrouter.fleet.v1.Order.snapshot:type_name -> kvrouter.fleet.v1.SnapshotOrder
-	12, // 10: kvrouter.fleet.v1.Order.load:type_name -> kvrouter.fleet.v1.LoadOrder
-	15, // 11: kvrouter.fleet.v1.Order.pins:type_name -> kvrouter.fleet.v1.Pins
-	16, // 12: kvrouter.fleet.v1.Order.hint:type_name -> kvrouter.fleet.v1.ScopeHint
-	17, // 13: kvrouter.fleet.v1.Order.distrust:type_name -> kvrouter.fleet.v1.Distrust
-	7,  // 14: kvrouter.fleet.v1.SnapshotChunk.changes:type_name -> kvrouter.fleet.v1.Changes
-	3,  // 15: kvrouter.fleet.v1.LoadReply.adapter:type_name -> kvrouter.fleet.v1.Adapter
-	14, // 16: kvrouter.fleet.v1.LoadReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
-	19, // 17: kvrouter.fleet.v1.Gossip.state:type_name -> kvrouter.fleet.v1.ReplicaState
-	23, // 18: kvrouter.fleet.v1.Gossip.prediction:type_name -> kvrouter.fleet.v1.Prediction
-	24, // 19: kvrouter.fleet.v1.Gossip.stored_response:type_name -> kvrouter.fleet.v1.StoredResponse
-	21, // 20: kvrouter.fleet.v1.ReplicaState.loads:type_name -> kvrouter.fleet.v1.RankLoad
-	22, // 21: kvrouter.fleet.v1.ReplicaState.drains:type_name -> kvrouter.fleet.v1.Drain
-	20, // 22: kvrouter.fleet.v1.ReplicaState.turns:type_name -> kvrouter.fleet.v1.Turn
-	14, // 23: kvrouter.fleet.v1.CallReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
-	28, // 24: kvrouter.fleet.v1.Spending.tenants:type_name -> kvrouter.fleet.v1.TenantSpending
-	29, // 25: kvrouter.fleet.v1.TenantSpending.limit:type_name -> kvrouter.fleet.v1.Amount
-	29, // 26: kvrouter.fleet.v1.TenantSpending.used:type_name -> kvrouter.fleet.v1.Amount
-	29, // 27: kvrouter.fleet.v1.TenantSpending.spent:type_name -> kvrouter.fleet.v1.Amount
-	29, // 28: kvrouter.fleet.v1.TenantSpending.granted:type_name -> kvrouter.fleet.v1.Amount
-	29, // 29: kvrouter.fleet.v1.Claim.limit:type_name -> kvrouter.fleet.v1.Amount
-	29, // 30: kvrouter.fleet.v1.Claim.cost:type_name -> kvrouter.fleet.v1.Amount
-	29, // 31: kvrouter.fleet.v1.ClaimReply.used:type_name -> kvrouter.fleet.v1.Amount
-	32, // [32:32] is the sub-list for method output_type
-	32, // [32:32] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	8,  // 4: kvrouter.fleet.v1.Report.waiting:type_name -> kvrouter.fleet.v1.Waiting
+	2,  // 5: kvrouter.fleet.v1.Status.ranks:type_name -> kvrouter.fleet.v1.Rank
+	3,  // 6: kvrouter.fleet.v1.Status.adapters:type_name -> kvrouter.fleet.v1.Adapter
+	4,  // 7: kvrouter.fleet.v1.Status.problems:type_name -> kvrouter.fleet.v1.Problem
+	5,  // 8: kvrouter.fleet.v1.Status.events:type_name -> kvrouter.fleet.v1.EventCounts
+	7,  // 9: kvrouter.fleet.v1.Update.changes:type_name -> kvrouter.fleet.v1.Changes
+	11, // 10: kvrouter.fleet.v1.Order.snapshot:type_name -> kvrouter.fleet.v1.SnapshotOrder
+	13, // 11: kvrouter.fleet.v1.Order.load:type_name -> kvrouter.fleet.v1.LoadOrder
+	16, // 12: kvrouter.fleet.v1.Order.pins:type_name -> kvrouter.fleet.v1.Pins
+	17, // 13: kvrouter.fleet.v1.Order.hint:type_name -> kvrouter.fleet.v1.ScopeHint
+	18, // 14: kvrouter.fleet.v1.Order.distrust:type_name -> kvrouter.fleet.v1.Distrust
+	7,  // 15: kvrouter.fleet.v1.SnapshotChunk.changes:type_name -> kvrouter.fleet.v1.Changes
+	3,  // 16: kvrouter.fleet.v1.LoadReply.adapter:type_name -> kvrouter.fleet.v1.Adapter
+	15, // 17: kvrouter.fleet.v1.LoadReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
+	20, // 18: kvrouter.fleet.v1.Gossip.state:type_name -> kvrouter.fleet.v1.ReplicaState
+	24, // 19: kvrouter.fleet.v1.Gossip.prediction:type_name -> kvrouter.fleet.v1.Prediction
+	25, // 20: kvrouter.fleet.v1.Gossip.stored_response:type_name -> kvrouter.fleet.v1.StoredResponse
+	22, // 21: kvrouter.fleet.v1.ReplicaState.loads:type_name -> kvrouter.fleet.v1.RankLoad
+	23, // 22: kvrouter.fleet.v1.ReplicaState.drains:type_name -> kvrouter.fleet.v1.Drain
+	21, // 23: kvrouter.fleet.v1.ReplicaState.turns:type_name -> kvrouter.fleet.v1.Turn
+	15, // 24: kvrouter.fleet.v1.CallReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
+	29, // 25: kvrouter.fleet.v1.Spending.tenants:type_name -> kvrouter.fleet.v1.TenantSpending
+	30, // 26: kvrouter.fleet.v1.TenantSpending.limit:type_name -> kvrouter.fleet.v1.Amount
+	30, // 27: kvrouter.fleet.v1.TenantSpending.used:type_name -> kvrouter.fleet.v1.Amount
+	30, // 28: kvrouter.fleet.v1.TenantSpending.spent:type_name -> kvrouter.fleet.v1.Amount
+	30, // 29: kvrouter.fleet.v1.TenantSpending.granted:type_name -> kvrouter.fleet.v1.Amount
+	30, // 30: kvrouter.fleet.v1.Claim.limit:type_name -> kvrouter.fleet.v1.Amount
+	30, // 31: kvrouter.fleet.v1.Claim.cost:type_name -> kvrouter.fleet.v1.Amount
+	30, // 32: kvrouter.fleet.v1.ClaimReply.used:type_name -> kvrouter.fleet.v1.Amount
+	33, // [33:33] is the sub-list for method output_type
+	33, // [33:33] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_fleet_v1_fleet_proto_init() }
@@ -2826,15 +2928,16 @@ func file_kvrouter_fleet_v1_fleet_proto_init() {
 		(*Report_Update)(nil),
 		(*Report_Goodbye)(nil),
 		(*Report_LegStatus)(nil),
+		(*Report_Waiting)(nil),
 	}
-	file_kvrouter_fleet_v1_fleet_proto_msgTypes[9].OneofWrappers = []any{
+	file_kvrouter_fleet_v1_fleet_proto_msgTypes[10].OneofWrappers = []any{
 		(*Order_Snapshot)(nil),
 		(*Order_Load)(nil),
 		(*Order_Pins)(nil),
 		(*Order_Hint)(nil),
 		(*Order_Distrust)(nil),
 	}
-	file_kvrouter_fleet_v1_fleet_proto_msgTypes[18].OneofWrappers = []any{
+	file_kvrouter_fleet_v1_fleet_proto_msgTypes[19].OneofWrappers = []any{
 		(*Gossip_State)(nil),
 		(*Gossip_Prediction)(nil),
 		(*Gossip_StoredResponse)(nil),
@@ -2845,7 +2948,7 @@ func file_kvrouter_fleet_v1_fleet_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvrouter_fleet_v1_fleet_proto_rawDesc), len(file_kvrouter_fleet_v1_fleet_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   32,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -22,8 +22,8 @@ chromium:
 	@test -n "$$CHROMIUM" || command -v chromium >/dev/null || \
 		{ $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core; }
 
-test-browser: chromium $(BROWSER_DIR)/.installed build ## test the status page in headless Chromium (Node.js 20+; CHROMIUM names another binary)
-	$(BROWSER_NODE) --test $(NODE_TEST_FLAGS) test/browser/page.test.cjs
+test-browser: chromium $(BROWSER_DIR)/.installed build ## test the status page and calls across origins in headless Chromium (Node.js 20+; CHROMIUM names another binary)
+	$(BROWSER_NODE) --test $(NODE_TEST_FLAGS) test/browser/*.test.cjs
 
 screenshot: chromium $(BROWSER_DIR)/.installed build ## take docs/images/status-page.png again, under a minute of simulated traffic
 	$(BROWSER_NODE) test/browser/screenshot.cjs docs/images/status-page.png

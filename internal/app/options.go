@@ -77,6 +77,9 @@ type ServeOptions struct {
 	ResumeStreams   bool          `group:"Routing" default:"true" negatable:"" help:"Continue a stream on another worker if its own fails."`
 	StreamKeepalive time.Duration `group:"Routing" placeholder:"TIME" help:"Send a comment this often while a stream waits for its first token. By default none."`
 
+	CORSOrigin []string `group:"Clients" name:"cors-origin" placeholder:"ORIGIN" help:"Origin whose pages may call the client port, such as https://app.example.com, or * for any; repeatable."`
+	PassRoute  []string `group:"Clients" placeholder:"PATH" help:"A further route of the engines to relay, routed by its model; repeatable. Their admin routes are refused."`
+
 	NATSListen   string `group:"NATS" name:"nats-listen" placeholder:"ADDR" help:"Address at which agents reach the embedded NATS server. By default none."`
 	InsecureNATS bool   `group:"NATS" name:"insecure-nats" help:"Allow --nats-listen off loopback without --nats-token-file."`
 

@@ -155,6 +155,10 @@ func (p *process) serveHTTP(listener net.Listener, handler http.Handler, config 
 		Handler: handler, TLSConfig: config.Clone(), ErrorLog: zap.NewStdLog(p.log.Named("http")),
 		ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 10 * time.Minute, MaxHeaderBytes: 256 << 10,
 	}
+	server.Protocols = new(http.Protocols)
+	server.Protocols.SetHTTP1(true)
+	server.Protocols.SetHTTP2(true)
+	server.Protocols.SetUnencryptedHTTP2(true)
 	listener = intake.LimitHeaders(server, rawsocket.Listener(listener))
 	p.serve(func() error {
 		if config != nil {

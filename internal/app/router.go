@@ -226,7 +226,16 @@ func (r *Router) startOwnAgents(specs []worker.Spec) error {
 
 func (r *Router) startServers() error {
 	o := &r.options
+	routes, err := frontend.NewRoutes(o.PassRoute)
+	if err != nil {
+		return flagError("pass-route", err)
+	}
+	cors, err := frontend.NewCORS(o.CORSOrigin)
+	if err != nil {
+		return flagError("cors-origin", err)
+	}
 	r.Frontend = frontend.New(frontend.Config{
+		Routes: routes, CORS: cors,
 		Gate: r.gate, Workers: r.engines.pooled, Fresh: r.engines.fresh, StreamKeepalive: o.StreamKeepalive, Log: r.log,
 		Limits: frontend.Limits{BodyBytes: int64(o.MaxBodyBytes), BytesInFlight: int64(o.MaxBytesInFlight), SlowClient: o.SlowClientTimeout},
 	})

@@ -14,6 +14,9 @@ import (
 const maxHeldAnswer = 32 << 20
 
 func (x *exchange) relayAnswer(a *call.Attempt, response *http.Response) (final bool) {
+	if x.endpoint.IsPassed() && response.StatusCode == http.StatusOK && response.ContentLength < 0 {
+		return x.relayPieces(a, response)
+	}
 	buffer := takeBuffer()
 	reply, whole, err := holdAnswer(response, *buffer, &x.extraShare)
 	switch {
@@ -33,6 +36,28 @@ func (x *exchange) relayAnswer(a *call.Attempt, response *http.Response) (final 
 	}
 	giveBack(buffer)
 	return true
+}
+
+// relayPieces passes on a stream of unknown form, such as speech or lines of JSON, each piece as it comes.
+func (x *exchange) relayPieces(a *call.Attempt, response *http.Response) (final bool) {
+	buffer := takeBuffer()
+	defer giveBack(buffer)
+	for piece := (*buffer)[:cap(*buffer)]; ; {
+		n, err := response.Body.Read(piece)
+		switch {
+		case err != nil && err != io.EOF && x.status == 0:
+			return a.Close(err, nil)
+		case err != nil && err != io.EOF:
+			panic(http.ErrAbortHandler)
+		case x.status == 0:
+			a.Answer(&call.Reply{Status: response.StatusCode, Header: response.Header}, false)
+			x.commitWorker(response.StatusCode, response.Header)
+		}
+		x.call.ReadUsage(piece[:n])
+		if x.write(a.MakePublic(piece[:n])) != nil || x.flush() != nil || err == io.EOF {
+			return true
+		}
+	}
 }
 
 // holdAnswer reads into body, and beyond its capacity as far as maxHeldAnswer and the byte budget allow.

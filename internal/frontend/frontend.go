@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/rs/cors"
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
@@ -22,7 +23,10 @@ import (
 	"github.com/kvrouter/kvrouter/internal/router"
 )
 
-const cachedHeader = "X-Kvrouter-Cached-Tokens"
+const (
+	cachedHeader      = "X-Kvrouter-Cached-Tokens"
+	anthropicIDHeader = "Request-Id"
+)
 
 // Limits bound what one client, or all together, can hold. Every one must be positive.
 type Limits struct {
@@ -39,6 +43,8 @@ func (l *Limits) body() intake.Limits {
 type Config struct {
 	Gate   *call.Gate
 	Limits Limits
+	Routes Routes
+	CORS   *cors.Cors // nil to have no rules for browsers
 	// Workers reaches the engines. Retries go through Fresh, which must not reuse
 	// connections: the first attempt may have failed on one that had gone stale.
 	Workers, Fresh http.RoundTripper
@@ -67,10 +73,21 @@ func New(config Config) *Server {
 func (s *Server) BytesInFlight() int64 { return s.budget.Held() + s.extraBudget.Held() }
 
 func (s *Server) ServeHTTP(w http.ResponseWriter, request *http.Request) {
+	if s.CORS != nil {
+		s.CORS.ServeHTTP(w, request, s.serve) // which answers a preflight itself, as that has no key
+	} else {
+		s.serve(w, request)
+	}
+}
+
+func (s *Server) serve(w http.ResponseWriter, request *http.Request) {
 	x := &exchange{server: s, writer: w, controller: http.NewResponseController(w), client: request}
-	x.endpoint = endpoints[request.URL.Path]
+	x.endpoint = s.Routes[request.URL.Path]
 	x.call = s.Gate.Begin(call.Client, s.requestID(request), x.endpoint)
 	w.Header()[call.RequestIDHeader] = []string{x.call.ID()}
+	if x.api().IsAnthropic() {
+		w.Header()[anthropicIDHeader] = []string{x.call.ID()}
+	}
 	if s.Gate.Router.Leaving() {
 		// Otherwise the client's next request could race with the closing of this connection.
 		w.Header().Set("Connection", "close")
@@ -108,8 +125,17 @@ type exchange struct {
 
 	status        int    // 0 until something has been sent to the client
 	code          string // of the router's own error, if it made one
+	sequence      int    // of the next event of the Responses API
 	writeDeadline time.Time
 	keepalive     keepalive
+}
+
+// api is the endpoint whose shapes the client expects. Anthropic's clients also list models, and mistake paths.
+func (x *exchange) api() openai.Endpoint {
+	if x.endpoint == "" && x.client.Header["Anthropic-Version"] != nil {
+		return openai.Messages
+	}
+	return x.endpoint
 }
 
 // end runs last, also after a panic, which then costs this request and nothing else.
@@ -141,7 +167,7 @@ func (x *exchange) refuse(err error) {
 	refusal := apierror.From(err)
 	x.code = cmp.Or(refusal.Code, "invalid_request")
 	if x.status != 0 { // only a stream can fail once it has begun
-		_ = x.write(openai.ErrorEvent(refusal, x.endpoint)) // nothing is left to do for a client that has gone
+		_ = x.write(openai.ErrorEvent(refusal, x.endpoint, x.sequence)) // nothing is left to do for a client that has gone
 		return
 	}
 	if refusal.RetryAfter > 0 {
@@ -153,7 +179,7 @@ func (x *exchange) refuse(err error) {
 	if refusal.Kind == apierror.Unauthenticated {
 		x.writer.Header().Set("WWW-Authenticate", "Bearer")
 	}
-	x.answer(refusal.Kind.HTTPStatus(), "application/json", openai.ErrorBody(refusal, x.endpoint))
+	x.answer(refusal.Kind.HTTPStatus(), "application/json", openai.ErrorBody(refusal, x.api()))
 }
 
 // answerHangUp is for a client that has closed only its sending side. It looks the same as one that has gone,
@@ -161,9 +187,9 @@ func (x *exchange) refuse(err error) {
 func (x *exchange) answerHangUp() {
 	refusal := apierror.New(apierror.BadInput, "client_closed", "the request was given up, because the client closed its side of the connection")
 	if x.status == 0 {
-		x.answer(call.StatusClientClosed, "application/json", openai.ErrorBody(refusal, x.endpoint))
+		x.answer(call.StatusClientClosed, "application/json", openai.ErrorBody(refusal, x.api()))
 	} else {
-		_ = x.write(openai.ErrorEvent(refusal, x.endpoint)) // it has most likely gone altogether
+		_ = x.write(openai.ErrorEvent(refusal, x.endpoint, x.sequence)) // it has most likely gone altogether
 	}
 }
 

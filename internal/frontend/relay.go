@@ -18,17 +18,10 @@ func (x *exchange) serveInference() error {
 	if err := x.call.Enter(); err != nil {
 		return err
 	}
-	if encoding := x.client.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
-		return apierror.New(apierror.UnsupportedEncoding, "unsupported_encoding", "a compressed request body is not accepted; send plain JSON")
-	}
 	if err := x.payForDecoded(x.headerBytes()); err != nil {
 		return err
 	}
-	data, err := x.server.Limits.body().Read(x.client, x.controller, &x.share, nil)
-	if err != nil {
-		return err
-	}
-	body, err := openai.Parse(x.endpoint, data)
+	body, err := x.readRequest()
 	if err != nil {
 		return err
 	}
@@ -47,7 +40,8 @@ func (x *exchange) serveInference() error {
 			return err
 		}
 	}
-	return x.call.PublicError(x.relay(body.Stream))
+	// What a passed route streams need not be events.
+	return x.call.PublicError(x.relay(body.Stream && !x.endpoint.IsPassed()))
 }
 
 // relay makes the call's attempts until the client has its answer, or has gone.
@@ -141,10 +135,21 @@ func (x *exchange) sendEvents(header http.Header, events []byte) bool {
 		x.writer.Header().Set("X-Accel-Buffering", "no") // or nginx in front of us holds the stream back
 		x.commitWorker(http.StatusOK, header)
 	}
+	if x.endpoint == openai.Responses {
+		if next, ok := openai.NextSequence(events); ok {
+			x.sequence = next
+		}
+	}
 	return x.write(events) == nil && x.flush() == nil
 }
 
 func (x *exchange) commitWorker(status int, header http.Header) {
+	if x.server.CORS != nil {
+		overruleCORS(header, x.writer.Header())
+	}
+	if x.api().IsAnthropic() {
+		delete(header, anthropicIDHeader)
+	}
 	call.CopyResponseHeaders(x.writer.Header(), header)
 	if x.decision != nil {
 		x.describeChoice(x.decision)

@@ -27,14 +27,29 @@ func (l Limits) Expect(request *http.Request, controller *http.ResponseControlle
 // Read returns the whole of an expected body, in spare if it fits there. It takes from the
 // share only as bytes arrive, so a client cannot hold the budget by announcing a length.
 func (l Limits) Read(request *http.Request, controller *http.ResponseController, share *Share, spare []byte) ([]byte, error) {
-	announced := request.ContentLength
-	if announced > l.Bytes {
+	if request.ContentLength > l.Bytes {
 		return nil, l.tooLarge()
 	}
+	data, err := l.fill(request.Body, request.ContentLength, share, spare, func() { l.Expect(request, controller) })
+	switch {
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return nil, apierror.New(apierror.SlowCaller, "body_timeout", "the request body stopped arriving for %v", l.Patience)
+	case isRefusal(err):
+		return nil, err
+	case err != nil:
+		return nil, apierror.Invalid("", "the request body could not be read: %v", err)
+	}
+	// Left in place, the deadline would end the request while it waits for its answer.
+	_ = controller.SetReadDeadline(time.Time{})
+	return data, nil
+}
+
+// fill reads to the end, and calls progress before each further read. Its error is a refusal, or else the reader's.
+func (l Limits) fill(reader io.Reader, announced int64, share *Share, spare []byte, progress func()) ([]byte, error) {
 	var data []byte
 	for int64(len(data)) != announced {
 		if len(data) > 0 {
-			l.Expect(request, controller)
+			progress()
 		}
 		if len(data) == cap(data) {
 			size := l.nextSize(int64(len(data)), announced)
@@ -47,23 +62,23 @@ func (l Limits) Read(request *http.Request, controller *http.ResponseController,
 			}
 			data = append(spare[:0:size], data...)
 		}
-		n, err := request.Body.Read(data[len(data):cap(data)])
+		n, err := reader.Read(data[len(data):cap(data)])
 		if data = data[:len(data)+n]; int64(len(data)) > l.Bytes {
 			return nil, l.tooLarge()
 		}
 		if errors.Is(err, io.EOF) {
 			break
 		}
-		if errors.Is(err, os.ErrDeadlineExceeded) {
-			return nil, apierror.New(apierror.SlowCaller, "body_timeout", "the request body stopped arriving for %v", l.Patience)
-		}
 		if err != nil {
-			return nil, apierror.Invalid("", "the request body could not be read: %v", err)
+			return nil, err
 		}
 	}
-	// Left in place, the deadline would end the request while it waits for its answer.
-	_ = controller.SetReadDeadline(time.Time{})
 	return data, nil
+}
+
+func isRefusal(err error) bool {
+	_, ok := errors.AsType[*apierror.Error](err)
+	return ok
 }
 
 // nextSize is the room to make once have bytes have filled the last. announced is negative if unknown.

@@ -1,6 +1,7 @@
 package openai
 
 import (
+	"bytes"
 	"fmt"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
@@ -14,15 +15,23 @@ func ErrorBody(e *apierror.Error, endpoint Endpoint) []byte {
 	return fmt.Appendf(nil, `{"error":%s}`, errorObject(e))
 }
 
-// ErrorEvent returns an error as the last event of the endpoint's stream.
-func ErrorEvent(e *apierror.Error, endpoint Endpoint) []byte {
+// NextSequence returns the sequence_number that follows some whole events of the Responses API, if they have any.
+func NextSequence(events []byte) (next int, ok bool) {
+	last := events[bytes.LastIndex(events, []byte("\ndata:"))+1:]
+	start, end := EventData(last)
+	number, ok := count(Member(last[start:end], "sequence_number"))
+	return number + 1, ok
+}
+
+// ErrorEvent returns an error as the last event of the endpoint's stream. Only the Responses API numbers its events.
+func ErrorEvent(e *apierror.Error, endpoint Endpoint, sequence int) []byte {
 	switch {
 	case endpoint.IsAnthropic():
 		return fmt.Appendf(nil, "event: error\ndata: %s\n\n", ErrorBody(e, endpoint))
 	case endpoint == Responses:
 		// The flat fields are the API's; the SDKs raise only on the nested object.
-		return fmt.Appendf(nil, "event: error\ndata: {\"type\":\"error\",\"code\":%s,\"message\":%s,\"param\":%s,\"error\":%s}\n\n",
-			quoteOrNull(e.Code), Quote(e.Message), quoteOrNull(e.Param), errorObject(e))
+		const data = `{"type":"error","sequence_number":%d,"code":%s,"message":%s,"param":%s,"error":%s}`
+		return fmt.Appendf(nil, "event: error\ndata: "+data+"\n\n", sequence, quoteOrNull(e.Code), Quote(e.Message), quoteOrNull(e.Param), errorObject(e))
 	}
 	return fmt.Appendf(nil, "data: %s\n\n", ErrorBody(e, endpoint))
 }

@@ -52,6 +52,7 @@ async function startRouter(stateDir, workers, ...flags) {
   await awaitReady(admin);
   return {
     page: `http://${admin}/`,
+    url: `http://${http}`,
     stop: () => child.kill('SIGKILL'),
     // chat returns the request's id and the reply's text.
     async chat(body, headers = {}) {

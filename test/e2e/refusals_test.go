@@ -39,7 +39,7 @@ func TestBadInputIsRefusedWithItsCause(t *testing.T) {
 	requireRefusal(t, router.Post(openai.Chat, good, "X-Kvrouter-Worker", "z"), 404, `no worker "z"`)
 	requireRefusal(t, router.Do(http.MethodGet, router.URL+string(openai.Chat), nil), 405, "takes POST")
 	requireRefusal(t, router.Post(openai.Chat, huge), 413, "limit of 65536 bytes")
-	requireRefusal(t, router.Post(openai.Chat, good, "Content-Encoding", "gzip"), 415, "compressed")
+	requireRefusal(t, router.Post(openai.Chat, good, "Content-Encoding", "br"), 415, "compressed")
 	for _, path := range []string{"/v1/load_lora_adapter", "/reset_prefix_cache", "/metrics", "/v1/chat/completions/render", "/v1/responses/../../metrics"} {
 		requireRefusal(t, router.Do(http.MethodPost, router.URL+path, "{}"), 404, "there is no route")
 	}

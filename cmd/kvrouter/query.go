@@ -42,6 +42,9 @@ func (c *queryCommand) Run(ctx context.Context) error {
 	var reply pb.QueryResponse
 	return c.Flags.show(ctx, http.MethodPost, "/v1/router/query", query, &reply, func(t *table) {
 		t.line("It would go to %s, which has %d of its %d tokens cached.", reply.Worker.GetId(), reply.CachedTokens, reply.PromptTokens)
+		if leg := reply.Prefill; leg != nil {
+			t.line("It would be split, with the prompt computed on %s, which has %d cached.", leg.Worker.GetId(), leg.CachedTokens)
+		}
 		t.line("")
 		t.row("WORKER", "RANK", "CACHED TOKENS", "COST")
 		for _, candidate := range reply.Candidates {

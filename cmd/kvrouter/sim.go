@@ -16,6 +16,7 @@ type simCommand struct {
 	Listen       string        `default:"127.0.0.1:8000" placeholder:"ADDR" help:"HTTP address; port 0 picks a free one."`
 	Engine       string        `default:"vllm" enum:"vllm, sglang, trtllm, generic" placeholder:"NAME" help:"Engine to imitate: ${enum}."`
 	Name         string        `placeholder:"NAME" help:"Worker name in the printed spec."`
+	Role         string        `placeholder:"NAME" help:"prefill or decode, to take the legs of split requests."`
 	Model        string        `default:"demo" placeholder:"NAME" help:"Name of the served model."`
 	Tokenizer    string        `placeholder:"DIR|HUB_ID" help:"Tokenizer and chat template. By default the built-in ones."`
 	APIKeyFile   string        `placeholder:"FILE" help:"File with the bearer token that requests must carry."`
@@ -85,7 +86,7 @@ func (c *simCommand) Run(ctx context.Context) error {
 
 func (c *simCommand) config() sim.Config {
 	config := sim.Config{
-		Name: c.Name, Engine: c.Engine, Model: c.Model, Tokenizer: c.Tokenizer,
+		Name: c.Name, Engine: c.Engine, Role: c.Role, Model: c.Model, Tokenizer: c.Tokenizer,
 		Listen: c.Listen, EventsPort: c.EventsPort, ReplayPort: c.ReplayPort,
 		Speedup: c.Speedup, OutputTokens: c.OutputTokens,
 		Ranks: c.Ranks, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens, HostTokens: c.HostTokens, PeerTier: c.PeerTier,

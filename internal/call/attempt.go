@@ -26,6 +26,7 @@ var errDeadline = errors.New("the worker's deadline passed")
 type Attempt struct {
 	call        *Call
 	reservation *router.Reservation
+	split       *split // nil unless another worker computes its prompt
 	edits       openai.Edits
 	record      AttemptRecord
 	ended       bool
@@ -50,6 +51,8 @@ type Reply struct {
 	Body   []byte
 	// IsEvents says that Body is server-sent events.
 	IsEvents bool
+	// From is set if the reply is a prefill worker's.
+	From *router.Decision
 }
 
 func (r *Reply) Error() string { return fmt.Sprintf("the worker answered %d", r.Status) }
@@ -58,7 +61,8 @@ func (r *Reply) Error() string { return fmt.Sprintf("the worker answered %d", r.
 func (c *Call) startAttempt(ctx context.Context, v *router.Reservation) bool {
 	a := &Attempt{call: c, reservation: v, client: ctx}
 	a.record = AttemptRecord{Worker: v.Worker, Rank: v.Rank, Resumed: c.begun, Trial: v.Trial, Booked: time.Since(c.record.Start)}
-	c.attempt = a
+	c.attempt, a.split = a, newSplit(a)
+	c.freeUnread(v)
 	c.record.Queued += v.Queued
 	if c.begun && !c.transcript.Continue(v.Addressing.Resumption(), c.resumeModel(), &a.edits) {
 		a.end(monitor.Abandoned)
@@ -69,17 +73,22 @@ func (c *Call) startAttempt(ctx context.Context, v *router.Reservation) bool {
 	}
 	// A worker that failed the request before may have restarted, and lost the adapter.
 	err := cmp.Or(v.Prepare(ctx, slices.Contains(c.retry.avoid, v.Worker)), ctx.Err())
-	if err == nil {
-		return true
+	if err != nil {
+		a.failToPrepare(v.Worker, err)
+		return false
 	}
+	return a.split.begin(ctx)
+}
+
+func (a *Attempt) failToPrepare(workerID string, err error) {
+	c := a.call
 	a.end(monitor.Abandoned)
 	c.retry.failure = cmp.Or(c.retry.failure, err)
 	c.retry.loadFailures++
 	// Another worker is no help against a fault of the adapter itself, or once the time is used up.
 	if refusal := apierror.From(err); refusal.Kind.IsServerSide() && refusal.Kind != apierror.UpstreamTimeout {
-		c.retry.allow(budgetedRetry, v.Worker, true)
+		c.retry.allow(budgetedRetry, workerID, true)
 	}
-	return false
 }
 
 func (c *Call) resumeModel() resume.Model {
@@ -200,6 +209,7 @@ func (a *Attempt) Listen() {
 // FirstToken notes that the worker has finished the prompt.
 func (a *Attempt) FirstToken() {
 	a.record.FirstToken, a.patience = time.Since(a.call.record.Start), a.call.gate.Timeouts.StreamIdle
+	a.split.arrived()
 	a.reservation.FirstToken()
 }
 
@@ -231,25 +241,33 @@ func (a *Attempt) Close(err error, header http.Header) (final bool) {
 		return false
 	}
 	err = cmp.Or(context.Cause(a.ctx), err)
-	verdict, failure := a.explain(err)
+	if errors.Is(err, errPrefillFailed) && a.record.FirstToken == 0 {
+		a.split.failByPrefill()
+		return false
+	}
+	verdict, failure := explain(err, a.record.Worker, a.patience)
 	a.mismatched = errors.Is(err, resume.ErrMismatch)
 	a.fail(verdict, failure)
-	if verdict != monitor.Moved {
-		c.gate.Log.Warn("a call to a worker failed", zap.String("request_id", c.record.ID), zap.String("worker", a.record.Worker), zap.Error(err))
-	}
+	c.logFailure(verdict, a.record.Worker, err)
 	return false
 }
 
+func (c *Call) logFailure(verdict monitor.Verdict, workerID string, err error) {
+	if verdict != monitor.Moved {
+		c.gate.Log.Warn("a call to a worker failed", zap.String("request_id", c.record.ID), zap.String("worker", workerID), zap.Error(err))
+	}
+}
+
 // explain returns the verdict on a broken exchange, and what to tell the client of it.
-func (a *Attempt) explain(err error) (monitor.Verdict, error) {
-	id, verdict := a.record.Worker, monitor.JudgeError(err)
+func explain(err error, id string, patience time.Duration) (monitor.Verdict, error) {
+	verdict := monitor.JudgeError(err)
 	switch {
 	case errors.Is(err, router.ErrDrained):
 		return monitor.Moved, apierror.New(apierror.Unavailable, "worker_drained", "worker %s was drained, and no other could take over", id)
 	case errors.Is(err, router.ErrStalled):
 		return monitor.Silent, apierror.New(apierror.UpstreamTimeout, "worker_timeout", "worker %s has stopped working", id)
 	case errors.Is(err, errDeadline):
-		return monitor.Silent, apierror.New(apierror.UpstreamTimeout, "worker_timeout", "worker %s sent nothing for %v", id, a.patience)
+		return monitor.Silent, apierror.New(apierror.UpstreamTimeout, "worker_timeout", "worker %s sent nothing for %v", id, patience)
 	case errors.Is(err, resume.ErrMismatch):
 		return monitor.Abandoned, apierror.New(apierror.UpstreamFailed, "worker_failed", "worker %s could not continue the answer", id)
 	case verdict == monitor.Unreachable:
@@ -276,23 +294,30 @@ func (a *Attempt) end(verdict monitor.Verdict) (worthRetrying bool) {
 	}
 	a.ended = true
 	a.interruption.close()
-	c, usage := a.call, a.stream.usage
-	if a.watchdog != nil {
-		a.record.Verdict, a.record.Ended = verdict, time.Since(c.record.Start)
-		c.record.addAttempt(a.record, a.reservation, usage, a.stream.tokens)
-		if verdict != monitor.Served || !usage.HasPrompt {
-			a.settleUnreported(verdict)
-		}
+	a.split.end(verdict)
+	c, usage := a.call, a.split.correct(a.stream.usage)
+	a.record.Verdict, a.record.Ended = verdict, time.Since(c.record.Start)
+	if record, v, sent := a.split.describe(a.record, a.reservation); sent || a.watchdog != nil {
+		c.record.addAttempt(record, v, usage, a.stream.tokens)
 	}
-	switch {
-	case c.caller == Doctor && verdict != monitor.Served: // live traffic alone decides a worker's health and problems
-		verdict, usage = monitor.Abandoned, openai.Usage{}
-	case c.caller == Doctor:
-		usage = openai.Usage{}
-	case a.record.Resumed: // its prompt was not the one that was predicted
+	if a.watchdog != nil && (verdict != monitor.Served || !usage.HasPrompt) {
+		a.settleUnreported(verdict)
+	}
+	if a.record.Resumed { // its prompt was not the one that was predicted
 		usage = openai.Usage{Output: a.stream.tokens}
 	}
-	return a.reservation.Finish(verdict, usage)
+	return a.reservation.Finish(c.asEvidence(verdict, usage))
+}
+
+// asEvidence leaves it to live traffic alone to decide a worker's health and problems.
+func (c *Call) asEvidence(verdict monitor.Verdict, usage openai.Usage) (monitor.Verdict, openai.Usage) {
+	switch {
+	case c.caller != Doctor:
+		return verdict, usage
+	case verdict != monitor.Served:
+		return monitor.Abandoned, openai.Usage{}
+	}
+	return verdict, openai.Usage{}
 }
 
 // settleUnreported keeps fair share right where the engine has not said how much it generated.

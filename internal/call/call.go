@@ -1,7 +1,8 @@
 // Package call owns a request from its admission to its record, whichever door it came through.
 //
 // A Call is admitted and planned once, and then makes attempts, which all come from Next. A door sends
-// an attempt's request and pushes the engine's bytes into it; this package opens no socket.
+// an attempt's request and pushes the engine's bytes into it. Only the prefill leg of a split,
+// which no client sees, is sent from here.
 //
 // A Gate is safe for concurrent use. A Call and its attempts belong to one goroutine.
 package call
@@ -9,6 +10,7 @@ package call
 import (
 	"cmp"
 	"context"
+	"net/http"
 	"time"
 
 	"go.uber.org/zap"
@@ -37,6 +39,8 @@ type Gate struct {
 	Tenants  *access.Tenants
 	Ledger   *quota.Ledger
 	Timeouts Timeouts
+	// Workers sends prefill legs, and Fresh those of a retry, on a new connection.
+	Workers, Fresh http.RoundTripper
 	// ResumeStreams lets another worker continue a stream that breaks.
 	ResumeStreams bool
 	// Observe is given the record of each client's request once it has ended. It must not block.

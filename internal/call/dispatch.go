@@ -14,6 +14,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/access"
 	"github.com/kvrouter/kvrouter/internal/call/resume"
 	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router"
 )
 
 // These belong to one hop (RFC 9110, section 7.6.1), or to a framing that the relay does anew.
@@ -26,6 +27,9 @@ var hopHeaders = map[string]bool{
 var clientOnlyHeaders = map[string]bool{
 	"Accept-Encoding": true, "Expect": true,
 	"Forwarded": true, "X-Forwarded-For": true, "X-Forwarded-Host": true, "X-Forwarded-Proto": true,
+	// SGLang can be told to prefer these to the room in the body.
+	"X-Override-Bootstrap-Host": true, "X-Override-Bootstrap-Port": true, "X-Override-Bootstrap-Room": true,
+	"X-Override-Disagg-Prefill-Dp-Rank": true,
 }
 
 func copyHeaders(to, from http.Header, except map[string]bool) {
@@ -62,22 +66,15 @@ func (c *Call) NewRequest(ctx context.Context, method, url string, header http.H
 // It starts the attempt's clocks, so the door sends it at once, and defers Stop.
 func (a *Attempt) Request() (*http.Request, error) {
 	c, v, body := a.call, a.reservation, a.call.request.Body
-	target := cmp.Or(c.request.URL, &url.URL{Path: string(body.Endpoint)})
 	a.ctx, a.interruption.cancel = context.WithCancelCause(a.client)
-	request, err := c.NewRequest(a.ctx, body.Method(), v.URL+v.Addressing.Path(body, target.Path), c.request.Header)
-	if err == nil {
-		err = a.edit(&a.edits, request.Header)
-	}
+	c.record.describe(body, c.plan, v)
+	request, err := c.address(a.ctx, v, &a.edits)
 	if err != nil {
 		a.interruption.cancel(nil)
 		return nil, err
 	}
-	pieces := net.Buffers(body.Encode(&a.edits))
-	for _, piece := range pieces {
-		request.ContentLength += int64(len(piece))
-	}
-	request.Body, request.URL.RawQuery = io.NopCloser(&pieces), target.RawQuery
-	request.Header["Content-Type"] = []string{body.ContentType()}
+	a.edit(&a.edits)
+	setBody(request, body, &a.edits)
 
 	a.patience = c.gate.Timeouts.Response
 	if body.Stream {
@@ -88,20 +85,38 @@ func (a *Attempt) Request() (*http.Request, error) {
 	a.interruption.canGoOn = a.canGoOn
 	a.allowInterruption()
 	v.Sent(&a.interruption)
+	a.split.sent()
 	return request, nil
 }
 
-// edit addresses the request to its worker, and tells the stream what to undo in the answer.
-func (a *Attempt) edit(edits *openai.Edits, header http.Header) error {
-	c, v, body, s := a.call, a.reservation, a.call.request.Body, &a.stream
-	c.record.describe(body, c.plan, v)
+// address returns a request to a reservation's worker, with no body yet, and adds the edits that every leg needs.
+func (c *Call) address(ctx context.Context, v *router.Reservation, edits *openai.Edits) (*http.Request, error) {
+	body := c.request.Body
+	target := cmp.Or(c.request.URL, &url.URL{Path: string(body.Endpoint)})
+	request, err := c.NewRequest(ctx, body.Method(), v.URL+v.Addressing.Path(body, target.Path), c.request.Header)
+	if err != nil {
+		return nil, err
+	}
+	request.URL.RawQuery = target.RawQuery
 	edits.Delete("nvext")
 	if !c.tenant.May(access.SetPriority) {
-		dropEnginePriority(edits, header)
+		dropEnginePriority(edits, request.Header)
 	}
-	if err := v.Addressing.Address(body, v.Target, edits, header); err != nil {
-		return err
+	return request, v.Addressing.Address(body, v.Target, edits, request.Header)
+}
+
+func setBody(request *http.Request, body *openai.Request, edits *openai.Edits) {
+	pieces := net.Buffers(body.Encode(edits))
+	for _, piece := range pieces {
+		request.ContentLength += int64(len(piece))
 	}
+	request.Body = io.NopCloser(&pieces)
+	request.Header["Content-Type"] = []string{body.ContentType()}
+}
+
+// edit adds what the answering worker alone needs, and tells the stream what to undo in the answer.
+func (a *Attempt) edit(edits *openai.Edits) {
+	c, v, body, s := a.call, a.reservation, a.call.request.Body, &a.stream
 	if ways := v.Addressing.Resumption(); !c.begun && c.gate.ResumeStreams && c.request.Budget != nil {
 		c.transcript = resume.Begin(body, ways, c.request.Budget, edits)
 	}
@@ -125,7 +140,6 @@ func (a *Attempt) edit(edits *openai.Edits, header http.Header) error {
 	if body.Endpoint == openai.Responses {
 		s.noteResponse = a.noteResponse
 	}
-	return nil
 }
 
 // dropEnginePriority takes out what reorders the engines' own queues, whatever its value: they differ

@@ -16,17 +16,24 @@ var conversationHeaders = []string{"X-Session-Id", "X-Session-Affinity", "X-Mult
 // conversation, or another worker. All that follows, from tokenizing to dispatch, sees only the result.
 func (c *Call) isolate(request *Request) error {
 	body := request.Body
-	if c.tenant == nil || body == nil {
+	if body == nil {
+		return nil
+	}
+	if c.caller == Client { // a scheduler may pair workers itself
+		if err := body.RefusePeers(c.tenant != nil); err != nil {
+			return err
+		}
+	}
+	if c.tenant == nil {
 		return nil
 	}
 	if err := body.ScopeNames(c.tenant.Scope); err != nil {
 		return err
 	}
-	if c.caller != Client { // a scheduler pairs workers itself
-		return nil
+	if c.caller == Client {
+		c.sent, request.Header = body.Body, isolateHeader(request.Header, c.tenant)
 	}
-	c.sent, request.Header = body.Body, isolateHeader(request.Header, c.tenant)
-	return body.RefusePeers()
+	return nil
 }
 
 func isolateHeader(sent http.Header, tenant *access.Tenant) http.Header {

@@ -61,9 +61,10 @@ func readPins(into *router.Request, header http.Header, body *openai.Request) (e
 
 // WorkerIDs is a decision in the shape of Dynamo's nvext.worker_id.
 func WorkerIDs(decision *router.Decision) map[string]any {
+	prefill := decision.PromptLeg()
 	return map[string]any{
-		"prefill_worker_id": decision.InstanceID, "decode_worker_id": decision.InstanceID,
-		"prefill_dp_rank": decision.Rank, "decode_dp_rank": decision.Rank,
+		"prefill_worker_id": prefill.InstanceID, "decode_worker_id": decision.InstanceID,
+		"prefill_dp_rank": prefill.Rank, "decode_dp_rank": decision.Rank,
 	}
 }
 

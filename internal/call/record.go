@@ -32,8 +32,8 @@ type Record struct {
 	Estimated  bool
 	ClientLeft bool // it hung up before its answer was whole
 
-	Keys       []block.Key      // of the first prompt, in the worker's block size
-	Problems   []worker.Problem // the worker's, when the request was booked
+	Keys       []block.Key      // of the first prompt, in the block size of the worker that ran it
+	Problems   []worker.Problem // that worker's, when the request was booked
 	Batch      bool             // it has several prompts
 	Pinned     bool             // it had no choice of worker
 	SkipsCache bool             // it asks for something that the engine must compute in full
@@ -54,6 +54,10 @@ type AttemptRecord struct {
 	Resumed bool // it continued a stream that an earlier attempt had begun
 	Trial   bool // it tried whether an ejected worker had recovered
 	Ejected bool // the worker was ejected for it
+
+	// A split is recorded as its decode leg with the other in Prefill, unless its prefill leg ended it.
+	Prefill   *AttemptRecord
+	IsPrefill bool
 
 	Booked, Sent, Ended time.Duration // between the first two, its adapter was loaded
 	FirstToken          time.Duration // 0 if none was seen
@@ -104,5 +108,8 @@ func (r *Record) finished() Record {
 func (r *Record) describe(body *openai.Request, plan *router.Plan, v *router.Reservation) {
 	r.Name, r.Decision, r.Keys, r.Problems = cmp.Or(body.Model, v.Model), v.Decision, v.Keys(), v.Problems
 	r.Target.Salt = ""
+	if leg := v.PrefillLeg; leg != nil {
+		r.Keys, r.Problems = leg.Keys(), leg.Problems
+	}
 	r.Scope, r.Batch, r.Pinned, r.SkipsCache = plan.Scope, plan.Batch, plan.Pinned, body.SkipsCache()
 }

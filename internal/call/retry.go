@@ -16,6 +16,8 @@ const (
 	// maxResumes stops a request that kills each worker from killing them all.
 	maxResumes  = 3
 	maxAttempts = 16
+	// maxTransferFailures lets a request that must be split try other workers for both legs, and then a mix.
+	maxTransferFailures = 3
 )
 
 // A retryKind says what another attempt would cost.
@@ -36,8 +38,11 @@ type retryState struct {
 	next           retryKind
 	avoid, exclude []string
 	earlier        []*router.Reservation
+	whole          bool // it is not to be split again
+	unread         *unreadKV
 
 	failures, loadFailures, resumes int // failures count from the latest output
+	transferFailures                int
 }
 
 // allow plans another attempt. With elsewhere, it must not go to the same worker.
@@ -52,16 +57,36 @@ func (s *retryState) allow(kind retryKind, workerID string, elsewhere bool) {
 
 // fail ends an attempt that did not give the client its whole answer, and decides whether another should follow.
 func (a *Attempt) fail(verdict monitor.Verdict, failure error) {
-	c, v, s := a.call, a.reservation, &a.call.retry
-	// The engine has restarted, and lost the adapter. Our view was stale, and that is not its fault.
-	lostAdapter := verdict == monitor.Rejected && a.record.Status == http.StatusNotFound && v.Target.Adapter.Digest != ""
 	worthRetrying := a.end(verdict)
-	gaveOutput := a.record.FirstToken > 0
+	if a.split != nil && a.record.FirstToken == 0 && isOfTransfer(verdict, a.record.Status) {
+		a.split.failToTransfer(verdict, failure)
+		return
+	}
+	a.call.followFailure(failedLeg{
+		reservation: a.reservation, record: &a.record, err: failure,
+		worthRetrying: worthRetrying, interrupted: a.interruption.done, mismatched: a.mismatched,
+	})
+}
+
+// failedLeg is how a call to one worker went wrong.
+type failedLeg struct {
+	reservation *router.Reservation
+	record      *AttemptRecord
+	err         error // for the client
+
+	worthRetrying, interrupted, mismatched bool
+}
+
+func (c *Call) followFailure(leg failedLeg) {
+	v, s, verdict := leg.reservation, &c.retry, leg.record.Verdict
+	// The engine has restarted, and lost the adapter. Our view was stale, and that is not its fault.
+	lostAdapter := verdict == monitor.Rejected && leg.record.Status == http.StatusNotFound && v.Target.Adapter.Digest != ""
+	gaveOutput := leg.record.FirstToken > 0
 	if gaveOutput {
-		s.failures, s.exclude = 0, nil
+		s.failures, s.transferFailures, s.exclude = 0, 0, nil
 	}
 	if gaveOutput || !c.begun { // else the stream's own break says more than a failure to resume it
-		s.failure = failure
+		s.failure = leg.err
 	}
 	if !lostAdapter {
 		s.earlier = append(s.earlier, v)
@@ -74,9 +99,9 @@ func (a *Attempt) fail(verdict monitor.Verdict, failure error) {
 		kind = freeRetry
 	case gaveOutput:
 		kind, s.resumes = freeRetry, s.resumes+1
-	case verdict == monitor.Unreachable || v.Trial || a.interruption.done:
+	case verdict == monitor.Unreachable || v.Trial || leg.interrupted:
 		kind = freeRetry
-	case verdict == monitor.Rejected && !lostAdapter && !worthRetrying && !c.begun:
+	case verdict == monitor.Rejected && !lostAdapter && !leg.worthRetrying && !c.begun:
 		return
 	case verdict == monitor.Rejected && !lostAdapter:
 		kind, s.failures = secondOpinion, s.failures+1
@@ -85,7 +110,7 @@ func (a *Attempt) fail(verdict monitor.Verdict, failure error) {
 	}
 	// With no answer in hand, any worker is better than none: the same one, or one that is ejected.
 	mayBeTheConnection := verdict == monitor.Broken || verdict == monitor.RouterFault || verdict == monitor.Unreachable
-	s.allow(kind, v.Worker, !lostAdapter && !mayBeTheConnection && !a.mismatched)
+	s.allow(kind, v.Worker, !lostAdapter && !mayBeTheConnection && !leg.mismatched)
 }
 
 // mayRetry reports whether the call could have an attempt after one more failure.
@@ -105,6 +130,8 @@ func (c *Call) mayAttempt(ctx context.Context) bool {
 		return false
 	case max(s.failures, s.loadFailures) >= maxFailures || s.resumes > maxResumes || len(c.record.Attempts) >= maxAttempts:
 		return false
+	case s.transferFailures >= maxTransferFailures:
+		return false
 	case kind == secondOpinion:
 		return c.gate.retries.spend(retryBurst / 2)
 	}
@@ -117,6 +144,7 @@ func (c *Call) nextLeg() router.Leg {
 		Avoid: c.retry.avoid, Exclude: c.retry.exclude, Earlier: slices.Clip(c.retry.earlier), External: c.caller == Scheduler,
 		// A retry has had its turn in the queue, and a scheduler decides itself when to send.
 		Queue: first && c.caller != Scheduler, QueuePinned: c.queuePinned, MayBeTrial: first && c.caller == Client,
+		Whole: c.retry.whole || (c.caller == Doctor && c.routed.PrefillPin == ""),
 	}
 }
 

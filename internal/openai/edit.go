@@ -31,6 +31,16 @@ func (e *Edits) SetMember(name, key string, value []byte) {
 	e.Set(name, EditObject(object, &Edits{[]edit{{key, value}}}))
 }
 
+// Merge is SetMember for each member of a raw JSON object.
+func (e *Edits) Merge(name string, object []byte) {
+	for m := range members(object) {
+		e.SetMember(name, string(m.name(object)), object[m.value:m.end])
+	}
+}
+
+// Clone returns edits that change apart from these.
+func (e *Edits) Clone() Edits { return Edits{slices.Clone(e.edits)} }
+
 // SetString gives a member a string value.
 func (e *Edits) SetString(name, value string) { e.Set(name, Quote(value)) }
 

@@ -16,21 +16,28 @@ const (
 
 // peerFields point an engine at another process, or at state that only its own admin routes can make.
 // Each is a top-level member, or a member of the object named first.
-var peerFields = []struct{ parent, name string }{
-	{"", "ec_transfer_params"}, {"vllm_xargs", "ec_transfer_params"}, // vLLM
-	{"", "bootstrap_host"}, {"", "bootstrap_port"}, {"", "bootstrap_room"}, {"", "disagg_prefill_dp_rank"}, // SGLang
-	{"", "session_params"}, {"custom_params", "supernode_peer"},
-	{"", "disaggregated_params"}, // TensorRT-LLM
+var peerFields = []struct {
+	parent, name string
+	splits       bool // the router alone sets it
+}{
+	{"", "ec_transfer_params", true}, {"vllm_xargs", "ec_transfer_params", true}, // vLLM
+	{"", "bootstrap_host", true}, {"", "bootstrap_port", true}, {"", "bootstrap_room", true}, // SGLang
+	{"", "disagg_prefill_dp_rank", true}, {"", "session_params", false}, {"custom_params", "supernode_peer", false},
+	{"", "disaggregated_params", true}, // TensorRT-LLM
 }
 
-// RefusePeers returns an error if the request names another worker, or a session of the engine's.
-func (r *Request) RefusePeers() error {
+// RefusePeers returns an error if the request names another worker or, from a tenant, a session of the engine's.
+func (r *Request) RefusePeers(fromTenant bool) error {
 	for _, f := range peerFields {
 		value := r.Field(f.name)
 		if f.parent != "" {
 			value = Member(r.Field(f.parent), f.name)
 		}
-		if !isNull(value) {
+		switch {
+		case isNull(value):
+		case f.splits:
+			return apierror.Invalid(f.name, "%s is not accepted: it names another worker, and the router pairs workers itself", f.name)
+		case fromTenant:
 			return apierror.Invalid(f.name, "%s is not accepted from a tenant: it names another worker or another request's state", f.name)
 		}
 	}

@@ -48,7 +48,7 @@ var refusedFields = []struct{ name, advice string }{
 	{"lora_request", "name the adapter in model"},
 	{"extra_key", "use cache_salt"},
 	{"kv_cache_report_mode", "it makes the engine announce blocks that it never withdraws"},
-	{"kv_transfer_params", "the router does not split prefill from decode"},
+	{"kv_transfer_params", "the router pairs workers itself"},
 }
 
 // Parse validates body as JSON and returns a view of it. The rest is left for the

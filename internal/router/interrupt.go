@@ -63,7 +63,10 @@ func (m *model) watchDeparted(now time.Time) {
 func (w *member) hasOtherWorker(now time.Time, v *Reservation) bool {
 	request := v.request
 	request.Exclude, request.Candidates = append(slices.Clip(request.Exclude), w.id), 0
-	if v.Trial {
+	switch {
+	case v.Trial && v.attempt.Prefill:
+		request.PrefillWorker = ""
+	case v.Trial:
 		request.Workers = nil
 	}
 	other, err := w.model.pool.Query(now, &request)

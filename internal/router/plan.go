@@ -92,6 +92,9 @@ func (r *Router) Plan(ctx context.Context, request Request) (*Plan, error) {
 			return nil, err
 		}
 	}
+	if err := p.planSplit(&request, r.config.Split); err != nil {
+		return nil, err
+	}
 	p.hash(&request)
 	p.attempt.Hash, p.attempt.Pinned = p.request.Hash, p.Pinned
 	return p, nil
@@ -106,6 +109,7 @@ func (r *Router) PlanLoad(version lora.Version) (*Plan, error) {
 	resolved.version.BaseModel = resolved.model.name
 	return &Plan{resolvedModel: resolved, tokens: []tokens.Result{tokens.Given(nil)}, request: pool.Request{
 		Prompts: []pool.Prompt{{Length: 1}}, Hash: xxh3.HashString(resolved.adapter), Adapter: resolved.adapter, AdapterSource: pool.Registry,
+		AnyRole: true,
 	}}, nil
 }
 

@@ -30,6 +30,7 @@ type Leg struct {
 	Earlier []*Reservation
 	// MayBeTrial says that it can be retried, and so may try whether an ejected worker has recovered.
 	MayBeTrial bool
+	Whole      bool // it must not be split
 }
 
 // A Reservation is a request booked on a worker. Its holder must call Finish. FirstToken and
@@ -39,6 +40,8 @@ type Reservation struct {
 	Queued   time.Duration    // how long it waited to be booked
 	Problems []worker.Problem // the worker's, when it was booked
 	Trial    bool             // its worker is ejected
+	// PrefillLeg is set if the request is split. It is sent and finished by itself.
+	PrefillLeg *Reservation
 
 	router   *Router
 	request  pool.Request
@@ -73,7 +76,10 @@ func (r *Router) Book(ctx context.Context, p *Plan, leg Leg) (*Reservation, erro
 	// A reservation can last an hour, so it does not keep the plan with its body.
 	v := &Reservation{router: r, request: p.request, version: p.version, scope: p.Scope, external: leg.External, result: p.expected}
 	v.attempt = new(p.attempt)
-	v.request.Avoid, v.request.Exclude = leg.Avoid, leg.Exclude
+	v.request.Avoid, v.request.Exclude = leg.Avoid, append(slices.Clip(p.request.Exclude), leg.Exclude...)
+	if leg.Whole {
+		v.request.Split = scheduler.SplitNever
+	}
 	v.request.SkipQueue = (p.request.SkipQueue && !leg.QueuePinned) || !leg.Queue
 	if leg.External {
 		v.request.PrefillEnd = scheduler.Declared
@@ -84,14 +90,15 @@ func (r *Router) Book(ctx context.Context, p *Plan, leg Leg) (*Reservation, erro
 		v.attempt.Earlier = append(v.attempt.Earlier, earlier.attempt)
 	}
 	m.locked(func() {
-		if leg.MayBeTrial && !p.Pinned {
+		if leg.MayBeTrial && !p.Pinned && p.request.PrefillWorker == "" {
 			v.steer(m)
 		}
 		v.result.Reservation = m.pool.Submit(v.result.Booked, &v.request, func(booked *pool.Reservation) {
 			if booked.Err == nil {
-				v.member = m.members[booked.Worker]
-				v.result.Swaps, v.Problems = booked.Chosen().Follower.Swaps(), v.member.monitor.Problems()
-				v.member.noteAdapterUse(&v.request)
+				v.join(m, booked)
+			}
+			if booked.PrefillLeg != nil {
+				v.PrefillLeg = v.newPrefillLeg(m, booked.PrefillLeg)
 			}
 			close(settled)
 		})
@@ -104,16 +111,39 @@ func (r *Router) Book(ctx context.Context, p *Plan, leg Leg) (*Reservation, erro
 		err = ctx.Err()
 	}
 	if err != nil {
-		m.locked(func() { m.pool.Release(r.now(), v.result.Reservation, false, 0) })
+		m.locked(func() {
+			m.pool.Release(r.now(), v.result.Reservation, false, 0)
+			if prefill := v.result.PrefillLeg; prefill != nil {
+				m.pool.Release(r.now(), prefill, false, 0)
+			}
+		})
 		r.open.Add(-1)
 		return nil, err
 	}
-	v.Decision, v.Queued = p.decision(v.result.Decision), r.now().Sub(v.result.Booked)
+	v.Queued = r.now().Sub(v.result.Booked)
+	v.expect(p)
+	if v.PrefillLeg != nil {
+		v.PrefillLeg.expect(p)
+		// The engine reports the prefill worker's hit, so that leg checks the prediction.
+		v.result.ShowsReuse, v.check = false, tokens.Check{}
+	}
+	return v, nil
+}
+
+// join needs the model's lock.
+func (v *Reservation) join(m *model, booked *pool.Reservation) {
+	v.member = m.members[booked.Worker]
+	v.result.Swaps, v.Problems = booked.Chosen().Follower.Swaps(), v.member.monitor.Problems()
+	v.member.noteAdapterUse(&v.request)
+}
+
+// expect notes what is predicted of a reservation that has been booked.
+func (v *Reservation) expect(p *Plan) {
+	v.Decision = p.decision(v.result.Decision)
 	if result := p.tokensFor(v.Worker); p.generates {
 		v.check, v.preamble, v.result.OwnCount = result.Check, p.preamble, result.OwnCount
 		v.result.ShowsReuse = v.result.ShowsReuse && !result.MayBeStale
 	}
-	return v, nil
 }
 
 // steer keeps a client's second try off the worker that failed its first, or else lends the request to a trial. It needs the model's lock.
@@ -124,11 +154,19 @@ func (v *Reservation) steer(m *model) {
 		return
 	}
 	due := m.group.DueForTrial(now)
-	if due == nil || (len(v.request.Workers) > 0 && !slices.Contains(v.request.Workers, due.WorkerID())) {
+	if due == nil {
 		return
 	}
-	trial := v.request
-	trial.Workers, trial.SkipQueue = []string{due.WorkerID()}, true
+	trial, id := v.request, due.WorkerID()
+	switch role := m.members[id].Status.Role; {
+	case role == worker.Prefill && (trial.Split == scheduler.SplitAuto || trial.Split == scheduler.SplitAlways):
+		trial.PrefillWorker = id
+	case role != worker.Prefill && (len(trial.Workers) == 0 || slices.Contains(trial.Workers, id)):
+		trial.Workers = []string{id}
+	default:
+		return
+	}
+	trial.SkipQueue = true
 	if _, err := m.pool.Query(now, &trial); err == nil {
 		due.StartTrial(now)
 		v.request, v.Trial, v.attempt.Trial = trial, true, true
@@ -181,6 +219,9 @@ func (v *Reservation) Sent(holder Holder) {
 		now := v.router.now()
 		v.holder, w.sent[v.attempt] = holder, v
 		v.attempt.Work = scheduler.PrefillWork(v.PromptTokens, float64(v.CachedTokens))
+		if sender := v.Prefill; sender != nil { // it may be sent with the prefill leg, and wait as long
+			v.attempt.Work = max(v.attempt.Work, sender.Cost.Queue+scheduler.PrefillWork(v.PromptTokens, float64(sender.CachedTokens)))
+		}
 		w.monitor.Sent(now, v.attempt)
 		w.model.pool.StartPrefill(now, v.result.Reservation)
 	})
@@ -253,7 +294,9 @@ func (v *Reservation) Finish(verdict monitor.Verdict, usage openai.Usage) (worth
 			return
 		}
 		v.finished, v.result.Usage, first = true, usage, true
-		r.open.Add(-1)
+		if !v.attempt.Prefill {
+			r.open.Add(-1)
+		}
 		now := r.now()
 		// Health comes first, so that the release does not hand a dead worker the next in the queue.
 		if !v.external {

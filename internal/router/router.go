@@ -23,6 +23,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/router/peers"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 	"github.com/kvrouter/kvrouter/internal/router/tokens"
+	"github.com/kvrouter/kvrouter/internal/scheduler"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
@@ -59,6 +60,7 @@ type Config struct {
 	Log     *zap.Logger
 
 	Pool   pool.Config
+	Split  scheduler.SplitMode // empty means never
 	Models []ModelConfig
 	// ForwardUnknown sends a name that nobody knows to the engines, which resolve adapters themselves.
 	ForwardUnknown bool

@@ -8,9 +8,9 @@ import (
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 )
 
-// Marshal writes a query's answer by hand, unless something in it needs an escape or an exponent.
+// Marshal writes a query's answer by hand, unless it is split, or something in it needs an escape or an exponent.
 func (m promptJSON) Marshal(v any) ([]byte, error) {
-	if answer, ok := v.(*pb.QueryResponse); ok {
+	if answer, ok := v.(*pb.QueryResponse); ok && answer.Prefill == nil {
 		w := plainWriter{out: make([]byte, 0, 256+160*len(answer.Candidates))}
 		w.answer(answer)
 		if !w.unusual {

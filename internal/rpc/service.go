@@ -70,6 +70,13 @@ func describeDecision(d *router.Decision) *pb.QueryResponse {
 		Worker: address(&d.Candidate), PromptTokens: uint32(d.PromptTokens), CachedTokens: uint32(d.CachedTokens),
 		EngineModel: d.EngineModel, CacheSalt: d.Target.Salt, Candidates: make([]*pb.Candidate, len(d.Candidates)),
 	}
+	if leg := d.Prefill; leg != nil {
+		info := &leg.Target.Worker
+		out.Prefill = &pb.PrefillLeg{
+			Worker: address(&leg.Candidate), CachedTokens: uint32(leg.CachedTokens),
+			Transfer: string(info.Transfer), BootstrapPort: uint32(info.BootstrapPort),
+		}
+	}
 	for i := range d.Candidates {
 		c := &d.Candidates[i]
 		out.Candidates[i] = &pb.Candidate{Worker: address(c), CachedTokens: uint32(c.CachedTokens), Cost: c.Cost.Total()}
@@ -99,7 +106,7 @@ func (s *Service) Reserve(ctx context.Context, in *pb.ReserveRequest) (*pb.Reser
 	expires := s.reservations.add(id, a, time.Duration(ttl)*time.Second)
 	return &pb.ReserveResponse{
 		Worker: d.Worker, PromptTokens: d.PromptTokens, CachedTokens: d.CachedTokens, EngineModel: d.EngineModel,
-		CacheSalt: d.CacheSalt, Candidates: d.Candidates,
+		CacheSalt: d.CacheSalt, Candidates: d.Candidates, Prefill: d.Prefill,
 		ReservationId: id, ExpiresAt: timestamppb.New(expires), TtlSeconds: ttl,
 	}, nil
 }

@@ -20,6 +20,12 @@ const (
 	Generic = "generic" // a plain OpenAI server: no events, salts, adapters or metrics
 )
 
+// The roles in a split.
+const (
+	Prefill = "prefill"
+	Decode  = "decode"
+)
+
 // DefaultModel is the model that is served when Config names none.
 const DefaultModel = "demo"
 
@@ -31,6 +37,7 @@ type Config struct {
 	Name   string // the worker's name in Spec
 	Engine string // empty means VLLM
 	Model  string // empty means DefaultModel
+	Role   string // if set, the worker takes the legs of split requests in its engine's protocol
 	APIKey string // if set, requests need it as a bearer token
 
 	// Listen is the HTTP address; empty means a free port on 127.0.0.1.
@@ -130,6 +137,8 @@ func (c Config) check() error {
 		oneOf("engine", c.Engine, []string{VLLM, SGLang, TRTLLM, Generic}),
 		oneOf(c.Engine+"'s layout", c.Layout, layouts[c.Engine]),
 		oneOf(c.Engine+"'s hash", c.Hash, hashes[c.Engine]),
+		oneOf("role", c.Role, []string{Prefill, Decode}),
+		require(c.Role == "" || c.Engine != Generic, "a generic server has no role"),
 		oneOf("salt id", c.TRT.SaltID, []wire.SaltID{wire.SaltString, wire.SaltMurmur, wire.SaltSHA256, wire.SaltBLAKE3}),
 		oneOf("token width", c.TRT.TokenWidth, []int{4, 8}),
 		require(c.Speedup > 0, "the speedup must be above 0"),

@@ -34,6 +34,9 @@ type Faults struct {
 	OnlyPings  bool // streams get only comments; other requests hang
 	HangPeers  bool // a linked peer that asks for blocks gets no answer
 
+	FailTransfers bool // the KV of a split request neither leaves nor arrives
+	NoConnector   bool // vLLM has a role, but was started without its connector
+
 	FailHealthEvery int           // every n-th probe gets 503; 1 fails them all
 	HealthDelay     time.Duration // before any answer to a probe
 

@@ -3,11 +3,14 @@ package sim
 import (
 	"bytes"
 	"cmp"
+	"net"
 	"net/http"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/go-json-experiment/json/jsontext"
 )
 
 // The releases whose behaviour is imitated, and what each calls itself in /v1/models.
@@ -81,6 +84,8 @@ func (p *process) sglangInfo() object {
 		"enable_metrics": true, "enable_hierarchical_cache": p.config.HostTokens > 0,
 		"speculative_algorithm": nil, "kv_events_config": nil, "kv_events": nil,
 	}
+	_, port, _ := net.SplitHostPort(p.config.Listen)
+	info["disaggregation_mode"], info["disaggregation_bootstrap_port"] = cmp.Or(p.config.Role, "null"), jsontext.Value(port)
 	if p.config.Eagle {
 		info["speculative_algorithm"] = "EAGLE"
 	}

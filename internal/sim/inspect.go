@@ -25,7 +25,8 @@ type Request struct {
 
 // record is what a worker has been asked, across restarts.
 type record struct {
-	received, open, aborted atomic.Int64
+	received, open, aborted   atomic.Int64
+	transfers, wrongTransfers atomic.Int64
 
 	mu     sync.Mutex
 	recent []Request
@@ -57,12 +58,19 @@ type Stats struct {
 	Received int // refused ones included
 	Open     int // being answered or held
 	Aborted  int // the client left, or the worker was killed, before the end
+
+	// Of split requests: the KV that it has received, and the part of that which was of another prompt or scope.
+	Transfers, WrongTransfers int
+	// The KV that it holds for decode legs now, and that it has held in vain until a lease ran out.
+	HeldTransfers, ExpiredTransfers int
 	core.Stats
 }
 
 // Stats returns the worker's counts.
 func (s *Server) Stats() Stats {
 	stats := Stats{Received: int(s.record.received.Load()), Open: s.Open(), Aborted: int(s.record.aborted.Load())}
+	stats.Transfers, stats.WrongTransfers = int(s.record.transfers.Load()), int(s.record.wrongTransfers.Load())
+	stats.HeldTransfers, stats.ExpiredTransfers = s.process.Load().connector.counts()
 	for _, r := range s.process.Load().ranks {
 		part := r.stats()
 		stats.Waiting += part.Waiting

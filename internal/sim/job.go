@@ -16,6 +16,8 @@ type job struct {
 	sampling
 	choices []*choice
 	wake    chan struct{}
+	// wasHandedOver says that another worker computed the prompt, and so its hit is the one to report.
+	wasHandedOver bool
 
 	// onToken appends the events for one token to a stream. It is nil otherwise.
 	onToken func(c *choice, position int)
@@ -33,7 +35,9 @@ type choice struct {
 }
 
 func (c *choice) report(progress core.Progress) {
-	c.cached.Store(int64(progress.CachedTokens))
+	if !c.job.wasHandedOver {
+		c.cached.Store(int64(progress.CachedTokens))
+	}
 	c.generated.Store(int64(progress.Generated))
 	if c.job.stream || progress.Done {
 		select {
@@ -141,13 +145,20 @@ func (c *call) run(j *job) (err error) {
 	if j.rank.peers != nil && !j.skipCache {
 		j.rank.peers.pull(c.r.Context(), c.fields, j.choices[0].request.Prompt)
 	}
+	if err := c.leg.begin(j); err != nil {
+		return err
+	}
 	if err := j.rank.submit(j.choices); err != nil {
 		return invalid("", "%v", err)
 	}
 	if j.stream {
 		c.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
 	}
-	return c.follow(j)
+	if err := c.follow(j); err != nil {
+		return err
+	}
+	c.leg.finish(j)
+	return nil
 }
 
 // follow passes tokens on as they come, up to where a hold or a cut stops them.

@@ -79,6 +79,9 @@ func (p *process) vllmMetrics() *exposition {
 			e.add("vllm:kv_offload_config_info", 1, append(labels, "tier", "1:p2p")...)
 			e.add("vllm:prompt_tokens_cached_by_source_total", float64(r.peers.pulled.Load()), append(labels, "source", "p2p")...)
 		}
+		if p.hasConnector() {
+			e.add("vllm:nixl_bytes_transferred_count", float64(p.record.transfers.Load()), labels...)
+		}
 		awake := 1.0
 		if p.Faults().Asleep {
 			awake = 0

@@ -16,6 +16,7 @@ type process struct {
 	ranks     []*rank
 	adapters  adapters
 	responses responseStore
+	connector connector
 	probes    atomic.Int64
 
 	web      *http.Server

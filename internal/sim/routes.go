@@ -25,6 +25,7 @@ type call struct {
 	r      *http.Request
 	fields fields // of a POST's body
 	out    []byte // stream events that are not yet written
+	leg    leg
 }
 
 type handler func(*call) error
@@ -43,6 +44,7 @@ func (p *process) routes() http.Handler {
 		"POST /v1/rerank":                inference((*call).rerank),
 		"POST /v2/rerank":                inference((*call).rerank),
 		"POST /rerank":                   inference((*call).rerank),
+		"POST " + transferPath:           serveTransfer,
 		"POST /fault":                    withBody(setFault),
 		"POST /tokenize":                 withBody((*call).tokenize),
 	}
@@ -116,6 +118,8 @@ func (p *process) serve(handle handler) http.HandlerFunc {
 		}
 		var refused *refusal
 		switch {
+		case errors.Is(err, errTransfer) && string(c.fields["stream"]) == "true":
+			_ = sendErrorEvent(c) // nothing is left to do for a client that has gone
 		case errors.As(err, &refused):
 			c.refuse(refused)
 		case err != nil: // the connection must not end as if all were well
@@ -164,7 +168,7 @@ func inference(handle handler) handler {
 		if serve, err := misbehave(c); !serve {
 			return err
 		}
-		return handle(c)
+		return c.leg.serve(c, handle)
 	})
 }
 
@@ -186,6 +190,9 @@ func (c *call) reply(value any) error {
 }
 
 func (c *call) send(status int, contentType string, body []byte) error {
+	if c.leg.amend != nil {
+		body = c.leg.amend(body)
+	}
 	c.w.Header().Set("Content-Type", contentType)
 	c.w.Header().Set("Content-Length", fmt.Sprint(len(body)))
 	c.w.WriteHeader(status)

@@ -142,7 +142,9 @@ type QueryResponse struct {
 	// The value of cache_salt to send to the worker; empty for none.
 	CacheSalt string `protobuf:"bytes,5,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
 	// The best 32, best first.
-	Candidates    []*Candidate `protobuf:"bytes,6,rep,name=candidates,proto3" json:"candidates,omitempty"`
+	Candidates []*Candidate `protobuf:"bytes,6,rep,name=candidates,proto3" json:"candidates,omitempty"`
+	// Set if the request should be split. worker then runs the decode leg.
+	Prefill       *PrefillLeg `protobuf:"bytes,7,opt,name=prefill,proto3,oneof" json:"prefill,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -219,6 +221,84 @@ func (x *QueryResponse) GetCandidates() []*Candidate {
 	return nil
 }
 
+func (x *QueryResponse) GetPrefill() *PrefillLeg {
+	if x != nil {
+		return x.Prefill
+	}
+	return nil
+}
+
+// PrefillLeg is the worker that computes the prompt of a split request. It takes the same engine_model and cache_salt.
+type PrefillLeg struct {
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Worker       *WorkerAddress         `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
+	CachedTokens uint32                 `protobuf:"varint,2,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
+	// As in Worker.
+	Transfer string `protobuf:"bytes,3,opt,name=transfer,proto3" json:"transfer,omitempty"`
+	// For SGLang's bootstrap_port.
+	BootstrapPort uint32 `protobuf:"varint,4,opt,name=bootstrap_port,json=bootstrapPort,proto3" json:"bootstrap_port,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PrefillLeg) Reset() {
+	*x = PrefillLeg{}
+	mi := &file_kvrouter_v1_router_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PrefillLeg) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PrefillLeg) ProtoMessage() {}
+
+func (x *PrefillLeg) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_router_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PrefillLeg.ProtoReflect.Descriptor instead.
+func (*PrefillLeg) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PrefillLeg) GetWorker() *WorkerAddress {
+	if x != nil {
+		return x.Worker
+	}
+	return nil
+}
+
+func (x *PrefillLeg) GetCachedTokens() uint32 {
+	if x != nil {
+		return x.CachedTokens
+	}
+	return 0
+}
+
+func (x *PrefillLeg) GetTransfer() string {
+	if x != nil {
+		return x.Transfer
+	}
+	return ""
+}
+
+func (x *PrefillLeg) GetBootstrapPort() uint32 {
+	if x != nil {
+		return x.BootstrapPort
+	}
+	return 0
+}
+
 // ReserveRequest is a QueryRequest with a time to live.
 type ReserveRequest struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
@@ -238,7 +318,7 @@ type ReserveRequest struct {
 
 func (x *ReserveRequest) Reset() {
 	*x = ReserveRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[2]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -250,7 +330,7 @@ func (x *ReserveRequest) String() string {
 func (*ReserveRequest) ProtoMessage() {}
 
 func (x *ReserveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[2]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -263,7 +343,7 @@ func (x *ReserveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReserveRequest.ProtoReflect.Descriptor instead.
 func (*ReserveRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{2}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *ReserveRequest) GetModel() string {
@@ -342,13 +422,15 @@ type ReserveResponse struct {
 	ReservationId string                 `protobuf:"bytes,7,opt,name=reservation_id,json=reservationId,proto3" json:"reservation_id,omitempty"`
 	ExpiresAt     *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
 	TtlSeconds    uint32                 `protobuf:"varint,9,opt,name=ttl_seconds,json=ttlSeconds,proto3" json:"ttl_seconds,omitempty"`
+	// It is booked too, until PrefillDone.
+	Prefill       *PrefillLeg `protobuf:"bytes,10,opt,name=prefill,proto3,oneof" json:"prefill,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReserveResponse) Reset() {
 	*x = ReserveResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[3]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -360,7 +442,7 @@ func (x *ReserveResponse) String() string {
 func (*ReserveResponse) ProtoMessage() {}
 
 func (x *ReserveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[3]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -373,7 +455,7 @@ func (x *ReserveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReserveResponse.ProtoReflect.Descriptor instead.
 func (*ReserveResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{3}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ReserveResponse) GetWorker() *WorkerAddress {
@@ -439,6 +521,13 @@ func (x *ReserveResponse) GetTtlSeconds() uint32 {
 	return 0
 }
 
+func (x *ReserveResponse) GetPrefill() *PrefillLeg {
+	if x != nil {
+		return x.Prefill
+	}
+	return nil
+}
+
 // WorkerAddress is one data-parallel rank of one worker.
 type WorkerAddress struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -453,7 +542,7 @@ type WorkerAddress struct {
 
 func (x *WorkerAddress) Reset() {
 	*x = WorkerAddress{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[4]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -465,7 +554,7 @@ func (x *WorkerAddress) String() string {
 func (*WorkerAddress) ProtoMessage() {}
 
 func (x *WorkerAddress) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[4]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -478,7 +567,7 @@ func (x *WorkerAddress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkerAddress.ProtoReflect.Descriptor instead.
 func (*WorkerAddress) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{4}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *WorkerAddress) GetId() string {
@@ -521,7 +610,7 @@ type Candidate struct {
 
 func (x *Candidate) Reset() {
 	*x = Candidate{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[5]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -533,7 +622,7 @@ func (x *Candidate) String() string {
 func (*Candidate) ProtoMessage() {}
 
 func (x *Candidate) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[5]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -546,7 +635,7 @@ func (x *Candidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Candidate.ProtoReflect.Descriptor instead.
 func (*Candidate) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{5}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Candidate) GetWorker() *WorkerAddress {
@@ -579,7 +668,7 @@ type PrefillDoneRequest struct {
 
 func (x *PrefillDoneRequest) Reset() {
 	*x = PrefillDoneRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[6]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -591,7 +680,7 @@ func (x *PrefillDoneRequest) String() string {
 func (*PrefillDoneRequest) ProtoMessage() {}
 
 func (x *PrefillDoneRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[6]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -604,7 +693,7 @@ func (x *PrefillDoneRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefillDoneRequest.ProtoReflect.Descriptor instead.
 func (*PrefillDoneRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{6}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *PrefillDoneRequest) GetReservationId() string {
@@ -622,7 +711,7 @@ type PrefillDoneResponse struct {
 
 func (x *PrefillDoneResponse) Reset() {
 	*x = PrefillDoneResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[7]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -634,7 +723,7 @@ func (x *PrefillDoneResponse) String() string {
 func (*PrefillDoneResponse) ProtoMessage() {}
 
 func (x *PrefillDoneResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[7]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -647,7 +736,7 @@ func (x *PrefillDoneResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefillDoneResponse.ProtoReflect.Descriptor instead.
 func (*PrefillDoneResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{7}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{8}
 }
 
 type RenewRequest struct {
@@ -659,7 +748,7 @@ type RenewRequest struct {
 
 func (x *RenewRequest) Reset() {
 	*x = RenewRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[8]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -671,7 +760,7 @@ func (x *RenewRequest) String() string {
 func (*RenewRequest) ProtoMessage() {}
 
 func (x *RenewRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[8]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -684,7 +773,7 @@ func (x *RenewRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewRequest.ProtoReflect.Descriptor instead.
 func (*RenewRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{8}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *RenewRequest) GetReservationId() string {
@@ -703,7 +792,7 @@ type RenewResponse struct {
 
 func (x *RenewResponse) Reset() {
 	*x = RenewResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[9]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -715,7 +804,7 @@ func (x *RenewResponse) String() string {
 func (*RenewResponse) ProtoMessage() {}
 
 func (x *RenewResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[9]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -728,7 +817,7 @@ func (x *RenewResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewResponse.ProtoReflect.Descriptor instead.
 func (*RenewResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{9}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RenewResponse) GetExpiresAt() *timestamppb.Timestamp {
@@ -749,7 +838,7 @@ type ReleaseRequest struct {
 
 func (x *ReleaseRequest) Reset() {
 	*x = ReleaseRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[10]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -761,7 +850,7 @@ func (x *ReleaseRequest) String() string {
 func (*ReleaseRequest) ProtoMessage() {}
 
 func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[10]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -774,7 +863,7 @@ func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{10}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ReleaseRequest) GetReservationId() string {
@@ -799,7 +888,7 @@ type ReleaseResponse struct {
 
 func (x *ReleaseResponse) Reset() {
 	*x = ReleaseResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[11]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -811,7 +900,7 @@ func (x *ReleaseResponse) String() string {
 func (*ReleaseResponse) ProtoMessage() {}
 
 func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[11]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -824,7 +913,7 @@ func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseResponse.ProtoReflect.Descriptor instead.
 func (*ReleaseResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{11}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{12}
 }
 
 type ListWorkersRequest struct {
@@ -835,7 +924,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[12]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -847,7 +936,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[12]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -860,7 +949,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{12}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{13}
 }
 
 type ListWorkersResponse struct {
@@ -874,7 +963,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[13]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -886,7 +975,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[13]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -899,7 +988,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{13}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -959,7 +1048,7 @@ type Worker struct {
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[14]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -971,7 +1060,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[14]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -984,7 +1073,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{14}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Worker) GetId() string {
@@ -1152,7 +1241,7 @@ type DrainWorkerRequest struct {
 
 func (x *DrainWorkerRequest) Reset() {
 	*x = DrainWorkerRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[15]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1164,7 +1253,7 @@ func (x *DrainWorkerRequest) String() string {
 func (*DrainWorkerRequest) ProtoMessage() {}
 
 func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[15]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1177,7 +1266,7 @@ func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*DrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{15}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *DrainWorkerRequest) GetId() string {
@@ -1203,7 +1292,7 @@ type DrainWorkerResponse struct {
 
 func (x *DrainWorkerResponse) Reset() {
 	*x = DrainWorkerResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1215,7 +1304,7 @@ func (x *DrainWorkerResponse) String() string {
 func (*DrainWorkerResponse) ProtoMessage() {}
 
 func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1228,7 +1317,7 @@ func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*DrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{16}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *DrainWorkerResponse) GetWorker() *Worker {
@@ -1247,7 +1336,7 @@ type UndrainWorkerRequest struct {
 
 func (x *UndrainWorkerRequest) Reset() {
 	*x = UndrainWorkerRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1259,7 +1348,7 @@ func (x *UndrainWorkerRequest) String() string {
 func (*UndrainWorkerRequest) ProtoMessage() {}
 
 func (x *UndrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1272,7 +1361,7 @@ func (x *UndrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*UndrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{17}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *UndrainWorkerRequest) GetId() string {
@@ -1291,7 +1380,7 @@ type UndrainWorkerResponse struct {
 
 func (x *UndrainWorkerResponse) Reset() {
 	*x = UndrainWorkerResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1303,7 +1392,7 @@ func (x *UndrainWorkerResponse) String() string {
 func (*UndrainWorkerResponse) ProtoMessage() {}
 
 func (x *UndrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1316,7 +1405,7 @@ func (x *UndrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*UndrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{18}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *UndrainWorkerResponse) GetWorker() *Worker {
@@ -1341,7 +1430,7 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x06prompt\x18\x05 \x01(\tR\x06prompt\x12!\n" +
 	"\frequest_json\x18\x06 \x01(\tR\vrequestJson\x12\x16\n" +
 	"\x06tenant\x18\a \x01(\tR\x06tenant\x12\x1a\n" +
-	"\bendpoint\x18\b \x01(\tR\bendpoint\"\x87\x02\n" +
+	"\bendpoint\x18\b \x01(\tR\bendpoint\"\xcb\x02\n" +
 	"\rQueryResponse\x122\n" +
 	"\x06worker\x18\x01 \x01(\v2\x1a.kvrouter.v1.WorkerAddressR\x06worker\x12#\n" +
 	"\rprompt_tokens\x18\x02 \x01(\rR\fpromptTokens\x12#\n" +
@@ -1351,7 +1440,16 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"cache_salt\x18\x05 \x01(\tR\tcacheSalt\x126\n" +
 	"\n" +
 	"candidates\x18\x06 \x03(\v2\x16.kvrouter.v1.CandidateR\n" +
-	"candidates\"\x91\x02\n" +
+	"candidates\x126\n" +
+	"\aprefill\x18\a \x01(\v2\x17.kvrouter.v1.PrefillLegH\x00R\aprefill\x88\x01\x01B\n" +
+	"\n" +
+	"\b_prefill\"\xa8\x01\n" +
+	"\n" +
+	"PrefillLeg\x122\n" +
+	"\x06worker\x18\x01 \x01(\v2\x1a.kvrouter.v1.WorkerAddressR\x06worker\x12#\n" +
+	"\rcached_tokens\x18\x02 \x01(\rR\fcachedTokens\x12\x1a\n" +
+	"\btransfer\x18\x03 \x01(\tR\btransfer\x12%\n" +
+	"\x0ebootstrap_port\x18\x04 \x01(\rR\rbootstrapPort\"\x91\x02\n" +
 	"\x0eReserveRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x1d\n" +
 	"\n" +
@@ -1364,7 +1462,7 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x06tenant\x18\a \x01(\tR\x06tenant\x12\x1f\n" +
 	"\vttl_seconds\x18\b \x01(\rR\n" +
 	"ttlSeconds\x12\x1a\n" +
-	"\bendpoint\x18\t \x01(\tR\bendpoint\"\x8c\x03\n" +
+	"\bendpoint\x18\t \x01(\tR\bendpoint\"\xd0\x03\n" +
 	"\x0fReserveResponse\x122\n" +
 	"\x06worker\x18\x01 \x01(\v2\x1a.kvrouter.v1.WorkerAddressR\x06worker\x12#\n" +
 	"\rprompt_tokens\x18\x02 \x01(\rR\fpromptTokens\x12#\n" +
@@ -1379,7 +1477,11 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\n" +
 	"expires_at\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\x12\x1f\n" +
 	"\vttl_seconds\x18\t \x01(\rR\n" +
-	"ttlSeconds\"k\n" +
+	"ttlSeconds\x126\n" +
+	"\aprefill\x18\n" +
+	" \x01(\v2\x17.kvrouter.v1.PrefillLegH\x00R\aprefill\x88\x01\x01B\n" +
+	"\n" +
+	"\b_prefill\"k\n" +
 	"\rWorkerAddress\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1f\n" +
 	"\vinstance_id\x18\x02 \x01(\x01R\n" +
@@ -1472,96 +1574,100 @@ func file_kvrouter_v1_router_proto_rawDescGZIP() []byte {
 	return file_kvrouter_v1_router_proto_rawDescData
 }
 
-var file_kvrouter_v1_router_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_kvrouter_v1_router_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_kvrouter_v1_router_proto_goTypes = []any{
 	(*QueryRequest)(nil),            // 0: kvrouter.v1.QueryRequest
 	(*QueryResponse)(nil),           // 1: kvrouter.v1.QueryResponse
-	(*ReserveRequest)(nil),          // 2: kvrouter.v1.ReserveRequest
-	(*ReserveResponse)(nil),         // 3: kvrouter.v1.ReserveResponse
-	(*WorkerAddress)(nil),           // 4: kvrouter.v1.WorkerAddress
-	(*Candidate)(nil),               // 5: kvrouter.v1.Candidate
-	(*PrefillDoneRequest)(nil),      // 6: kvrouter.v1.PrefillDoneRequest
-	(*PrefillDoneResponse)(nil),     // 7: kvrouter.v1.PrefillDoneResponse
-	(*RenewRequest)(nil),            // 8: kvrouter.v1.RenewRequest
-	(*RenewResponse)(nil),           // 9: kvrouter.v1.RenewResponse
-	(*ReleaseRequest)(nil),          // 10: kvrouter.v1.ReleaseRequest
-	(*ReleaseResponse)(nil),         // 11: kvrouter.v1.ReleaseResponse
-	(*ListWorkersRequest)(nil),      // 12: kvrouter.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil),     // 13: kvrouter.v1.ListWorkersResponse
-	(*Worker)(nil),                  // 14: kvrouter.v1.Worker
-	(*DrainWorkerRequest)(nil),      // 15: kvrouter.v1.DrainWorkerRequest
-	(*DrainWorkerResponse)(nil),     // 16: kvrouter.v1.DrainWorkerResponse
-	(*UndrainWorkerRequest)(nil),    // 17: kvrouter.v1.UndrainWorkerRequest
-	(*UndrainWorkerResponse)(nil),   // 18: kvrouter.v1.UndrainWorkerResponse
-	(*timestamppb.Timestamp)(nil),   // 19: google.protobuf.Timestamp
-	(*Problem)(nil),                 // 20: kvrouter.v1.Problem
-	(*ExplainRequestRequest)(nil),   // 21: kvrouter.v1.ExplainRequestRequest
-	(*SummarizeMissesRequest)(nil),  // 22: kvrouter.v1.SummarizeMissesRequest
-	(*DiagnoseRequest)(nil),         // 23: kvrouter.v1.DiagnoseRequest
-	(*AddLoraRequest)(nil),          // 24: kvrouter.v1.AddLoraRequest
-	(*ListLorasRequest)(nil),        // 25: kvrouter.v1.ListLorasRequest
-	(*RemoveLoraRequest)(nil),       // 26: kvrouter.v1.RemoveLoraRequest
-	(*GetLoraHistoryRequest)(nil),   // 27: kvrouter.v1.GetLoraHistoryRequest
-	(*RollbackLoraRequest)(nil),     // 28: kvrouter.v1.RollbackLoraRequest
-	(*ExplainRequestResponse)(nil),  // 29: kvrouter.v1.ExplainRequestResponse
-	(*SummarizeMissesResponse)(nil), // 30: kvrouter.v1.SummarizeMissesResponse
-	(*DiagnoseResponse)(nil),        // 31: kvrouter.v1.DiagnoseResponse
-	(*AddLoraResponse)(nil),         // 32: kvrouter.v1.AddLoraResponse
-	(*ListLorasResponse)(nil),       // 33: kvrouter.v1.ListLorasResponse
-	(*RemoveLoraResponse)(nil),      // 34: kvrouter.v1.RemoveLoraResponse
-	(*GetLoraHistoryResponse)(nil),  // 35: kvrouter.v1.GetLoraHistoryResponse
-	(*RollbackLoraResponse)(nil),    // 36: kvrouter.v1.RollbackLoraResponse
+	(*PrefillLeg)(nil),              // 2: kvrouter.v1.PrefillLeg
+	(*ReserveRequest)(nil),          // 3: kvrouter.v1.ReserveRequest
+	(*ReserveResponse)(nil),         // 4: kvrouter.v1.ReserveResponse
+	(*WorkerAddress)(nil),           // 5: kvrouter.v1.WorkerAddress
+	(*Candidate)(nil),               // 6: kvrouter.v1.Candidate
+	(*PrefillDoneRequest)(nil),      // 7: kvrouter.v1.PrefillDoneRequest
+	(*PrefillDoneResponse)(nil),     // 8: kvrouter.v1.PrefillDoneResponse
+	(*RenewRequest)(nil),            // 9: kvrouter.v1.RenewRequest
+	(*RenewResponse)(nil),           // 10: kvrouter.v1.RenewResponse
+	(*ReleaseRequest)(nil),          // 11: kvrouter.v1.ReleaseRequest
+	(*ReleaseResponse)(nil),         // 12: kvrouter.v1.ReleaseResponse
+	(*ListWorkersRequest)(nil),      // 13: kvrouter.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),     // 14: kvrouter.v1.ListWorkersResponse
+	(*Worker)(nil),                  // 15: kvrouter.v1.Worker
+	(*DrainWorkerRequest)(nil),      // 16: kvrouter.v1.DrainWorkerRequest
+	(*DrainWorkerResponse)(nil),     // 17: kvrouter.v1.DrainWorkerResponse
+	(*UndrainWorkerRequest)(nil),    // 18: kvrouter.v1.UndrainWorkerRequest
+	(*UndrainWorkerResponse)(nil),   // 19: kvrouter.v1.UndrainWorkerResponse
+	(*timestamppb.Timestamp)(nil),   // 20: google.protobuf.Timestamp
+	(*Problem)(nil),                 // 21: kvrouter.v1.Problem
+	(*ExplainRequestRequest)(nil),   // 22: kvrouter.v1.ExplainRequestRequest
+	(*SummarizeMissesRequest)(nil),  // 23: kvrouter.v1.SummarizeMissesRequest
+	(*DiagnoseRequest)(nil),         // 24: kvrouter.v1.DiagnoseRequest
+	(*AddLoraRequest)(nil),          // 25: kvrouter.v1.AddLoraRequest
+	(*ListLorasRequest)(nil),        // 26: kvrouter.v1.ListLorasRequest
+	(*RemoveLoraRequest)(nil),       // 27: kvrouter.v1.RemoveLoraRequest
+	(*GetLoraHistoryRequest)(nil),   // 28: kvrouter.v1.GetLoraHistoryRequest
+	(*RollbackLoraRequest)(nil),     // 29: kvrouter.v1.RollbackLoraRequest
+	(*ExplainRequestResponse)(nil),  // 30: kvrouter.v1.ExplainRequestResponse
+	(*SummarizeMissesResponse)(nil), // 31: kvrouter.v1.SummarizeMissesResponse
+	(*DiagnoseResponse)(nil),        // 32: kvrouter.v1.DiagnoseResponse
+	(*AddLoraResponse)(nil),         // 33: kvrouter.v1.AddLoraResponse
+	(*ListLorasResponse)(nil),       // 34: kvrouter.v1.ListLorasResponse
+	(*RemoveLoraResponse)(nil),      // 35: kvrouter.v1.RemoveLoraResponse
+	(*GetLoraHistoryResponse)(nil),  // 36: kvrouter.v1.GetLoraHistoryResponse
+	(*RollbackLoraResponse)(nil),    // 37: kvrouter.v1.RollbackLoraResponse
 }
 var file_kvrouter_v1_router_proto_depIdxs = []int32{
-	4,  // 0: kvrouter.v1.QueryResponse.worker:type_name -> kvrouter.v1.WorkerAddress
-	5,  // 1: kvrouter.v1.QueryResponse.candidates:type_name -> kvrouter.v1.Candidate
-	4,  // 2: kvrouter.v1.ReserveResponse.worker:type_name -> kvrouter.v1.WorkerAddress
-	5,  // 3: kvrouter.v1.ReserveResponse.candidates:type_name -> kvrouter.v1.Candidate
-	19, // 4: kvrouter.v1.ReserveResponse.expires_at:type_name -> google.protobuf.Timestamp
-	4,  // 5: kvrouter.v1.Candidate.worker:type_name -> kvrouter.v1.WorkerAddress
-	19, // 6: kvrouter.v1.RenewResponse.expires_at:type_name -> google.protobuf.Timestamp
-	14, // 7: kvrouter.v1.ListWorkersResponse.workers:type_name -> kvrouter.v1.Worker
-	20, // 8: kvrouter.v1.ListWorkersResponse.router_problems:type_name -> kvrouter.v1.Problem
-	20, // 9: kvrouter.v1.Worker.problems:type_name -> kvrouter.v1.Problem
-	14, // 10: kvrouter.v1.DrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
-	14, // 11: kvrouter.v1.UndrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
-	0,  // 12: kvrouter.v1.Router.Query:input_type -> kvrouter.v1.QueryRequest
-	2,  // 13: kvrouter.v1.Router.Reserve:input_type -> kvrouter.v1.ReserveRequest
-	6,  // 14: kvrouter.v1.Router.PrefillDone:input_type -> kvrouter.v1.PrefillDoneRequest
-	8,  // 15: kvrouter.v1.Router.Renew:input_type -> kvrouter.v1.RenewRequest
-	10, // 16: kvrouter.v1.Router.Release:input_type -> kvrouter.v1.ReleaseRequest
-	12, // 17: kvrouter.v1.Router.ListWorkers:input_type -> kvrouter.v1.ListWorkersRequest
-	15, // 18: kvrouter.v1.Router.DrainWorker:input_type -> kvrouter.v1.DrainWorkerRequest
-	17, // 19: kvrouter.v1.Router.UndrainWorker:input_type -> kvrouter.v1.UndrainWorkerRequest
-	21, // 20: kvrouter.v1.Router.ExplainRequest:input_type -> kvrouter.v1.ExplainRequestRequest
-	22, // 21: kvrouter.v1.Router.SummarizeMisses:input_type -> kvrouter.v1.SummarizeMissesRequest
-	23, // 22: kvrouter.v1.Router.Diagnose:input_type -> kvrouter.v1.DiagnoseRequest
-	24, // 23: kvrouter.v1.Router.AddLora:input_type -> kvrouter.v1.AddLoraRequest
-	25, // 24: kvrouter.v1.Router.ListLoras:input_type -> kvrouter.v1.ListLorasRequest
-	26, // 25: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
-	27, // 26: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
-	28, // 27: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
-	1,  // 28: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
-	3,  // 29: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
-	7,  // 30: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
-	9,  // 31: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
-	11, // 32: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
-	13, // 33: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
-	16, // 34: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
-	18, // 35: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
-	29, // 36: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
-	30, // 37: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
-	31, // 38: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
-	32, // 39: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
-	33, // 40: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
-	34, // 41: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
-	35, // 42: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
-	36, // 43: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
-	28, // [28:44] is the sub-list for method output_type
-	12, // [12:28] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	5,  // 0: kvrouter.v1.QueryResponse.worker:type_name -> kvrouter.v1.WorkerAddress
+	6,  // 1: kvrouter.v1.QueryResponse.candidates:type_name -> kvrouter.v1.Candidate
+	2,  // 2: kvrouter.v1.QueryResponse.prefill:type_name -> kvrouter.v1.PrefillLeg
+	5,  // 3: kvrouter.v1.PrefillLeg.worker:type_name -> kvrouter.v1.WorkerAddress
+	5,  // 4: kvrouter.v1.ReserveResponse.worker:type_name -> kvrouter.v1.WorkerAddress
+	6,  // 5: kvrouter.v1.ReserveResponse.candidates:type_name -> kvrouter.v1.Candidate
+	20, // 6: kvrouter.v1.ReserveResponse.expires_at:type_name -> google.protobuf.Timestamp
+	2,  // 7: kvrouter.v1.ReserveResponse.prefill:type_name -> kvrouter.v1.PrefillLeg
+	5,  // 8: kvrouter.v1.Candidate.worker:type_name -> kvrouter.v1.WorkerAddress
+	20, // 9: kvrouter.v1.RenewResponse.expires_at:type_name -> google.protobuf.Timestamp
+	15, // 10: kvrouter.v1.ListWorkersResponse.workers:type_name -> kvrouter.v1.Worker
+	21, // 11: kvrouter.v1.ListWorkersResponse.router_problems:type_name -> kvrouter.v1.Problem
+	21, // 12: kvrouter.v1.Worker.problems:type_name -> kvrouter.v1.Problem
+	15, // 13: kvrouter.v1.DrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
+	15, // 14: kvrouter.v1.UndrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
+	0,  // 15: kvrouter.v1.Router.Query:input_type -> kvrouter.v1.QueryRequest
+	3,  // 16: kvrouter.v1.Router.Reserve:input_type -> kvrouter.v1.ReserveRequest
+	7,  // 17: kvrouter.v1.Router.PrefillDone:input_type -> kvrouter.v1.PrefillDoneRequest
+	9,  // 18: kvrouter.v1.Router.Renew:input_type -> kvrouter.v1.RenewRequest
+	11, // 19: kvrouter.v1.Router.Release:input_type -> kvrouter.v1.ReleaseRequest
+	13, // 20: kvrouter.v1.Router.ListWorkers:input_type -> kvrouter.v1.ListWorkersRequest
+	16, // 21: kvrouter.v1.Router.DrainWorker:input_type -> kvrouter.v1.DrainWorkerRequest
+	18, // 22: kvrouter.v1.Router.UndrainWorker:input_type -> kvrouter.v1.UndrainWorkerRequest
+	22, // 23: kvrouter.v1.Router.ExplainRequest:input_type -> kvrouter.v1.ExplainRequestRequest
+	23, // 24: kvrouter.v1.Router.SummarizeMisses:input_type -> kvrouter.v1.SummarizeMissesRequest
+	24, // 25: kvrouter.v1.Router.Diagnose:input_type -> kvrouter.v1.DiagnoseRequest
+	25, // 26: kvrouter.v1.Router.AddLora:input_type -> kvrouter.v1.AddLoraRequest
+	26, // 27: kvrouter.v1.Router.ListLoras:input_type -> kvrouter.v1.ListLorasRequest
+	27, // 28: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
+	28, // 29: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
+	29, // 30: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
+	1,  // 31: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
+	4,  // 32: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
+	8,  // 33: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
+	10, // 34: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
+	12, // 35: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
+	14, // 36: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
+	17, // 37: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
+	19, // 38: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
+	30, // 39: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
+	31, // 40: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
+	32, // 41: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
+	33, // 42: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
+	34, // 43: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
+	35, // 44: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
+	36, // 45: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
+	37, // 46: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
+	31, // [31:47] is the sub-list for method output_type
+	15, // [15:31] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_v1_router_proto_init() }
@@ -1571,13 +1677,15 @@ func file_kvrouter_v1_router_proto_init() {
 	}
 	file_kvrouter_v1_explain_proto_init()
 	file_kvrouter_v1_loras_proto_init()
+	file_kvrouter_v1_router_proto_msgTypes[1].OneofWrappers = []any{}
+	file_kvrouter_v1_router_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvrouter_v1_router_proto_rawDesc), len(file_kvrouter_v1_router_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from nixl import _bindings as nixl
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_transfer_group
@@ -18,6 +19,16 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from scripted_vllm.slots import Slots
 from scripted_vllm.worker import ScriptedWorker
+
+_new_agent = nixl.nixlAgent
+
+
+def _quiet_agent(name: str, config: Any) -> Any:
+    config.pthrDelay = 20_000  # microseconds; with 0, each of its threads keeps a core busy
+    return _new_agent(name, config)
+
+
+nixl.nixlAgent = _quiet_agent
 
 
 class NoAttention(AttentionBackend):

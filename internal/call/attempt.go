@@ -297,6 +297,7 @@ func (a *Attempt) end(verdict monitor.Verdict) (worthRetrying bool) {
 	a.split.end(verdict)
 	c, usage := a.call, a.split.correct(a.stream.usage)
 	a.record.Verdict, a.record.Ended = verdict, time.Since(c.record.Start)
+	a.reservation.EndPull(verdict, usage)
 	if record, v, sent := a.split.describe(a.record, a.reservation); sent || a.watchdog != nil {
 		c.record.addAttempt(record, v, usage, a.stream.tokens)
 	}
@@ -305,6 +306,9 @@ func (a *Attempt) end(verdict monitor.Verdict) (worthRetrying bool) {
 	}
 	if a.record.Resumed { // its prompt was not the one that was predicted
 		usage = openai.Usage{Output: a.stream.tokens}
+	}
+	if a.reservation.StalledBy() != "" { // the silence may be its source's
+		verdict = monitor.Moved
 	}
 	return a.reservation.Finish(c.asEvidence(verdict, usage))
 }

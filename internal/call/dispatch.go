@@ -117,6 +117,7 @@ func setBody(request *http.Request, body *openai.Request, edits *openai.Edits) {
 // edit adds what the answering worker alone needs, and tells the stream what to undo in the answer.
 func (a *Attempt) edit(edits *openai.Edits) {
 	c, v, body, s := a.call, a.reservation, a.call.request.Body, &a.stream
+	v.AddressPull(edits)
 	if ways := v.Addressing.Resumption(); !c.begun && c.gate.ResumeStreams && c.request.Budget != nil {
 		c.transcript = resume.Begin(body, ways, c.request.Budget, edits)
 	}

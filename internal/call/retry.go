@@ -95,6 +95,9 @@ func (c *Call) followFailure(leg failedLeg) {
 	switch {
 	case c.begun && !c.transcript.CanResume():
 		return
+	case v.StalledBy() != "": // the same worker may do, if it computes the prompt
+		s.allow(freeRetry, v.StalledBy(), false)
+		return
 	case verdict == monitor.Moved:
 		kind = freeRetry
 	case gaveOutput:
@@ -139,12 +142,13 @@ func (c *Call) mayAttempt(ctx context.Context) bool {
 }
 
 func (c *Call) nextLeg() router.Leg {
-	first := c.attempt == nil
+	first, body := c.attempt == nil, c.request.Body
 	return router.Leg{
 		Avoid: c.retry.avoid, Exclude: c.retry.exclude, Earlier: slices.Clip(c.retry.earlier), External: c.caller == Scheduler,
 		// A retry has had its turn in the queue, and a scheduler decides itself when to send.
 		Queue: first && c.caller != Scheduler, QueuePinned: c.queuePinned, MayBeTrial: first && c.caller == Client,
-		Whole: c.retry.whole || (c.caller == Doctor && c.routed.PrefillPin == ""),
+		Whole:   c.retry.whole || (c.caller == Doctor && c.routed.PrefillPin == ""),
+		MayPull: c.caller == Client && body != nil && body.Endpoint.Generates() && !body.SkipsCache(),
 	}
 }
 

@@ -31,6 +31,7 @@ type Leg struct {
 	// MayBeTrial says that it can be retried, and so may try whether an ejected worker has recovered.
 	MayBeTrial bool
 	Whole      bool // it must not be split
+	MayPull    bool // its holder calls AddressPull and EndPull
 }
 
 // A Reservation is a request booked on a worker. Its holder must call Finish. FirstToken and
@@ -56,6 +57,7 @@ type Reservation struct {
 	member    *member
 	attempt   *monitor.Attempt // the monitor may keep it, and must not keep the prompt with it
 	holder    Holder
+	source    pullSource
 	result    monitor.Result
 	prefilled bool
 	finished  bool
@@ -93,9 +95,11 @@ func (r *Router) Book(ctx context.Context, p *Plan, leg Leg) (*Reservation, erro
 		if leg.MayBeTrial && !p.Pinned && p.request.PrefillWorker == "" {
 			v.steer(m)
 		}
+		v.allowPull(m, &leg)
 		v.result.Reservation = m.pool.Submit(v.result.Booked, &v.request, func(booked *pool.Reservation) {
 			if booked.Err == nil {
 				v.join(m, booked)
+				v.chooseSource(booked)
 			}
 			if booked.PrefillLeg != nil {
 				v.PrefillLeg = v.newPrefillLeg(m, booked.PrefillLeg)
@@ -222,6 +226,7 @@ func (v *Reservation) Sent(holder Holder) {
 		if sender := v.Prefill; sender != nil { // it may be sent with the prefill leg, and wait as long
 			v.attempt.Work = max(v.attempt.Work, sender.Cost.Queue+scheduler.PrefillWork(v.PromptTokens, float64(sender.CachedTokens)))
 		}
+		v.attempt.Pulls = v.Pull != nil
 		w.monitor.Sent(now, v.attempt)
 		w.model.pool.StartPrefill(now, v.result.Reservation)
 	})

@@ -16,6 +16,7 @@ type Attempt struct {
 	Work      float64 // its prefill, as scheduler.PrefillWork measures it
 	Streamed  bool
 	Prefill   bool // it is the prefill leg of a split, and ends at its first token
+	Pulls     bool // it may copy much of Work instead, so its time says nothing of the pace
 	MaxTokens int  // for all its choices; 0 if unknown
 	Pinned    bool // it had no choice of worker, so its failure may be the sender's doing
 	Trial     bool // it tries whether an ejected worker has recovered

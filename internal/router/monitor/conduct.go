@@ -74,9 +74,11 @@ func (c *conduct) delivered(now time.Time, a *Attempt, outputTokens int) {
 	c.strikes *= strikeFade
 	g, took := c.group, now.Sub(a.sent)
 	g.noteDelivery(now, c.monitor)
-	if a.Streamed || a.Prefill {
+	switch {
+	case a.Pulls:
+	case a.Streamed || a.Prefill:
 		g.prefillPace.add(now, took.Seconds()/(a.Work+overheadWork))
-	} else {
+	default:
 		g.answerPace.add(now, took.Seconds()/float64(max(outputTokens, 1)))
 	}
 	c.outdo(now, a, func(failed *Attempt) bool { return !failed.hasOutput() })

@@ -30,7 +30,7 @@ func (s *Scheduler) surveyLoad(demand *Demand, candidates []Candidate) loadSurve
 		sequences += float64(candidates[i].Rank.sequences())
 		context += s.context(candidates[i].Rank)
 	}
-	meanSequences := sequences / float64(len(candidates))
+	meanSequences := sequences / float64(len(candidates)+demand.Senders)
 	return loadSurvey{
 		recomputePrice: 1 + s.scarcity*(8+4*meanSequences)/float64(max(demand.Sharers, 1)),
 		meanContext:    max(context/max(sequences, 1), 1),

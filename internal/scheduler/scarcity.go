@@ -52,10 +52,8 @@ func (s *Scheduler) turnover(rank *Rank) float64 {
 	return s.replicas * rank.usage.newTokens / usageSeconds * longLife / float64(rank.cacheSize)
 }
 
-// hasRoomFor reports whether so many more tokens would push only prefixes that are no longer live out of a rank's cache.
-func (s *Scheduler) hasRoomFor(rank *Rank, tokens int) bool {
-	if rank.cacheSize == 0 {
-		return false
-	}
-	return s.turnover(rank)+float64(tokens)/float64(rank.cacheSize) <= 1
+// hasRoomFor reports whether a request would push only prefixes that are no longer live out of the candidate's cache.
+func (s *Scheduler) hasRoomFor(c *Candidate) bool {
+	rank := c.Rank
+	return rank.cacheSize > 0 && s.turnover(rank)+float64(c.ActiveTokens+rank.peers.Context)/float64(rank.cacheSize) <= 1
 }

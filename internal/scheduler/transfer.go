@@ -54,12 +54,15 @@ func (s *Scheduler) ScoreSenders(now time.Time, demand *Demand, senders, candida
 		s.Score(now, demand, senders)
 		return
 	}
+	// A wait for a sender delays all that is behind it too, so a decode worker takes the overflow before the wait is long.
+	const waitRate = 3
 	// The price of recomputing is the same for both legs, or it alone would decide between them.
 	load, adapter := s.surveyLoad(demand, candidates), surveyAdapter(now, demand.Adapter, senders)
 	for i := range senders {
 		c := &senders[i]
 		c.tie = mix(demand.Hash ^ c.Rank.hash)
 		c.Cost = s.cost(now, demand, c, &load)
+		c.Cost.Queue *= waitRate
 		c.Cost.Decode, c.Cost.Adapter = 0, adapter.charge(now, c) // nothing decodes there
 	}
 }
@@ -91,7 +94,7 @@ func (s *Scheduler) considerPull(now time.Time, demand *Demand, c *Candidate, lo
 	c.Way = Pull
 	// Where the copy would push out live prefixes, a pull must not draw the request. If it goes there all the
 	// same, computing would fill the very same blocks.
-	if !s.hasRoomFor(c.Rank, tokens) {
+	if !s.hasRoomFor(c) {
 		return
 	}
 	cost := s.costWithPrefill(now, demand, c, left, load)

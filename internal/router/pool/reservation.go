@@ -109,6 +109,7 @@ func (p *Pool) endPrefill(now time.Time, r *Reservation) {
 		p.scheduler.StartPrefill(now, r.decodeLeg.load) // no KV can move before now, even if both legs were sent at once
 	}
 	r.isPrefilled = true
+	r.stopReceiving()
 }
 
 // Settle counts so much output against the request's tenant, in place of the prediction and of what Release is told.
@@ -142,6 +143,7 @@ func (p *Pool) Release(now time.Time, r *Reservation, computed bool, outputToken
 			p.endPrefill(now, r)
 		}
 	}
+	r.stopReceiving()
 	p.scheduler.Release(now, r.load, outputTokens)
 	r.charge.Settle(outputTokens)
 	p.admission.endTurn(now, r, computed)
@@ -189,6 +191,9 @@ func (p *Pool) book(now time.Time, r *Reservation) {
 	s := &p.scratch
 	r.Decision = s.decision(r.request)
 	p.place(now, r, s.ranks[s.best], &s.demand, &s.candidates[s.best])
+	if r.Prefill != nil || r.Pull != nil {
+		r.rank.receiving = append(r.rank.receiving, r)
+	}
 	if r.Prefill != nil {
 		p.bookPrefillLeg(now, r)
 	}

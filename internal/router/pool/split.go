@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
 )
 
@@ -57,7 +58,7 @@ func (s *scratch) hasSenderFor(request *Request, w *Worker) bool {
 func (v view) offerSenders(now time.Time, request *Request, s *scratch) {
 	senders := s.senders
 	v.priceAll(request, senders)
-	s.demand.Sharers = max(s.demand.Sharers, senders.demand.Sharers)
+	s.demand.Sharers, s.demand.Senders = max(s.demand.Sharers, senders.demand.Sharers), len(senders.ranks)
 	v.favouringSession(request, senders, func() { v.scorer.ScoreSenders(now, &s.demand, senders.candidates, s.candidates) })
 	pinned, cheapest := request.pinsSender(), -1
 	for i, rank := range s.ranks {
@@ -114,4 +115,20 @@ func (p *Pool) bookPrefillLeg(now time.Time, r *Reservation) {
 	sender := s.offers[s.best].sender
 	p.place(now, leg, s.senders.ranks[sender], &demand, &s.senders.candidates[sender])
 	r.PrefillLeg = leg
+}
+
+// awaits reports whether a prefix is in flight on the rank for a request whose KV has yet to arrive. Another
+// request that went there for it now would compute it all.
+func (r *Rank) awaits(prefix []block.Key) bool {
+	last := len(prefix) - 1
+	return slices.ContainsFunc(r.receiving, func(other *Reservation) bool {
+		keys := other.keys(0)
+		return last < len(keys) && keys[last] == prefix[last] && len(prefix)*other.Target.Worker.BlockSize > other.CachedTokens
+	})
+}
+
+func (r *Reservation) stopReceiving() {
+	if r.Prefill != nil || r.Pull != nil {
+		r.rank.receiving = slices.DeleteFunc(r.rank.receiving, func(other *Reservation) bool { return other == r })
+	}
 }

@@ -212,3 +212,16 @@ func TestASlowPullTeachesOnlyIfItHit(t *testing.T) {
 		}
 	}
 }
+
+func TestKVThatHasYetToArriveIsNoHit(t *testing.T) {
+	r := splitRig(worker.NIXL, "pd")
+	first, twin := r.submit(inMode(scheduler.SplitAuto, ask(1, 8000, 1, 5))), inMode(scheduler.SplitAuto, ask(1, 8000, 2, 5))
+	r.Release(r.now, first.PrefillLeg, true, 0)
+	if d := r.query(t, twin); route(d) != "a>b" || d.CachedTokens != 0 {
+		t.Errorf("during the transfer: %s with %d cached tokens", route(d), d.CachedTokens)
+	}
+	r.EndPrefill(r.now, first)
+	if d := r.query(t, twin); route(d) != "b" || d.CachedTokens != 8000 {
+		t.Errorf("after the transfer: %s with %d cached tokens", route(d), d.CachedTokens)
+	}
+}

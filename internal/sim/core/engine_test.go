@@ -70,6 +70,15 @@ func TestStepsTakeWhatTheModelSays(t *testing.T) {
 	}
 }
 
+func TestReceivedTokensAreStoredAndNotComputed(t *testing.T) {
+	b, prompt := newBench(t, Config{}), Prompt{Tokens: count(0, 10_000)}
+	b.submit(Request{Prompt: prompt, OutputTokens: 1, Received: 10_000})
+	b.finish()
+	if first := b.Progress[0]; first.At > 7*time.Millisecond || first.CachedTokens != 9999 || b.Held(prompt) != 625 {
+		t.Errorf("got %+v, and %d blocks are held", first, b.Held(prompt))
+	}
+}
+
 func TestHitsAreWholeBlocksAndNeverTheLastToken(t *testing.T) {
 	for length, want := range map[int]int{1: 0, 16: 0, 17: 16, 32: 16, 47: 32} {
 		b := newBench(t, Config{})

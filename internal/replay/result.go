@@ -51,8 +51,7 @@ type outcome struct {
 	arrival, firstToken, end time.Duration
 	input, output            int
 	cached                   int // negative if the engine did not say
-	pulled                   int // of those
-	isSplit                  bool
+	isSplit, isPulled        bool
 	err                      error
 }
 
@@ -103,7 +102,7 @@ func summarize(goal Goal, engine core.Timing, outcomes []outcome, warmUp int) Re
 		}
 		if o.isSplit {
 			result.Splits++
-		} else if o.pulled > 0 {
+		} else if o.isPulled {
 			result.Pulls++
 		}
 		if i < warmUp {

@@ -17,9 +17,9 @@ const (
 
 // A transfer is KV on its way to the worker that will answer a request.
 type transfer struct {
-	at       time.Duration // when it arrives
-	id       int
-	received int // leading tokens that the worker then has
+	at                 time.Duration // when it arrives
+	id                 int
+	firstBlock, blocks int // of a pull
 }
 
 // send gives a booked request to its first engine, or starts the pull that comes before that.
@@ -29,10 +29,12 @@ func (s *simulation) send(id int) {
 	case r.Prefill != nil:
 		s.submit(s.byID[r.Prefill.Worker], core.Request{ID: uint64(id), Prompt: o.prompt(), OutputTokens: 1})
 	case r.Pull != nil:
-		source := s.byID[r.Pull.Source.ID]
-		o.pulled = s.move(id, source, source.engine.Cached(o.prompt()))
+		source, first := s.byID[r.Pull.Source.ID], s.answerer(id).engine.Lacks(o.prompt())
+		blocks := source.engine.OnHost(o.prompt(), first)
+		o.isPulled = blocks > 0
+		s.move(source, transfer{id: id, firstBlock: first, blocks: blocks}, blocks*s.Trace.BlockTokens)
 	default:
-		s.submit(s.byID[r.Worker], core.Request{ID: uint64(id), Prompt: o.prompt(), OutputTokens: o.Output})
+		s.submit(s.answerer(id), core.Request{ID: uint64(id), Prompt: o.prompt(), OutputTokens: o.Output})
 	}
 }
 
@@ -51,28 +53,31 @@ func (s *simulation) handOver(from *simWorker, progress core.Progress) {
 	o := &s.outcomes[id]
 	o.isSplit, o.cached = true, progress.CachedTokens
 	s.replicaOf(id).Release(s.clock(), s.turns[id].reservation.PrefillLeg, true, 0)
-	s.move(id, from, o.Input)
+	s.move(from, transfer{id: id}, o.Input-s.answerer(id).engine.Cached(o.prompt()))
 }
 
-// move sends a request's worker what it lacks of the prompt's first tokens, and returns how many those are.
-// A worker sends one transfer at a time, and receives one.
-func (s *simulation) move(id int, from *simWorker, tokens int) int {
-	to := s.byID[s.turns[id].reservation.Worker]
-	lacking := max(tokens-to.engine.Cached(s.outcomes[id].prompt()), 0)
-	seconds := float64(lacking) / cmp.Or(s.Fleet.LinkSpeed, DefaultLinkSpeed)
+func (s *simulation) answerer(id int) *simWorker { return s.byID[s.turns[id].reservation.Worker] }
+
+// move starts a transfer of so many tokens. A worker sends one at a time, and receives one.
+func (s *simulation) move(from *simWorker, t transfer, tokens int) {
+	to, seconds := s.answerer(t.id), float64(tokens)/cmp.Or(s.Fleet.LinkSpeed, DefaultLinkSpeed)
 	end := max(s.now, from.sendsUntil, to.receivesUntil) + time.Duration(seconds*float64(time.Second))
-	from.sendsUntil, to.receivesUntil = end, end
-	t := transfer{end + transferSetup, id, tokens}
+	from.sendsUntil, to.receivesUntil, t.at = end, end, end+transferSetup
 	s.transfers = slices.Insert(s.transfers, sort.Search(len(s.transfers), func(i int) bool { return s.transfers[i].at > t.at }), t)
-	return lacking
 }
 
+// endTransfer puts a split's KV on the device, and a pull's in host memory.
 func (s *simulation) endTransfer() {
 	t := s.transfers[0]
 	s.transfers = s.transfers[1:]
-	o := &s.outcomes[t.id]
-	request := core.Request{ID: uint64(t.id), Prompt: o.prompt(), OutputTokens: o.Output, Received: t.received}
-	s.submit(s.byID[s.turns[t.id].reservation.Worker], request)
+	o, w := &s.outcomes[t.id], s.answerer(t.id)
+	request := core.Request{ID: uint64(t.id), Prompt: o.prompt(), OutputTokens: o.Output}
+	if o.isSplit {
+		request.Received = o.Input
+	} else {
+		w.engine.Receive(s.now, request.Prompt, t.firstBlock, t.blocks)
+	}
+	s.submit(w, request)
 }
 
 func (r *Request) prompt() core.Prompt {

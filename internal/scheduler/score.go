@@ -10,7 +10,7 @@ type Demand struct {
 	MaxTokens    int // of each sequence; 0 if unknown
 	// Sharers counts the requests in flight that contain the deepest block that any worker matches.
 	Sharers    int
-	Senders int // ranks that could run its prefill leg
+	Senders    int    // ranks that could run its prefill leg
 	Adapter    string // its engine-side name; empty for the base model
 	Hash       uint64 // of the prompt; breaks ties
 	PrefillEnd PrefillEnd

@@ -143,7 +143,7 @@ func (v view) price(request *Request, variant, promptIndex int, s *scratch) {
 		inFlight := s.inFlight[rank.column][index.Device]
 		predicted := s.predictedBlocks(request, prompt, tokens.Guessed, rank)
 		reusedInFlight, forked := inFlight, int32(0)
-		if inFlight > 0 && len(rank.receiving) > 0 && rank.awaits(request.keys(prompt, size)[:inFlight]) {
+		if inFlight > 0 && len(rank.receiving) > 0 && rank.awaits(request.keys(prompt, size), int(inFlight)) {
 			reusedInFlight = 0
 		}
 		if rank.Follower.Windowed() {

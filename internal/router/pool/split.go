@@ -117,13 +117,13 @@ func (p *Pool) bookPrefillLeg(now time.Time, r *Reservation) {
 	r.PrefillLeg = leg
 }
 
-// awaits reports whether a prefix is in flight on the rank for a request whose KV has yet to arrive. Another
-// request that went there for it now would compute it all.
-func (r *Rank) awaits(prefix []block.Key) bool {
-	last := len(prefix) - 1
+// awaits reports whether so many blocks of a prompt are in flight on the rank for a request whose KV has yet
+// to arrive. Another request that went there for them now would compute them all.
+func (r *Rank) awaits(prompt []block.Key, blocks int) bool {
 	return slices.ContainsFunc(r.receiving, func(other *Reservation) bool {
 		keys := other.keys(0)
-		return last < len(keys) && keys[last] == prefix[last] && len(prefix)*other.Target.Worker.BlockSize > other.CachedTokens
+		isShared := blocks <= min(len(keys), len(prompt)) && keys[blocks-1] == prompt[blocks-1]
+		return isShared && blocks*other.Target.Worker.BlockSize > other.CachedTokens
 	})
 }
 

@@ -61,7 +61,7 @@ type Rank struct {
 	liveTokens    int
 	overflowUntil time.Time // until then it takes the runs that no rank has room for
 
-	receiving []*Reservation // those whose KV has yet to come from another worker
+	receiving         []*Reservation    // those whose KV has yet to come from another worker
 	predictsForEvents bool              // some of its predictions stand in for events
 	openHitPoints     map[block.Key]int // of the prompts in flight, if the model is hybrid
 }

@@ -139,6 +139,11 @@ linters:
           list-mode: lax
           deny: *internal
           allow: [&state github.com/kvrouter/kvrouter/internal/state, *lora, *router]
+        discovery:
+          files: ["**/internal/discovery/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&discovery github.com/kvrouter/kvrouter/internal/discovery, *worker, *apierror, *access, *agent]
         frontend:
           files: ["**/internal/frontend/**", "!$test"]
           list-mode: lax
@@ -148,7 +153,7 @@ linters:
           files: ["**/internal/rpc/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&rpc github.com/kvrouter/kvrouter/internal/rpc, *intake, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim, *explain]
+          allow: [&rpc github.com/kvrouter/kvrouter/internal/rpc, *intake, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim, *explain, *discovery]
         dashboard:
           files: ["**/internal/dashboard/**", "!$test"]
           list-mode: lax
@@ -158,12 +163,12 @@ linters:
           files: ["**/internal/fleet/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&fleet github.com/kvrouter/kvrouter/internal/fleet, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim, *explain]
+          allow: [&fleet github.com/kvrouter/kvrouter/internal/fleet, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim, *explain, *discovery]
         telemetry:
           files: ["**/internal/telemetry/**", "!$test"]
           list-mode: lax
           deny: *internal
-          allow: [&telemetry github.com/kvrouter/kvrouter/internal/telemetry, *state, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim, *explain]
+          allow: [&telemetry github.com/kvrouter/kvrouter/internal/telemetry, *state, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim, *explain, *discovery]
         replay:
           files: ["**/internal/replay/**", "!$test"]
           list-mode: lax

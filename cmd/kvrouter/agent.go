@@ -11,8 +11,9 @@ type agentCommand struct{ app.AgentOptions }
 // Help is shown above the flags.
 func (*agentCommand) Help() string { return settingsHelp }
 
-// Run reports until a signal, and then says goodbye.
+// Run reports until SIGTERM or Ctrl-C, and then says goodbye.
 func (c *agentCommand) Run(ctx context.Context) error {
+	catchHangUps() // an agent has nothing to reload
 	log, err := c.NewLogger()
 	if err != nil {
 		return err

@@ -39,7 +39,7 @@ func ClientTLS(caFile string) (*tls.Config, error) {
 	if caFile == "" {
 		return nil, nil
 	}
-	data, err := readFile(caFile)
+	data, err := ReadText(caFile)
 	if err != nil {
 		return nil, fmt.Errorf("CA file: %w", err)
 	}

@@ -107,15 +107,15 @@ func readFiles(paths []string) ([][]byte, error) {
 	contents := make([][]byte, len(paths))
 	for i, path := range paths {
 		var err error
-		if contents[i], err = readFile(path); err != nil {
+		if contents[i], err = ReadText(path); err != nil {
 			return nil, err
 		}
 	}
 	return contents, nil
 }
 
-// readFile returns a file's text as UTF-8.
-func readFile(path string) ([]byte, error) {
+// ReadText returns a file's text as UTF-8.
+func ReadText(path string) ([]byte, error) {
 	// A pipe could be read only once, and opening it again would hang a request.
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s is not a regular file", path)

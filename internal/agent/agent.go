@@ -50,11 +50,13 @@ type Config struct {
 	Model     string // the canonical name; default the engine's own
 	StateDir  string // holds checkpoints; empty for none
 	InRouter  bool
-	HTTP      *http.Client
-	Heartbeat time.Duration // default 1s; the agent's other periods follow it
-	Uplink    Uplink
-	Adapters  AdapterLoader
-	Log       *zap.Logger
+	// HearsTwins reports whether the worker's other agents can be heard now. It is nil for an agent that polls whatever they do.
+	HearsTwins func() bool
+	HTTP       *http.Client
+	Heartbeat  time.Duration // default 1s; the agent's other periods follow it
+	Uplink     Uplink
+	Adapters   AdapterLoader
+	Log        *zap.Logger
 }
 
 // Agent follows one engine.
@@ -72,15 +74,19 @@ type Agent struct {
 	published worker.Status      // it has no ranks before the first
 	unlogged  []worker.Problem   // new ones, which unlock logs
 	earlier   worker.EventCounts // of past sessions
+	answered  time.Time          // when the engine last did, or else when the agent was made
+	draining  bool
+	turn      turn
 }
 
 // New returns an agent that does nothing until Run.
 func New(config Config) *Agent {
 	config.Advertise = cmp.Or(config.Advertise, config.Spec.URL)
 	config.Heartbeat = cmp.Or(max(0, config.Heartbeat), time.Second)
-	id := config.Spec.ID(config.Advertise)
+	id, instance := config.Spec.ID(config.Advertise), rand.Text()
 	return &Agent{
-		config: config, id: id, instance: rand.Text(),
+		config: config, id: id, instance: instance, answered: time.Now(),
+		turn:     turn{self: instance, heartbeat: config.Heartbeat, twins: map[string]twin{}},
 		client:   &engine.Client{URL: config.Spec.URL, HTTP: config.HTTP},
 		log:      cmp.Or(config.Log, zap.NewNop()).With(zap.String("worker", id)),
 		notified: make(chan struct{}, 1),

@@ -15,6 +15,11 @@ const pollEvery = 20 * time.Millisecond
 func (s *session) poll(ctx context.Context, poller engine.Poller) {
 	for {
 		pause := min(pollEvery, s.config.Heartbeat)
+		for !s.takeTurn() {
+			if !sleep(ctx, min(tickEvery, s.config.Heartbeat)) {
+				return
+			}
+		}
 		asking, cancel := context.WithTimeout(ctx, askTimeout)
 		err := poller.Poll(asking, s.client, func(number int, message engine.Message) {
 			pause = 0

@@ -16,19 +16,22 @@ func (s *session) status(now time.Time) worker.Status {
 	status := worker.Status{
 		Info: s.currentInfo(), Agent: s.instance, InRouter: s.config.InRouter,
 		Adapters: s.adapters(), Events: s.eventCounts(), Asleep: s.asleep, TokensDone: s.tokensDone, Restarts: s.restarts,
+		Poller: s.poller(), Draining: s.draining,
 	}
 	hidden, _ := s.hiddenScope(status.Info)
 	for _, r := range s.ranks {
 		state := r.feed.State()
 		mode := state.Mode()
-		if r.silence.silent || r.neverHeard(state) || hidden != "" || s.strayRanks {
+		if r.silence.silent || r.neverHeard(state) || hidden != "" || s.strayRanks || status.Poller == worker.StandbyPoller {
 			mode = worker.Predicted
 		}
 		status.Ranks = append(status.Ranks, worker.Rank{
 			Epoch: state.Epoch, Sequence: state.Sequence, Mode: mode, Requests: r.requests, Waiting: r.waiting,
 		})
 	}
-	status.Problems = s.problems(now, status.Info)
+	if status.Poller != worker.StandbyPoller {
+		status.Problems = s.problems(now, status.Info)
+	}
 	return status
 }
 
@@ -81,6 +84,9 @@ func (s *session) settled(now time.Time) bool {
 	if s.published.Ranks != nil || now.Sub(s.began) >= settleWait {
 		return true
 	}
+	if s.poller() == worker.StandbyPoller {
+		return s.checked
+	}
 	return s.checked && !slices.ContainsFunc(s.ranks, func(r *rank) bool {
 		return r.source() != "" && (!r.attempted || r.feed.State().Doubt == feed.Unconfirmed &&
 			(r.replays() || r.neverHeard(r.feed.State()) || r.lastCheck.connection == 0))
@@ -98,6 +104,7 @@ func (s *session) publishIfChanged(now time.Time) {
 
 // differs ignores what can wait for the next heartbeat: load, sequences and counts.
 func differs(a, b worker.Status) bool {
-	return a.Asleep != b.Asleep || !slices.EqualFunc(a.Ranks, b.Ranks, func(a, b worker.Rank) bool { return a.Epoch == b.Epoch && a.Mode == b.Mode }) ||
+	return a.Asleep != b.Asleep || a.Poller != b.Poller ||
+		!slices.EqualFunc(a.Ranks, b.Ranks, func(a, b worker.Rank) bool { return a.Epoch == b.Epoch && a.Mode == b.Mode }) ||
 		!slices.Equal(a.Adapters, b.Adapters) || !slices.Equal(a.Problems, b.Problems) || !reflect.DeepEqual(a.Info, b.Info)
 }

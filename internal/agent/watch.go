@@ -89,7 +89,7 @@ func (s *session) check(ctx context.Context) (suspect bool, err error) {
 	s.locked(func(now time.Time) {
 		replaced := s.started != 0 && vitals.Started != 0 && vitals.Started != s.started
 		s.started, s.listed, s.checked, s.down = vitals.Started, vitals.Adapters, true, false
-		s.asleep, s.tokensDone = vitals.Asleep, vitals.TokensDone
+		s.asleep, s.tokensDone, s.answered = vitals.Asleep, vitals.TokensDone, now
 		for i, r := range s.ranks {
 			var own engine.RankVitals
 			if i < len(vitals.Ranks) {

@@ -29,9 +29,10 @@ type localRouter interface {
 
 // AgentSet runs the agents of a process, one for each worker id. It is safe for concurrent use.
 type AgentSet struct {
-	process   *process
-	router    localRouter // nil in a sidecar
-	advertise string      // a sidecar's --advertise
+	process    *process
+	router     localRouter // nil in a sidecar
+	advertise  string      // a sidecar's --advertise
+	takesTurns bool        // its agents may have twins in other processes, and leave the polling to those
 
 	mu      sync.Mutex
 	agents  map[string]*runningAgent // an agent stays here until it has stopped
@@ -40,6 +41,7 @@ type AgentSet struct {
 }
 
 type runningAgent struct {
+	*agent.Agent
 	stop    context.CancelCauseFunc
 	stopped chan struct{}
 }
@@ -58,6 +60,9 @@ func (s *AgentSet) Add(spec worker.Spec) (*agent.Agent, error) {
 		Spec: spec, Advertise: cmp.Or(s.advertise, spec.URL), Model: o.Model, InRouter: s.router != nil,
 		HTTP: p.engines.client, Uplink: signallingUplink{link, statusChanged, s.router}, Log: p.log,
 	}
+	if s.takesTurns {
+		config.HearsTwins = p.conn.Connected
+	}
 	if o.StateDir != "" {
 		config.StateDir = filepath.Join(o.StateDir, "checkpoints")
 	}
@@ -70,7 +75,7 @@ func (s *AgentSet) Add(spec worker.Spec) (*agent.Agent, error) {
 	config.Adapters = loader
 	a = agent.New(config)
 
-	ctx, release, err := s.reserve(id)
+	ctx, release, err := s.reserve(a)
 	if err != nil {
 		return nil, err
 	}
@@ -97,8 +102,9 @@ func (s *AgentSet) Add(spec worker.Spec) (*agent.Agent, error) {
 	return a, nil
 }
 
-// reserve takes an id until release is called. The context ends when its agent must stop.
-func (s *AgentSet) reserve(id string) (_ context.Context, release func(), _ error) {
+// reserve takes an agent's id until release is called. The context ends when its agent must stop.
+func (s *AgentSet) reserve(a *agent.Agent) (_ context.Context, release func(), _ error) {
+	id := a.ID()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
@@ -111,7 +117,7 @@ func (s *AgentSet) reserve(id string) (_ context.Context, release func(), _ erro
 	}
 	ctx, stop := context.WithCancelCause(context.Background())
 	stopped := make(chan struct{})
-	s.agents[id] = &runningAgent{stop, stopped}
+	s.agents[id] = &runningAgent{a, stop, stopped}
 	s.running.Add(1)
 	return ctx, func() {
 		s.mu.Lock()
@@ -123,12 +129,30 @@ func (s *AgentSet) reserve(id string) (_ context.Context, release func(), _ erro
 	}, nil
 }
 
+func (s *AgentSet) find(id string) *runningAgent {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.agents[id]
+}
+
+// HearTwin implements fleet.Twins.
+func (s *AgentSet) HearTwin(status *worker.Status) {
+	if running := s.find(status.ID); running != nil && status.Agent != running.Instance() {
+		running.HearTwin(status)
+	}
+}
+
+// TwinLeft implements fleet.Twins.
+func (s *AgentSet) TwinLeft(workerID, agent string) {
+	if running := s.find(workerID); running != nil {
+		running.TwinLeft(agent)
+	}
+}
+
 // Remove stops one worker's agent, and reports whether there was one. When it returns, the agent
 // has said goodbye, closed its sockets, released its adapter files and deleted its checkpoints.
 func (s *AgentSet) Remove(id string) bool {
-	s.mu.Lock()
-	running := s.agents[id]
-	s.mu.Unlock()
+	running := s.find(id)
 	if running == nil {
 		return false
 	}

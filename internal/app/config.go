@@ -19,7 +19,9 @@ import (
 
 func (o *CommonOptions) configFile() string { return o.Config }
 
-func (o *ServeOptions) setModels(models []router.ModelConfig) { o.Models = models }
+func (o *ServeOptions) takeConfig(models []router.ModelConfig, empty bool) {
+	o.Models, o.emptyConfig = models, empty
+}
 
 // Parse fills in a kong grammar from flags, then KVROUTER_* variables, then the config file, then defaults.
 func Parse(grammar any, args []string, options ...kong.Option) (*kong.Context, error) {
@@ -80,7 +82,9 @@ func readConfig(path string, flags []*kong.Flag, command any) (kong.ResolverFunc
 	for _, flag := range flags {
 		keys = append(keys, flag.Name)
 	}
-	withModels, takesModels := command.(interface{ setModels([]router.ModelConfig) })
+	withModels, takesModels := command.(interface {
+		takeConfig([]router.ModelConfig, bool)
+	})
 	if takesModels {
 		keys = append(keys, "models")
 	}
@@ -99,7 +103,7 @@ func readConfig(path string, flags []*kong.Flag, command any) (kong.ResolverFunc
 		if err != nil {
 			return nil, err
 		}
-		withModels.setModels(models)
+		withModels.takeConfig(models, root == nil)
 	}
 	return func(_ *kong.Context, _ *kong.Path, flag *kong.Flag) (any, error) {
 		value := values[flag.Name]

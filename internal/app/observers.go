@@ -1,8 +1,6 @@
 package app
 
 import (
-	"os"
-
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
@@ -17,40 +15,34 @@ func (r *Router) startObservers() error {
 	r.Registry = prometheus.NewRegistry()
 	r.Registry.MustRegister(
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+		telemetry.Discovery(r.Discovery.Sources),
 		telemetry.Fleet{Router: r.Core, NATSConnected: r.conn.Connected, BytesInFlight: func() int64 { return r.Frontend.BytesInFlight() }},
 	)
 	r.Registry.MustRegister(telemetry.AdapterRegistry{Store: r.adapterStore})
+	r.reloads = telemetry.NewReloads(r.Registry)
 	r.history = explain.New(r.Core, r.Registry)
 	r.run(r.history.Run)
 	r.requests = telemetry.NewRequests(r.Registry)
 	r.observers = append(r.observers, r.requests.Observe, r.history.Observe)
 	if path := r.options.RequestLog; path != "" {
-		file, err := r.appendTo(path)
+		file, err := r.appendTo("request-log", path)
 		if err != nil {
-			return flagError("request-log", err)
+			return err
 		}
 		requestLog := telemetry.NewRequestLog(file, r.Registry, r.log)
 		r.onClose(requestLog.Close)
 		r.observers = append(r.observers, requestLog.Observe)
 	}
 	if path := r.options.Record; path != "" {
-		file, err := r.appendTo(path)
+		file, err := r.appendTo("record", path)
 		if err != nil {
-			return flagError("record", err)
+			return err
 		}
 		recorder := replay.NewRecorder(file, r.log)
 		r.onClose(recorder.Close)
 		r.observers = append(r.observers, recorder.Observe)
 	}
 	return nil
-}
-
-func (r *Router) appendTo(path string) (*os.File, error) {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
-	if err == nil {
-		r.onClose(func() { _ = file.Close() }) // its writer has reported any failed write
-	}
-	return file, err
 }
 
 func (r *Router) observe(record *call.Record) {

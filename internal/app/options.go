@@ -22,7 +22,7 @@ type Ports struct {
 // CommonOptions are the flags of both a router and an agent.
 type CommonOptions struct {
 	Config    string `placeholder:"FILE" help:"YAML file with any of these flags as keys. Flags and variables win over it."`
-	Model     string `placeholder:"NAME" help:"Name to serve the model under, for workers given with --worker. By default the engine's own."`
+	Model     string `placeholder:"NAME" help:"Name to serve the model under, for the workers whose agents run here. By default the engine's own."`
 	StateDir  string `placeholder:"DIR" help:"Folder for checkpoints, adapter files and the embedded registry. Without it, none outlives the process."`
 	LogLevel  string `default:"info" enum:"debug, info, warn, error" placeholder:"LEVEL" help:"One of ${enum}."`
 	LogFormat string `default:"console" enum:"console, json" placeholder:"FORMAT" help:"One of ${enum}."`
@@ -60,6 +60,7 @@ type AgentOptions struct {
 // ServeOptions are the flags of a router.
 type ServeOptions struct {
 	Worker       []string `sep:"none" placeholder:"SPEC" help:"A worker, as URL[,key=value...] with the keys name, engine, role, events, replay, peer and block-size; repeatable."`
+	Discover     []string `sep:"none" placeholder:"SOURCE" help:"Where to find workers: file:///PATH, dns://NAME:PORT or k8s://NAMESPACE/SERVICE. The last two take a worker's keys after commas. Repeatable."`
 	Tokenizer    string   `placeholder:"DIR|HUB_ID" help:"The model's tokenizer and chat template. By default the one that the engine names."`
 	ChatTemplate string   `placeholder:"FILE" help:"Jinja file that replaces the model's chat template, if the engine was given one."`
 	Ports
@@ -110,7 +111,8 @@ type ServeOptions struct {
 	Record       string        `group:"Operations" placeholder:"FILE" help:"File to append a trace to, for kvrouter replay."`
 
 	// Models come from the config file.
-	Models []router.ModelConfig `kong:"-"`
+	Models      []router.ModelConfig `kong:"-"`
+	emptyConfig bool
 }
 
 type limit struct {

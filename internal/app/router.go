@@ -15,6 +15,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/access"
 	"github.com/kvrouter/kvrouter/internal/access/quota"
 	"github.com/kvrouter/kvrouter/internal/call"
+	"github.com/kvrouter/kvrouter/internal/discovery"
 	"github.com/kvrouter/kvrouter/internal/doctor"
 	"github.com/kvrouter/kvrouter/internal/explain"
 	"github.com/kvrouter/kvrouter/internal/fleet"
@@ -26,7 +27,6 @@ import (
 	"github.com/kvrouter/kvrouter/internal/scheduler"
 	"github.com/kvrouter/kvrouter/internal/state"
 	"github.com/kvrouter/kvrouter/internal/telemetry"
-	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // Router is a running router.
@@ -38,8 +38,9 @@ type Router struct {
 	NATSAddress string
 	// Core is the router itself.
 	Core *router.Router
-	// Agents are those that run inside it, starting with one for each --worker.
-	Agents *AgentSet
+	// Agents are those that run inside it, and Discovery decides which those are.
+	Agents    *AgentSet
+	Discovery *discovery.Follower
 	// Doctor examines its workers.
 	Doctor *doctor.Doctor
 	// Frontend is the handler of its client port.
@@ -48,6 +49,7 @@ type Router struct {
 	Registry *prometheus.Registry
 
 	options ServeOptions
+	given   ServeOptions // before any was fitted to the machine
 	tenants *access.Tenants
 	tokens  *access.Tokens
 	tls     *tls.Config
@@ -62,6 +64,8 @@ type Router struct {
 	service   *rpc.Service
 
 	adapterStore *state.Registry
+	logFiles     []*logFile
+	reloads      *telemetry.Reloads
 
 	clientServer, adminServer *http.Server
 	grpcServer                *rpc.GRPCServer
@@ -69,7 +73,7 @@ type Router struct {
 
 // StartRouter returns once every port is open. Core.Started tells when it is ready.
 func StartRouter(options ServeOptions, log *zap.Logger) (*Router, error) {
-	r := &Router{options: options}
+	r := &Router{options: options, given: options}
 	if err := r.start(log); err != nil {
 		r.Close()
 		return nil, err
@@ -89,10 +93,10 @@ func (r *Router) start(log *zap.Logger) error {
 		r.options.check,
 		func() error { return r.open(&r.options.CommonOptions, log) },
 		r.loadAccess, r.openPorts, r.openRegistryCopy, r.joinNATS,
-		func() error { return r.startCore(len(specs)) },
+		r.openDiscovery, r.startCore,
 		r.restoreState, r.startObservers,
-		func() error { return r.startService(specs) },
-		func() error { return r.startOwnAgents(specs) },
+		r.startService,
+		func() error { return r.followWorkers(specs) },
 		r.startServers,
 	} {
 		if err := step(); err != nil {
@@ -149,7 +153,7 @@ func (r *Router) joinNATS() error {
 	return nil
 }
 
-func (r *Router) startCore(ownWorkers int) error {
+func (r *Router) startCore() error {
 	o := &r.options
 	resolvers, err := lora.ParseResolvers(o.LoraResolver, r.sources)
 	if err != nil {
@@ -171,9 +175,10 @@ func (r *Router) startCore(ownWorkers int) error {
 			},
 			QueueLength: o.QueueLength, QueueWait: o.QueueWait,
 		},
-		Models: models, ForwardUnknown: o.LoraForwardUnknown, OwnWorkers: ownWorkers, BytesInFlight: int64(o.MaxBytesInFlight),
+		Models: models, ForwardUnknown: o.LoraForwardUnknown, BytesInFlight: int64(o.MaxBytesInFlight),
 		MaxReservations: o.MaxReservations, ReadyTimeout: o.ReadyTimeout, AdapterTimeout: o.LoraLoadTimeout, ProbeInterval: o.ProbeInterval,
 	})
+	r.Core.ExpectWorkers(r.Discovery.Lacking)
 	r.run(r.Core.Run)
 	r.gate = &call.Gate{
 		Router: r.Core, Tenants: r.tenants, Observe: r.observe, ResumeStreams: o.ResumeStreams, Log: r.log,
@@ -204,24 +209,19 @@ func (r *Router) startLedger() error {
 	return nil
 }
 
-func (r *Router) startService(specs []worker.Spec) error {
-	r.Doctor = doctor.New(doctor.Config{Router: r.Core, Gate: r.gate, Catalog: r.catalog, HTTP: r.engines.client, Expected: specs})
+func (r *Router) startService() error {
+	r.Doctor = doctor.New(doctor.Config{Router: r.Core, Gate: r.gate, Catalog: r.catalog, HTTP: r.engines.client, Expected: r.Discovery.Specs})
 	r.service = rpc.New(rpc.Config{
 		Router: r.Core, Catalog: r.catalog, Replicas: r.link, Gate: r.gate, Tokens: r.tokens,
 		History: r.history, Doctor: r.Doctor.Examine, Log: r.log,
 		MaxBytes: int64(r.options.MaxBodyBytes), BytesInFlight: int64(r.options.MaxBytesInFlight),
 	})
-	return r.link.Serve(r.Core, r.service.Answer)
-}
-
-func (r *Router) startOwnAgents(specs []worker.Spec) error {
 	r.Agents = r.newAgentSet(r.Core.Members, "")
-	for _, spec := range specs {
-		if _, err := r.Agents.Add(spec); err != nil {
-			return err
-		}
+	if r.options.NATS != "" || r.options.NATSListen != "" {
+		r.Agents.takesTurns = true
+		r.link.Tell(r.Agents)
 	}
-	return nil
+	return r.link.Serve(r.Core, r.service.Answer)
 }
 
 func (r *Router) startServers() error {

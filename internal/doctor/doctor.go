@@ -46,7 +46,7 @@ type Config struct {
 	Catalog *lora.Catalog
 	HTTP    *http.Client // reaches the engines
 	// Expected are the workers that the router was told of, so that one that never joined fails too.
-	Expected []worker.Spec
+	Expected func() []worker.Spec
 }
 
 // Doctor examines a router's workers.
@@ -67,7 +67,7 @@ func (d *Doctor) Examine(ctx context.Context, ids []string) (*pb.DiagnoseRespons
 		return nil, ctx.Err()
 	}
 	urls := map[string]string{}
-	for _, spec := range d.Expected {
+	for _, spec := range d.Expected() {
 		urls[spec.ID(spec.URL)] = spec.URL
 	}
 	for _, state := range d.Router.KnownWorkers() {

@@ -24,12 +24,24 @@ const callTimeout = 5 * time.Second
 type RouterLink struct {
 	conn    *Conn
 	replica string
+	twins   Twins // may be nil
+}
+
+// Twins is a router's own agents, which must hear of their workers' others.
+type Twins interface {
+	HearTwin(*worker.Status)
+	TwinLeft(workerID, agent string)
 }
 
 var _ router.Fleet = (*RouterLink)(nil)
 
 // NewRouterLink returns a link that hears nothing until Serve.
-func NewRouterLink(conn *Conn, replica string) *RouterLink { return &RouterLink{conn, replica} }
+func NewRouterLink(conn *Conn, replica string) *RouterLink {
+	return &RouterLink{conn: conn, replica: replica}
+}
+
+// Tell has every agent's status and goodbye passed on. Call it before Serve.
+func (l *RouterLink) Tell(twins Twins) { l.twins = twins }
 
 // Answerer answers an RPC that another replica forwards.
 type Answerer func(ctx context.Context, method string, request []byte) ([]byte, error)
@@ -59,14 +71,17 @@ func (l *RouterLink) Serve(r *router.Router, answer Answerer) error {
 func (l *RouterLink) deliverReport(r *router.Router, report *fleetpb.Report) {
 	switch kind := report.Kind.(type) {
 	case *fleetpb.Report_Status:
-		r.Members.Heartbeat(decodeStatus(kind.Status))
+		l.deliverStatus(r, decodeStatus(kind.Status))
 	case *fleetpb.Report_LegStatus:
-		r.Members.Heartbeat(decodeStatus(kind.LegStatus))
+		l.deliverStatus(r, decodeStatus(kind.LegStatus))
 	case *fleetpb.Report_Waiting:
 		w := kind.Waiting
 		r.Absent.Heartbeat(worker.Waiting{ID: w.Worker, URL: w.Url, Model: w.Model, Agent: w.Agent, Cause: w.Cause})
 	case *fleetpb.Report_Goodbye:
 		r.Members.Goodbye(kind.Goodbye.Worker, kind.Goodbye.Agent)
+		if l.twins != nil {
+			l.twins.TwinLeft(kind.Goodbye.Worker, kind.Goodbye.Agent)
+		}
 	case *fleetpb.Report_Update:
 		u := kind.Update
 		changes, err := appendChanges(make([]index.Change, 0, len(u.Changes.GetShapes())/shapeLength), u.Changes)
@@ -77,6 +92,13 @@ func (l *RouterLink) deliverReport(r *router.Router, report *fleetpb.Report) {
 		r.Members.Update(u.Agent, index.Update{
 			RankID: index.RankID{Worker: u.Worker, Rank: int(u.Rank)}, Epoch: u.Epoch, Sequence: u.Sequence, Changes: changes,
 		})
+	}
+}
+
+func (l *RouterLink) deliverStatus(r *router.Router, status worker.Status) {
+	r.Members.Heartbeat(status)
+	if l.twins != nil {
+		l.twins.HearTwin(&status)
 	}
 }
 

@@ -98,7 +98,7 @@ func encodeStatus(s *worker.Status) *fleetpb.Status {
 		MaxContext: uint32(s.MaxContext), BlockSize: uint32(s.BlockSize), CacheBlocks: uint32(s.CacheBlocks),
 		AdapterSlots: uint32(s.AdapterSlots), LoadsAdapters: s.LoadsAdapters, HidesSalt: s.HidesSalt, HidesAdapter: s.HidesAdapter,
 		Agent: s.Agent, InRouter: s.InRouter, Asleep: s.Asleep, TokensDone: s.TokensDone, UpperBound: s.UpperBound,
-		KeysMedia: s.KeysMedia, Restarts: s.Restarts,
+		KeysMedia: s.KeysMedia, Restarts: s.Restarts, Poller: string(s.Poller), Draining: s.Draining,
 		Role: string(s.Role), Transfer: string(s.Transfer), BootstrapPort: uint32(s.BootstrapPort), PeerAddress: validText(s.PeerAddress),
 		Events: &fleetpb.EventCounts{
 			Applied: s.Events.Applied, Skipped: s.Events.Skipped, Orphaned: s.Events.Orphaned,
@@ -129,8 +129,8 @@ func decodeStatus(s *fleetpb.Status) worker.Status {
 			UpperBound: s.UpperBound, KeysMedia: s.KeysMedia,
 			Role: worker.Role(s.Role), Transfer: worker.Transfer(s.Transfer), BootstrapPort: int(s.BootstrapPort), PeerAddress: s.PeerAddress,
 		},
-		Restarts: s.Restarts,
-		Agent:    s.Agent, InRouter: s.InRouter, Asleep: s.Asleep, TokensDone: s.TokensDone,
+		Restarts: s.Restarts, Poller: worker.Poller(s.Poller), Draining: s.Draining,
+		Agent: s.Agent, InRouter: s.InRouter, Asleep: s.Asleep, TokensDone: s.TokensDone,
 		Events: worker.EventCounts{
 			Applied: events.GetApplied(), Skipped: events.GetSkipped(), Orphaned: events.GetOrphaned(),
 			Undecodable: events.GetUndecodable(), Gaps: events.GetGaps(),

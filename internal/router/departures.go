@@ -13,11 +13,17 @@ func (s *Members) Goodbye(workerID, agent string) {
 	defer s.mu.Unlock()
 	delete(s.ownAgents, agent)
 	s.absent.goodbye(workerID, agent)
-	if w := s.get(workerID); s.background.Err() == nil && w != nil && w.Status.Agent == agent {
-		s.remove(w, "its agent said goodbye")
-		if !w.Status.InRouter {
-			s.replicas.locked(func() { s.replicas.table.Left(workerID) })
-		}
+	w := s.get(workerID)
+	if s.background.Err() != nil || w == nil || w.Status.Agent != agent {
+		return
+	}
+	if own := w.ownStatus; own != nil && s.ownAgents[own.Agent] && w.Fits(own) { // it stood by while the other polled
+		s.refresh(s.now(), w, *own, false)
+		return
+	}
+	s.remove(w, "its agent said goodbye")
+	if !w.Status.InRouter {
+		s.replicas.locked(func() { s.replicas.table.Left(workerID) })
 	}
 }
 

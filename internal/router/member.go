@@ -32,6 +32,7 @@ type member struct {
 	sent         map[*monitor.Attempt]*Reservation // the open attempts
 	moving       bool                              // its streams are to move to other workers
 	tokens       *tokens.Worker
+	ownStatus    *worker.Status // the latest of this router's own agent, which may not be the one believed; under Members.mu
 	formerAgent  string
 	rival        string // the last other agent to be refused, so that it is logged once
 	syncs        []rankSync

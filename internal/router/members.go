@@ -47,6 +47,9 @@ func (s *Members) get(id string) *member {
 	return found
 }
 
+// Has reports whether a worker has joined. It takes no lock.
+func (s *Members) Has(id string) bool { return s.get(id) != nil }
+
 func (s *Members) models() []*model { return s.names.Load().models }
 
 // each reads every member under its model's lock.
@@ -86,6 +89,9 @@ func (s *Members) admit(status worker.Status, overNATS bool) {
 		s.ownAgents[status.Agent] = true
 	}
 	now, w := s.now(), s.get(status.ID)
+	if w != nil && !overNATS {
+		w.ownStatus = &status
+	}
 	if w != nil && !s.believes(now, w, &status, overNATS) {
 		return
 	}
@@ -99,8 +105,19 @@ func (s *Members) admit(status worker.Status, overNATS bool) {
 	if w == nil {
 		return
 	}
+	s.refresh(now, w, status, overNATS)
+}
+
+// refresh needs s.mu.
+func (s *Members) refresh(now time.Time, w *member, status worker.Status, overNATS bool) {
 	var renamed bool
-	w.model.locked(func() { renamed = w.refresh(now, status, overNATS) })
+	w.model.locked(func() {
+		wasDraining := w.Status.Draining
+		renamed = w.refresh(now, status, overNATS)
+		if status.Draining != wasDraining {
+			s.replicas.applyTo(w)
+		}
+	})
 	if renamed {
 		s.publishNames()
 	}
@@ -127,6 +144,8 @@ func (s *Members) believes(now time.Time, w *member, status *worker.Status, over
 	switch {
 	case status.Agent == current.Agent:
 		return overNATS || silent
+	case status.URL == current.URL && (status.Poller == worker.StandbyPoller) != (current.Poller == worker.StandbyPoller):
+		return current.Poller == worker.StandbyPoller || silent // only the one that polls knows the cache
 	case s.ownAgents[current.Agent]:
 	case s.ownAgents[status.Agent] || silent:
 		return true

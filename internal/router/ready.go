@@ -21,6 +21,18 @@ type readiness struct {
 	connectedAt time.Time
 	ready       chan struct{} // closed once
 	leaving     atomic.Bool
+	ownWorkers  func() string // may be nil
+}
+
+// ExpectWorkers has readiness wait until lacking, which names the router's own workers that have yet to join, returns "".
+// Call it before Run.
+func (r *Router) ExpectWorkers(lacking func() string) { r.readiness.ownWorkers = lacking }
+
+func (s *readiness) lackingWorkers() string {
+	if s.ownWorkers == nil {
+		return ""
+	}
+	return s.ownWorkers()
 }
 
 // Ready reports whether the router should get traffic, and why in a few words. It turns
@@ -64,11 +76,8 @@ func (r *Router) lacking() string {
 	if !r.config.Fleet.Connected() {
 		return "NATS is not connected"
 	}
-	r.Members.mu.Lock()
-	missing := r.config.OwnWorkers - len(r.Members.ownAgents)
-	r.Members.mu.Unlock()
-	if missing > 0 {
-		return fmt.Sprintf("%d of the workers given with --worker have not answered", missing)
+	if lacking := r.readiness.lackingWorkers(); lacking != "" {
+		return lacking
 	}
 	for _, m := range r.Members.models() {
 		if m.tokenizer.Loading() {

@@ -96,7 +96,7 @@ func (r *Replicas) KeepDrains(drains map[string]peers.Drain, save func()) {
 func (r *Replicas) applyTo(w *member) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	w.Draining, w.moving = r.table.Draining(w.id), r.table.Moving(w.id)
+	w.Draining, w.moving = r.table.Draining(w.id) || w.Status.Draining, r.table.Moving(w.id)
 	for _, rank := range w.Ranks {
 		rank.Load().SetPeers(r.table.Load(index.RankID{Worker: w.id, Rank: rank.Number}))
 	}

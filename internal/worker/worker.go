@@ -49,6 +49,9 @@ type Status struct {
 	Events   EventCounts
 	Restarts uint64 // of the engine, as far as this agent has seen them
 
+	Poller   Poller
+	Draining bool // the source that lists the worker says that it is to get no new requests
+
 	Asleep bool // the engine holds requests until it is woken
 	// TokensDone is 1 more than the engine's count of the tokens that it has computed. It is 0 unless the
 	// engine counts at every step, and has just been asked.

@@ -185,6 +185,10 @@ type Status struct {
 	KeysMedia bool `protobuf:"varint,41,opt,name=keys_media,json=keysMedia,proto3" json:"keys_media,omitempty"`
 	// How often this agent has seen the engine restart.
 	Restarts uint64 `protobuf:"varint,42,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	// active or standby, where a worker's agents take turns to poll its engine.
+	Poller string `protobuf:"bytes,44,opt,name=poller,proto3" json:"poller,omitempty"`
+	// The source that lists the worker says that it is to get no new requests.
+	Draining bool `protobuf:"varint,45,opt,name=draining,proto3" json:"draining,omitempty"`
 	// prefill or decode; empty for both.
 	Role          string `protobuf:"bytes,50,opt,name=role,proto3" json:"role,omitempty"`
 	Transfer      string `protobuf:"bytes,51,opt,name=transfer,proto3" json:"transfer,omitempty"`
@@ -390,6 +394,20 @@ func (x *Status) GetRestarts() uint64 {
 		return x.Restarts
 	}
 	return 0
+}
+
+func (x *Status) GetPoller() string {
+	if x != nil {
+		return x.Poller
+	}
+	return ""
+}
+
+func (x *Status) GetDraining() bool {
+	if x != nil {
+		return x.Draining
+	}
+	return false
 }
 
 func (x *Status) GetRole() string {
@@ -2629,7 +2647,7 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\n" +
 	"leg_status\x18\x04 \x01(\v2\x19.kvrouter.fleet.v1.StatusH\x00R\tlegStatus\x126\n" +
 	"\awaiting\x18\x05 \x01(\v2\x1a.kvrouter.fleet.v1.WaitingH\x00R\awaitingB\x06\n" +
-	"\x04kind\"\x9c\a\n" +
+	"\x04kind\"\xd0\a\n" +
 	"\x06Status\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
 	"\x03url\x18\x02 \x01(\tR\x03url\x12\x16\n" +
@@ -2661,7 +2679,9 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"upperBound\x12\x1d\n" +
 	"\n" +
 	"keys_media\x18) \x01(\bR\tkeysMedia\x12\x1a\n" +
-	"\brestarts\x18* \x01(\x04R\brestarts\x12\x12\n" +
+	"\brestarts\x18* \x01(\x04R\brestarts\x12\x16\n" +
+	"\x06poller\x18, \x01(\tR\x06poller\x12\x1a\n" +
+	"\bdraining\x18- \x01(\bR\bdraining\x12\x12\n" +
 	"\x04role\x182 \x01(\tR\x04role\x12\x1a\n" +
 	"\btransfer\x183 \x01(\tR\btransfer\x12%\n" +
 	"\x0ebootstrap_port\x184 \x01(\rR\rbootstrapPort\x12!\n" +

@@ -25,16 +25,11 @@ func (r *Router) adminHandler() (http.Handler, error) {
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = w.Write(api.OpenAPI) // nothing is left to do for a client that has gone
 	})))
-	usage := func() (rows []any) {
-		for _, row := range r.requests.Usage() {
-			rows = append(rows, row)
-		}
-		return rows
-	}
-	page := dashboard.Dashboard{Router: r.Core, Catalog: r.catalog, History: r.history, Usage: usage, Policy: r.options.Policy}
+	page := dashboard.Dashboard{Router: r.Core, Catalog: r.catalog, History: r.history, API: r.service, Usage: r.requests.Usage, Policy: r.options.Policy}
 	for pattern, handler := range page.Routes() {
 		mux.Handle(pattern, r.forReaders(handler))
 	}
+	mux.Handle("/debug/pprof/", r.forRole(access.Admin, profiles()))
 	// A page on another site must not be able to post to a router on the operator's loopback.
 	protected := http.NewCrossOriginProtection().Handler(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
@@ -63,11 +58,18 @@ func (w timedWriter) Write(data []byte) (written int, err error) {
 
 func (w timedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
-// forReaders demands the read role. It offers Basic, so that a browser asks for the token.
-func (r *Router) forReaders(next http.Handler) http.Handler {
+func (r *Router) forReaders(next http.Handler) http.Handler { return r.forRole(access.Read, next) }
+
+// forRole demands a role. It offers Basic, so that a browser asks for the token, but not when the status page polls with
+// one that is no longer good: the browser would hold that poll back behind a prompt, and the page could not say why.
+func (r *Router) forRole(role access.Role, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
-		if err := r.tokens.Authorize(request.Header.Get("Authorization"), access.Read); err != nil {
-			w.Header().Set("WWW-Authenticate", `Basic realm="kvrouter"`)
+		if err := r.tokens.Authorize(request.Header.Get("Authorization"), role); err != nil {
+			challenge := `Basic realm="kvrouter"`
+			if request.Header.Get("X-Requested-With") != "" && request.Header.Get("Authorization") != "" {
+				challenge = "Bearer"
+			}
+			w.Header().Set("WWW-Authenticate", challenge)
 			http.Error(w, err.Error(), apierror.From(err).Kind.HTTPStatus())
 			return
 		}

@@ -8,8 +8,11 @@ import (
 	"embed"
 	"encoding/json"
 	"net/http"
+	"path"
 	"time"
 
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/call"
 	"github.com/kvrouter/kvrouter/internal/explain"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/router"
@@ -26,30 +29,44 @@ type Dashboard struct {
 	Router  *router.Router
 	Catalog *lora.Catalog
 	History *explain.History
-	Usage   func() []any // rows that the page shows as they are, the largest first
+	API     pb.RouterServer
+	Usage   func() []call.UsageRow // the largest first
 	Policy  string
 }
 
 // Routes returns the page's handlers, by their patterns for an http.ServeMux.
 func (d Dashboard) Routes() map[string]http.Handler {
-	return map[string]http.Handler{
-		"GET /{$}":             file("index.html", "text/html; charset=utf-8"),
-		"GET /status/page.css": file("page.css", "text/css; charset=utf-8"),
-		"GET /status/page.js":  file("page.js", "text/javascript; charset=utf-8"),
-		"GET /status/icon.svg": file("icon.svg", "image/svg+xml"),
-		"GET /status/state.json": serve("application/json", func() ([]byte, error) {
-			return json.Marshal(d.state(time.Now()))
+	routes := map[string]http.Handler{
+		"GET /{$}": file("index.html"),
+		"GET /status/state.json": serve("application/json", func(request *http.Request) ([]byte, error) {
+			s, err := d.state(request.Context(), time.Now(), request.URL.Query())
+			if err != nil {
+				return nil, err
+			}
+			return json.Marshal(s)
 		}),
 	}
+	files, _ := page.ReadDir("page") // it is embedded
+	for _, f := range files {
+		if f.Name() != "index.html" {
+			routes["GET /status/"+f.Name()] = file(f.Name())
+		}
+	}
+	return routes
 }
 
-func file(name, contentType string) http.Handler {
-	return serve(contentType, func() ([]byte, error) { return page.ReadFile("page/" + name) })
+// The host's own table of types, which package mime reads, may be wrong about scripts.
+var contentTypes = map[string]string{
+	".html": "text/html; charset=utf-8", ".css": "text/css; charset=utf-8", ".js": "text/javascript; charset=utf-8", ".svg": "image/svg+xml",
 }
 
-func serve(contentType string, content func() ([]byte, error)) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		body, err := content()
+func file(name string) http.Handler {
+	return serve(contentTypes[path.Ext(name)], func(*http.Request) ([]byte, error) { return page.ReadFile("page/" + name) })
+}
+
+func serve(contentType string, content func(*http.Request) ([]byte, error)) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		body, err := content(request)
 		if err != nil {
 			http.Error(w, err.Error(), http.StatusInternalServerError)
 			return

@@ -2,77 +2,72 @@ package dashboard
 
 import (
 	"cmp"
+	"context"
+	"maps"
+	"net/url"
 	"slices"
 	"time"
 
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/call"
 	"github.com/kvrouter/kvrouter/internal/explain"
-	"github.com/kvrouter/kvrouter/internal/lora"
-	"github.com/kvrouter/kvrouter/internal/router"
-	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
-// The page is polled every second, so its lists are cut short.
+// The page is polled every second, so its lists are cut short. Each is filtered and sorted first.
 const (
-	maxWorkers  = 256
-	maxAdapters = 100
-	maxRequests = 12
-	maxUsage    = 100
+	maxWorkers       = 256
+	maxProblemGroups = 20
+	maxGroupWorkers  = 50
+	maxAdapters      = 100
+	maxRequests      = 12
+	maxTenants       = 100
+	maxUsage         = 100
 )
+
+func cut[T any](list []T, most int) []T { return list[:min(len(list), most)] }
 
 // state is what the page shows. It is no public API.
 type state struct {
-	Ready     bool   `json:"ready"`
-	Readiness string `json:"readiness"`
-	Replica   string `json:"replica"`
-	Peers     int    `json:"peers"`
-	Policy    string `json:"policy"`
-	Open      int    `json:"open_requests"`
-	Queued    int    `json:"queued_requests"`
+	Headline headline `json:"headline"`
+	Replica  string   `json:"replica"`
+	Peers    int      `json:"peers"`
+	Policy   string   `json:"policy"`
+	// These can be chosen. All that follows is of the model that is, and its traffic of the tenant too.
+	ModelNames  []string `json:"model_names"`
+	TenantNames []string `json:"tenant_names"`
 
-	Timeline explain.Timeline   `json:"timeline"`
-	Misses   map[string]float64 `json:"misses"` // tokens by cause
+	Fleet           fleetCounts     `json:"fleet"`
+	Problems        []*problemGroup `json:"problems,omitempty"`
+	MatchingWorkers int             `json:"matching_workers"`
+	Workers         []workerRow     `json:"workers,omitempty"`
+	AdapterCount    int             `json:"adapter_count"`
+	Adapters        []adapterRow    `json:"adapters,omitempty"`
 
-	WorkerCount  int          `json:"worker_count"`
-	HealthyCount int          `json:"healthy_count"`
-	ExactCount   int          `json:"exact_count"`
-	Workers      []workerRow  `json:"workers,omitempty"`
-	AdapterCount int          `json:"adapter_count"`
-	Adapters     []adapterRow `json:"adapters,omitempty"`
-	Requests     []requestRow `json:"requests,omitempty"`
-
-	UsageCount int   `json:"usage_count"`
-	Usage      []any `json:"usage,omitempty"`
+	Timeline    explain.Timeline `json:"timeline"`
+	RateSeconds float64          `json:"rate_seconds"`
+	Models      []modelRow       `json:"models,omitempty"`
+	TenantCount int              `json:"tenant_count"`
+	Misses      []missRow        `json:"misses"`
+	Requests    []requestRow     `json:"requests,omitempty"`
+	UsageCount  int              `json:"usage_count"`
+	Usage       []call.UsageRow  `json:"usage,omitempty"`
 }
 
 type workerRow struct {
-	ID             string       `json:"id"`
-	URL            string       `json:"url"`
-	Model          string       `json:"model"`
-	Engine         string       `json:"engine"`
-	Mode           worker.Mode  `json:"mode"`
-	Healthy        bool         `json:"healthy"`
-	Draining       bool         `json:"draining"`
-	Requests       int          `json:"requests"`
-	CachedTokens   int          `json:"cached_tokens"`
-	CapacityTokens int          `json:"capacity_tokens"`
-	Adapters       int          `json:"adapters"`
-	Problems       []problemRow `json:"problems,omitempty"`
+	*pb.Worker
+	Health       string `json:"health"`
+	AdapterCount int    `json:"adapter_count"`
 }
 
-type problemRow struct {
-	Kind  worker.ProblemKind `json:"kind"`
-	Cause string             `json:"cause"`
-	Fix   string             `json:"fix"`
+type modelRow struct {
+	explain.Total
+	Fleet fleetCounts `json:"fleet"`
 }
 
-type adapterRow struct {
-	Name    string `json:"name"`
-	Model   string `json:"model"`
-	Digest  string `json:"digest"` // empty if the engines came with it
-	Ready   int    `json:"ready"`  // these three count workers
-	Loading int    `json:"loading"`
-	Failed  int    `json:"failed"`
-	Error   string `json:"error"`
+type missRow struct {
+	Cause  string `json:"cause"`
+	Tokens int    `json:"tokens"`
+	Advice string `json:"advice"`
 }
 
 type requestRow struct {
@@ -82,98 +77,95 @@ type requestRow struct {
 	Tenant       string    `json:"tenant"`
 	Worker       string    `json:"worker"`
 	Status       uint32    `json:"status"`
+	Cut          bool      `json:"cut"`
 	PromptTokens uint32    `json:"prompt_tokens"`
 	MissedTokens uint32    `json:"missed_tokens"`
 	FirstToken   float64   `json:"first_token_seconds"`
 	Cause        string    `json:"cause"`
+	Notes        []string  `json:"notes"` // what was unusual in how it was served
 }
 
-func (d Dashboard) state(now time.Time) state {
-	s := state{
-		Replica: d.Router.Replica(), Peers: len(d.Router.Peers()), Policy: d.Policy, Open: d.Router.OpenReservations(),
-		Timeline: d.History.Timeline(now, explain.Filter{}), Misses: map[string]float64{},
+// state takes the choices that the page keeps in its address.
+func (d Dashboard) state(ctx context.Context, now time.Time, choices url.Values) (*state, error) {
+	listed, err := d.API.ListWorkers(ctx, &pb.ListWorkersRequest{})
+	if err != nil {
+		return nil, err
 	}
-	s.Ready, s.Readiness = d.Router.Ready()
-	for _, pool := range d.Router.Pools() {
-		s.Queued += pool.Queued
+	filter := explain.Filter{Model: choices.Get("model"), Tenant: choices.Get("tenant")}
+	byModel := countByModel(listed.Workers, d.Router.Pools())
+	_, readiness := d.Router.Ready()
+	s := &state{
+		Headline: headlineOf(byModel, readiness, listed.RouterProblems),
+		Replica:  d.Router.Replica(), Peers: len(d.Router.Peers()), Policy: d.Policy, ModelNames: slices.Sorted(maps.Keys(byModel)),
 	}
-	for _, total := range d.History.Summary(now).Totals {
-		s.Misses[total.Cause] += total.Tokens
+	workers := slices.DeleteFunc(listed.Workers, func(w *pb.Worker) bool { return !filter.PicksModel(w.Model) })
+	s.Problems = groupProblems(explain.PickWorkers(workers, "", "state"), listed.RouterProblems)
+	s.addWorkers(explain.PickWorkers(workers, choices.Get("workers"), choices.Get("sort")))
+	s.addAdapters(d.Catalog.List(), d.Router.Workers(), filter)
+	s.addTraffic(d.History, now, filter)
+	s.addModels(byModel, filter)
+	s.addRequests(d.History.Recent(maxRequests, filter, choices.Get("requests") == "failed"))
+	s.addUsage(d.Usage(), filter)
+	return s, nil
+}
+
+func (s *state) addWorkers(workers []*pb.Worker) {
+	s.MatchingWorkers = len(workers)
+	for _, w := range cut(workers, maxWorkers) {
+		s.Workers = append(s.Workers, workerRow{w, explain.Health(w), len(w.Adapters)})
+		w.Adapters = nil // there may be thousands
 	}
-	for _, r := range d.History.Recent(maxRequests, explain.Filter{}, false) {
-		s.Requests = append(s.Requests, requestRow{
-			ID: r.RequestId, Time: r.ReceivedAt.AsTime(), Model: r.Model, Tenant: r.Tenant, Worker: r.WorkerId, Status: r.Status,
+}
+
+func (s *state) addTraffic(history *explain.History, now time.Time, filter explain.Filter) {
+	s.Timeline, s.RateSeconds = history.Timeline(now, filter), explain.RateWindow.Seconds()
+	s.TenantCount, s.Timeline.Tenants = len(s.Timeline.Tenants), cut(s.Timeline.Tenants, maxTenants)
+	for cause, tokens := range history.MissedTokens(now, filter) {
+		s.Misses = append(s.Misses, missRow{cause, tokens, explain.Advice(cause)})
+	}
+	slices.SortFunc(s.Misses, func(a, b missRow) int { return cmp.Or(cmp.Compare(b.Tokens, a.Tokens), cmp.Compare(a.Cause, b.Cause)) })
+}
+
+// addModels has a row for each model with workers or with traffic. Those with the most workers out of service come first.
+func (s *state) addModels(byModel map[string]fleetCounts, filter explain.Filter) {
+	traffic := map[string]explain.Total{}
+	for model := range byModel {
+		if filter.PicksModel(model) {
+			traffic[model] = explain.Total{Name: model}
+		}
+	}
+	for _, total := range s.Timeline.Models {
+		traffic[total.Name] = total
+	}
+	for model, total := range traffic {
+		s.Fleet.add(byModel[model])
+		s.Models = append(s.Models, modelRow{total, byModel[model]})
+	}
+	out := func(m modelRow) int { return m.Fleet.Workers - m.Fleet.Healthy }
+	slices.SortFunc(s.Models, func(a, b modelRow) int { return cmp.Or(cmp.Compare(out(b), out(a)), cmp.Compare(a.Name, b.Name)) })
+}
+
+func (s *state) addRequests(recent []*pb.ExplainRequestResponse) {
+	for _, r := range recent {
+		row := requestRow{
+			ID: r.RequestId, Time: r.ReceivedAt.AsTime(), Model: r.Model, Tenant: r.Tenant, Worker: r.WorkerId, Status: r.Status, Cut: r.Cut,
 			PromptTokens: r.PromptTokens, MissedTokens: r.MissedTokens, FirstToken: r.FirstTokenSeconds, Cause: r.Cause,
-		})
+		}
+		if slices.ContainsFunc(r.AttemptDetails, (*pb.ExplainedAttempt).GetResumed) {
+			row.Notes = append(row.Notes, "resumed")
+		} else if r.Attempts > 1 {
+			row.Notes = append(row.Notes, "retried")
+		}
+		s.Requests = append(s.Requests, row)
 	}
-	usage := d.Usage()
-	s.UsageCount, s.Usage = len(usage), usage[:min(len(usage), maxUsage)]
-	workers := d.Router.Workers()
-	s.addAdapters(d.Catalog.List(), workers)
-	s.addWorkers(workers)
-	return s
 }
 
-// addWorkers puts first those that need attention, so that no cut hides one.
-func (s *state) addWorkers(workers []router.WorkerState) {
-	var fine []workerRow
-	for _, w := range workers {
-		row := workerRow{
-			ID: w.ID, URL: w.URL, Model: w.Model, Engine: w.Engine, Mode: w.Mode, Healthy: w.Healthy, Draining: w.Draining,
-			Requests: w.OwnRequests + w.PeerRequests, Adapters: len(w.ReadyAdapters()),
-			CachedTokens: w.CachedBlocks * w.BlockSize, CapacityTokens: w.CacheBlocks * w.Ranks * w.BlockSize,
-		}
-		for _, p := range w.Problems {
-			row.Problems = append(row.Problems, problemRow(p))
-		}
-		if w.Healthy {
-			s.HealthyCount++
-		}
-		if w.Mode == worker.Exact {
-			s.ExactCount++
-		}
-		if w.Healthy && len(w.Problems) == 0 {
-			fine = append(fine, row)
-		} else {
-			s.Workers = append(s.Workers, row)
-		}
+func (s *state) addUsage(usage []call.UsageRow, filter explain.Filter) {
+	for _, row := range usage {
+		s.TenantNames = append(s.TenantNames, row.Tenant)
 	}
-	s.WorkerCount, s.Workers = len(workers), append(s.Workers, fine...)[:min(len(workers), maxWorkers)]
-}
-
-func (s *state) addAdapters(registered []lora.Version, workers []router.WorkerState) {
-	rows := map[string]*adapterRow{} // by engine-side name
-	for _, version := range registered {
-		rows[version.EngineName()] = &adapterRow{Name: version.Name, Model: version.BaseModel, Digest: version.Digest}
-	}
-	for _, w := range workers {
-		for _, adapter := range w.Adapters {
-			row := rows[adapter.EngineName]
-			if row == nil && lora.IsEngineName(adapter.EngineName) {
-				continue // an old version on its way out
-			} else if row == nil {
-				row = &adapterRow{Name: adapter.EngineName, Model: w.Model}
-				rows[adapter.EngineName] = row
-			}
-			row.count(adapter)
-		}
-	}
-	for _, row := range rows {
-		s.Adapters = append(s.Adapters, *row)
-	}
-	slices.SortFunc(s.Adapters, func(a, b adapterRow) int {
-		return cmp.Or(cmp.Compare(b.Failed, a.Failed), cmp.Compare(b.Ready, a.Ready), cmp.Compare(a.Name, b.Name))
-	})
-	s.AdapterCount, s.Adapters = len(rows), s.Adapters[:min(len(rows), maxAdapters)]
-}
-
-func (r *adapterRow) count(adapter worker.Adapter) {
-	switch adapter.State {
-	case worker.AdapterReady:
-		r.Ready++
-	case worker.AdapterLoading:
-		r.Loading++
-	case worker.AdapterFailed:
-		r.Failed, r.Error = r.Failed+1, adapter.Error
-	}
+	slices.Sort(s.TenantNames)
+	s.TenantNames = slices.Compact(s.TenantNames)
+	usage = slices.DeleteFunc(usage, func(row call.UsageRow) bool { return !filter.Picks(row.Model, row.Tenant) })
+	s.UsageCount, s.Usage = len(usage), cut(usage, maxUsage)
 }

@@ -105,6 +105,9 @@ func (x *exchange) passOnInPieces(reply *call.Reply, rest io.Reader, makePublic 
 			return
 		}
 		if err != nil {
+			if x.client.Context().Err() == nil {
+				x.code = "worker_failed"
+			}
 			panic(http.ErrAbortHandler)
 		}
 	}

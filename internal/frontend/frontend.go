@@ -147,6 +147,7 @@ func (x *exchange) end() {
 			x.refuse(apierror.New(apierror.Internal, "internal_error", "the router failed on this request; its log has the cause"))
 			fault = nil
 		}
+		x.code = "internal_error"
 	}
 	x.release()
 	if running := x.call.End(cmp.Or(x.status, call.StatusClientClosed), x.code); running != nil {

@@ -53,7 +53,7 @@ func (a *Absent) note(waiting worker.Waiting, own bool) {
 		info:  worker.Info{ID: waiting.ID, URL: waiting.URL, Model: cmp.Or(waiting.Model, known.info.Model)},
 		agent: waiting.Agent, own: own, heard: s.now(),
 		problem: worker.Problem{
-			Kind: worker.Unreachable, Cause: fmt.Sprintf("its engine has not answered its agent: %.500s", strings.ToValidUTF8(waiting.Cause, "?")),
+			Kind: worker.Unreachable, Cause: fmt.Sprintf("it has not joined: %.500s", strings.ToValidUTF8(waiting.Cause, "?")),
 			Fix: "check the worker's URL and the engine's log; it joins by itself once the engine has started",
 		},
 	})

@@ -28,10 +28,12 @@ function start(args, pattern) {
   });
 }
 
-async function startWorker(name, ...flags) {
-  const { text: url } = await start(['sim', '--listen', anyPort, ...flags], /http:\/\/127\.0\.0\.1:\d+(?=\D)/);
-  return `${url},name=${name}`;
+async function startEngine(...flags) {
+  const { child, text: url } = await start(['sim', '--listen', anyPort, ...flags], /http:\/\/127\.0\.0\.1:\d+(?=\D)/);
+  return { url, stop: () => child.kill('SIGKILL') };
 }
+
+const startWorker = async (name, ...flags) => `${(await startEngine(...flags)).url},name=${name}`;
 
 // A router opens its ports before it has heard from its workers.
 async function awaitReady(admin) {
@@ -54,13 +56,18 @@ async function startRouter(stateDir, workers, ...flags) {
     page: `http://${admin}/`,
     url: `http://${http}`,
     stop: () => child.kill('SIGKILL'),
+    async admin(route, body) {
+      const response = await fetch(`http://${admin}${route}`, body && { method: 'POST', body: JSON.stringify(body) });
+      if (!response.ok) throw new Error(`${route}: ${await response.text()}`);
+      return response.json();
+    },
     // chat returns the request's id and the reply's text.
     async chat(body, headers = {}) {
       const response = await fetch(`http://${http}/v1/chat/completions`, {
         method: 'POST', headers, body: JSON.stringify({ max_tokens: 4, stream: true, ...body }),
       });
-      const events = (await response.text()).split('\n').filter((line) => line.startsWith('data: {')).map((line) => JSON.parse(line.slice(6)));
-      return { id: response.headers.get('x-request-id'), text: events.map((event) => event.choices[0]?.delta.content ?? '').join('') };
+      const events = (await response.text()).split('\n').filter((line) => /^data: \{.*\}$/.test(line)).map((line) => JSON.parse(line.slice(6)));
+      return { id: response.headers.get('x-request-id'), text: events.map((event) => event.choices?.[0]?.delta.content ?? '').join('') };
     },
   };
 }
@@ -84,4 +91,10 @@ function prose(seed, count) {
   return `Note ${seed}: ${Array.from({ length: count }, () => words[random(words.length)]).join(' ')}.`;
 }
 
-module.exports = { binary, newRandom, openBrowser, prose, startRouter, startWorker, stopAll };
+async function eventually(holds) {
+  for (const deadline = Date.now() + 60_000; !(await holds()); await sleep(50)) {
+    if (Date.now() > deadline) throw new Error(`waited in vain for ${holds}`);
+  }
+}
+
+module.exports = { eventually, newRandom, openBrowser, prose, startEngine, startRouter, startWorker, stopAll };

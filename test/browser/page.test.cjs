@@ -1,11 +1,11 @@
 const assert = require('node:assert/strict');
-const { execFileSync } = require('node:child_process');
 const { createHash } = require('node:crypto');
 const fs = require('node:fs');
 const os = require('node:os');
 const path = require('node:path');
 const { after, before, test } = require('node:test');
-const { binary, openBrowser, prose, startRouter, startWorker, stopAll } = require('./fleet.cjs');
+const { openBrowser, prose, startRouter, startWorker, stopAll } = require('./fleet.cjs');
+const { leastContrast, shows, visit } = require('./looks.cjs');
 
 const markup = '<img src=x onerror=alert(1)>';
 const folder = fs.mkdtempSync(path.join(os.tmpdir(), 'kvrouter-browser-'));
@@ -25,27 +25,8 @@ after(async () => {
   fs.rmSync(folder, { recursive: true, force: true, maxRetries: 5 });
 });
 
-// visit fails the test if the page throws, breaks its policy, raises an alert or reaches another origin.
-async function visit(t, url, options = {}) {
-  const context = await browser.newContext(options);
-  const page = await context.newPage();
-  const faults = [];
-  page.on('pageerror', (error) => faults.push(error.message));
-  page.on('dialog', (dialog) => faults.push(`an alert: ${dialog.message()}`));
-  page.on('console', (message) => /Content Security Policy|Trusted/i.test(message.text()) && faults.push(message.text()));
-  page.on('request', (request) => new URL(request.url()).origin !== new URL(url).origin && faults.push(request.url()));
-  t.after(async () => {
-    await context.close();
-    assert.deepEqual(faults, []);
-  });
-  await page.goto(url);
-  return page;
-}
-
-const shows = (page, selector, text) => page.locator(selector, { hasText: text }).first().waitFor();
-
 test('it follows traffic without a reload, and a request opens its explanation', async (t) => {
-  const page = await visit(t, router.page);
+  const page = await visit(browser, t, router.page);
   await shows(page, '#requests', 'No requests yet');
   await router.chat(ask(prose(1, 400)), onA);
   const { id } = await router.chat(ask(`${prose(1, 200)} ${prose(2, 200)}`), onA);
@@ -60,6 +41,7 @@ test('it follows traffic without a reload, and a request opens its explanation',
   await page.locator('#requests tr', { hasText: id }).click();
   await shows(page, 'dialog[open]', `diverged from an earlier prompt at token ${e.delivered_tokens}`);
   await shows(page, 'dialog[open]', 'chosen');
+  await shows(page, 'dialog[open]', 'What helps: put what varies');
   await page.keyboard.press('Escape');
   await page.waitForURL(router.page);
 });
@@ -67,7 +49,7 @@ test('it follows traffic without a reload, and a request opens its explanation',
 test('it shows a problem with its fix, and every name as text', async (t) => {
   const id = '<b>"bold"#?%';
   await router.chat({ ...ask('Hello'), model: `<b>${markup}` }, { 'x-request-id': id });
-  const page = await visit(t, router.page);
+  const page = await visit(browser, t, router.page);
   await shows(page, '#problems', `${markup}: vLLM was started without KV events`);
   await shows(page, '#problems code', '--kv-events-config');
   await shows(page, '#workers', markup);
@@ -79,7 +61,7 @@ test('it shows a problem with its fix, and every name as text', async (t) => {
 
 test('an id can be searched for or linked to, and an unknown one says so', async (t) => {
   const { id } = await router.chat(ask(prose(3, 100)), onA);
-  const page = await visit(t, `${router.page}#${id}`);
+  const page = await visit(browser, t, `${router.page}#${id}`);
   await shows(page, 'dialog[open]', 'never seen before');
   await page.getByRole('button', { name: 'Close' }).click();
   await page.waitForURL(router.page);
@@ -88,23 +70,9 @@ test('an id can be searched for or linked to, and an unknown one says so', async
   await shows(page, 'dialog[open]', 'request "unheard-of" is unknown');
 });
 
-// leastContrast runs in the page. It returns the lowest WCAG ratio of any text to what lies behind it.
-function leastContrast() {
-  const canvas = new OffscreenCanvas(1, 1).getContext('2d', { willReadFrequently: true });
-  const luminance = (colours) => {
-    for (canvas.fillStyle of colours) canvas.fillRect(0, 0, 1, 1);
-    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((c) => (c <= 10 ? c / 3294 : ((c / 255 + 0.055) / 1.055) ** 2.4));
-    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
-  };
-  const behind = (node) => (node ? [...behind(node.parentElement), getComputedStyle(node).backgroundColor] : []);
-  const texts = [...document.body.querySelectorAll('*')].filter((node) => node.checkVisibility() && [...node.childNodes].some((child) => child.data?.trim()));
-  const ratios = texts.map((node) => luminance([getComputedStyle(node).color]) / luminance(behind(node)));
-  return { least: Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio))), page: luminance(behind(document.body)) };
-}
-
 for (const colorScheme of ['light', 'dark']) {
   test(`it is readable in ${colorScheme}, and fits a phone`, async (t) => {
-    const page = await visit(t, router.page, { colorScheme, viewport: { width: 390, height: 800 } });
+    const page = await visit(browser, t, router.page, { colorScheme, viewport: { width: 390, height: 800 } });
     await shows(page, '#problems', 'Fix');
     const { least, page: brightness } = await page.evaluate(leastContrast);
     assert.ok(least >= 4.5, `some text has a contrast of ${least}`);
@@ -113,16 +81,20 @@ for (const colorScheme of ['light', 'dark']) {
   });
 }
 
-test('it works behind a token, and says when the router stops answering', async (t) => {
-  const printed = execFileSync(binary, ['keygen']).toString();
-  const hash = printed.match(/sha256:\w+/)[0];
-  const key = printed.split(/\s+/).find((word) => hash.endsWith(createHash('sha256').update(word).digest('hex')));
-  fs.writeFileSync(path.join(folder, 'tokens.yaml'), `tokens: [{name: reader, role: read, keys: ["${hash}"]}]`);
-  const guarded = await startRouter(path.join(folder, 'guarded'), [await startWorker('a', '--instant')], '--admin-tokens', path.join(folder, 'tokens.yaml'));
+test('it works behind a token, and tells one that is refused from a router that has stopped', async (t) => {
+  const tokens = path.join(folder, 'tokens.yaml');
+  const allow = (key) => {
+    fs.writeFileSync(`${tokens}.new`, `tokens: [{name: reader, role: read, keys: ["sha256:${createHash('sha256').update(key).digest('hex')}"]}]`);
+    fs.renameSync(`${tokens}.new`, tokens);
+  };
+  allow('first');
+  const guarded = await startRouter(path.join(folder, 'guarded'), [await startWorker('a', '--instant')], '--admin-tokens', tokens);
   const { id } = await guarded.chat(ask('Hello'));
-  const page = await visit(t, guarded.page, { httpCredentials: { username: 'me', password: key } });
+  const page = await visit(browser, t, guarded.page, { httpCredentials: { username: 'me', password: 'first' } });
   await page.locator('#requests a', { hasText: id }).click();
   await shows(page, 'dialog[open]', 'Candidates');
+  allow('second');
+  await shows(page, '#link', 'refused the token');
   guarded.stop();
   await shows(page, '#link', 'no answer from the router');
 });

@@ -1,0 +1,60 @@
+package dashboard
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/kvrouter/kvrouter/internal/explain"
+	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/router"
+	"github.com/kvrouter/kvrouter/internal/worker"
+)
+
+type adapterRow struct {
+	Name    string `json:"name"`
+	Model   string `json:"model"`
+	Digest  string `json:"digest"` // empty if the engines came with it
+	Ready   int    `json:"ready"`  // these three count workers
+	Loading int    `json:"loading"`
+	Failed  int    `json:"failed"`
+	Error   string `json:"error"`
+}
+
+func (s *state) addAdapters(registered []lora.Version, workers []router.WorkerState, filter explain.Filter) {
+	rows := map[string]*adapterRow{} // by engine-side name
+	for _, version := range registered {
+		rows[version.EngineName()] = &adapterRow{Name: version.Name, Model: version.BaseModel, Digest: version.Digest}
+	}
+	for _, w := range workers {
+		for _, adapter := range w.Adapters {
+			row := rows[adapter.EngineName]
+			if row == nil && lora.IsEngineName(adapter.EngineName) {
+				continue // an old version on its way out
+			} else if row == nil {
+				row = &adapterRow{Name: adapter.EngineName, Model: w.Model}
+				rows[adapter.EngineName] = row
+			}
+			row.count(adapter)
+		}
+	}
+	for _, row := range rows {
+		if filter.PicksModel(row.Model) {
+			s.Adapters = append(s.Adapters, *row)
+		}
+	}
+	slices.SortFunc(s.Adapters, func(a, b adapterRow) int {
+		return cmp.Or(cmp.Compare(b.Failed, a.Failed), cmp.Compare(b.Ready, a.Ready), cmp.Compare(a.Name, b.Name))
+	})
+	s.AdapterCount, s.Adapters = len(s.Adapters), cut(s.Adapters, maxAdapters)
+}
+
+func (r *adapterRow) count(adapter worker.Adapter) {
+	switch adapter.State {
+	case worker.AdapterReady:
+		r.Ready++
+	case worker.AdapterLoading:
+		r.Loading++
+	case worker.AdapterFailed:
+		r.Failed, r.Error = r.Failed+1, adapter.Error
+	}
+}

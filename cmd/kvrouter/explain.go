@@ -70,6 +70,9 @@ func printExplanation(t *table, e *pb.ExplainRequestResponse) {
 		}
 		t.row("Model", e.Model)
 		t.row("Worker", fmt.Sprintf("%s (rank %d, %s), on attempt %d", e.WorkerId, e.DpRank, e.Mode, e.Attempts))
+		if e.PrefillWorkerId != "" {
+			t.row("Prefill", fmt.Sprintf("%s (rank %d), whose tokens follow", e.PrefillWorkerId, e.PrefillDpRank))
+		}
 		describeAttempts(t, e.AttemptDetails)
 		t.row("Tokens", fmt.Sprintf("prompt %d, available %d, predicted %d, delivered %s", e.PromptTokens, e.AvailableTokens, e.PredictedTokens, delivered))
 	}
@@ -85,17 +88,24 @@ func printExplanation(t *table, e *pb.ExplainRequestResponse) {
 			t.row(m.FromToken, m.Tokens, m.Cause, m.Detail)
 		}
 	}
-	if len(e.Candidates) > 0 {
-		t.line("")
-		t.row("CANDIDATE", "RANK", "CACHED", "QUEUE", "PREFILL", "DECODE", "ADAPTER", "COST")
-		for _, c := range e.Candidates {
-			t.row(c.WorkerId, c.DpRank, c.CachedTokens, whole(c.QueueCost), whole(c.PrefillCost), whole(c.DecodeCost), whole(c.AdapterCost), whole(c.Cost))
-		}
-	}
+	printCandidates(t, "CANDIDATE", e.Candidates)
+	printCandidates(t, "FOR PREFILL", e.PrefillCandidates)
 	for _, problem := range e.Problems {
 		t.line("")
-		t.line("%s had %s: %s", e.WorkerId, problem.Kind, problem.Cause)
+		t.line("%s had %s: %s", cmp.Or(e.PrefillWorkerId, e.WorkerId), problem.Kind, problem.Cause)
 		t.line("  Fix: %s", problem.Fix)
+	}
+}
+
+func printCandidates(t *table, title string, candidates []*pb.ExplainedCandidate) {
+	if len(candidates) == 0 {
+		return
+	}
+	t.line("")
+	t.row(title, "RANK", "CACHED", "QUEUE", "PREFILL", "DECODE", "ADAPTER", "TRANSFER", "COST")
+	for _, c := range candidates {
+		t.row(c.WorkerId, c.DpRank, c.CachedTokens, whole(c.QueueCost), whole(c.PrefillCost), whole(c.DecodeCost), whole(c.AdapterCost),
+			whole(c.TransferCost), whole(c.Cost))
 	}
 }
 
@@ -112,15 +122,21 @@ func timings(e *pb.ExplainRequestResponse) string {
 
 func whole(cost float64) string { return fmt.Sprintf("%.0f", cost) }
 
-// describeAttempts prints nothing for a request whose one attempt was served.
+// describeAttempts prints nothing for a request whose one attempt was served whole.
 func describeAttempts(t *table, attempts []*pb.ExplainedAttempt) {
-	if len(attempts) == 1 && attempts[0].Outcome == "served" {
+	if len(attempts) == 1 && attempts[0].Outcome == "served" && attempts[0].Prefill == nil {
 		return
 	}
 	for i, a := range attempts {
 		text := fmt.Sprintf("%s on %s, from %.3f s to %.3f s", a.Outcome, a.WorkerId, a.SentSeconds, a.EndedSeconds)
 		if a.Status > http.StatusOK {
 			text += fmt.Sprint(", with status ", a.Status)
+		}
+		if leg := a.Prefill; leg != nil {
+			text += fmt.Sprintf("; its prefill was %s on %s, from %.3f s to %.3f s", leg.Outcome, leg.WorkerId, leg.SentSeconds, leg.EndedSeconds)
+		}
+		if a.IsPrefill {
+			text += "; the prefill leg of a split"
 		}
 		if a.Resumed {
 			text += "; it resumed the stream"

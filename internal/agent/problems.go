@@ -75,6 +75,8 @@ func (r *rank) whyUndecodable(now time.Time, state feed.State) (cause, fix strin
 func (r *rank) whySilent(now time.Time, state feed.State) (cause, fix string) {
 	s := r.session
 	switch {
+	case s.info.Role == worker.Decode && !s.info.ServesAlone() && (s.facts.NoReuse || r.source() == ""): // it computes no prompt
+		return "", ""
 	case s.facts.NoReuse:
 		return "the engine's prefix caching is off", ""
 	case r.source() == "":

@@ -175,6 +175,7 @@ func (r *Router) startCore() error {
 			},
 			QueueLength: o.QueueLength, QueueWait: o.QueueWait,
 		},
+		Split:  scheduler.SplitMode(o.Split),
 		Models: models, ForwardUnknown: o.LoraForwardUnknown, BytesInFlight: int64(o.MaxBytesInFlight),
 		MaxReservations: o.MaxReservations, ReadyTimeout: o.ReadyTimeout, AdapterTimeout: o.LoraLoadTimeout, ProbeInterval: o.ProbeInterval,
 	})
@@ -182,6 +183,7 @@ func (r *Router) startCore() error {
 	r.run(r.Core.Run)
 	r.gate = &call.Gate{
 		Router: r.Core, Tenants: r.tenants, Observe: r.observe, ResumeStreams: o.ResumeStreams, Log: r.log,
+		Workers: r.engines.pooled, Fresh: r.engines.fresh,
 		Timeouts: call.Timeouts{FirstEvent: o.FirstByteTimeout, Response: o.ResponseTimeout, StreamIdle: o.StreamIdleTimeout},
 	}
 	return r.startLedger()

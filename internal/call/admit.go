@@ -17,10 +17,11 @@ import (
 
 // The request headers of our own, in canonical form.
 const (
-	RequestIDHeader = "X-Request-Id"
-	WorkerHeader    = "X-Kvrouter-Worker"
-	priorityHeader  = "X-Kvrouter-Priority"
-	sessionHeader   = "X-Session-Id"
+	RequestIDHeader     = "X-Request-Id"
+	WorkerHeader        = "X-Kvrouter-Worker"
+	PrefillWorkerHeader = "X-Kvrouter-Prefill-Worker"
+	priorityHeader      = "X-Kvrouter-Priority"
+	sessionHeader       = "X-Session-Id"
 )
 
 // How many of a request's best candidates are kept in its record, or reported to a scheduler.

@@ -23,7 +23,7 @@ var (
 		rank:   []string{"X-Dynamo-Dp-Rank", "X-Dp-Rank"},
 	}
 	prefillPinHeaders = pinHeaders{
-		worker: []string{"X-Dynamo-Prefill-Instance-Id", "X-Prefill-Instance-Id"},
+		worker: []string{PrefillWorkerHeader, "X-Dynamo-Prefill-Instance-Id", "X-Prefill-Instance-Id"},
 		rank:   []string{"X-Dynamo-Prefill-Dp-Rank", "X-Prefill-Dp-Rank"},
 	}
 )

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/http"
 	"slices"
 	"time"
 
@@ -22,6 +23,7 @@ type examination struct {
 	client  *engine.Client
 	state   router.WorkerState
 	dialect engine.Dialect
+	pins    http.Header // of its probes
 }
 
 func (x *examination) run(ctx context.Context) {
@@ -30,7 +32,7 @@ func (x *examination) run(ctx context.Context) {
 		x.refresh()
 		x.adoptKnownProblems()
 		x.Engine, x.Model, x.Mode, x.BlockSize = x.state.Engine, x.state.Model, string(x.state.Mode), uint32(x.state.BlockSize)
-		if x.state.Mode != worker.Exact && len(x.Problems) == 0 {
+		if x.state.Mode != worker.Exact && len(x.Problems) == 0 && !x.onlyReceives() {
 			x.warn("its mode is %s, so the router goes partly or wholly by predictions; %s", x.state.Mode, monitor.Advice(x.dialect, worker.EventsSilent))
 		}
 	}

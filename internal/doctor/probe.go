@@ -63,6 +63,13 @@ func outcome(ok bool) string {
 }
 
 func (x *examination) probe(ctx context.Context) {
+	x.pins = http.Header{call.WorkerHeader: {x.Id}}
+	if pair := x.checkTransfer(ctx); !x.state.ServesAlone() {
+		if pair == nil || x.onlyReceives() {
+			return
+		}
+		x.pins = pair
+	}
 	unscoped, scoped := x.newProbes()
 	x.sendTwice(ctx, unscoped)
 	for _, p := range scoped {
@@ -91,8 +98,8 @@ func (x *examination) sendTwice(ctx context.Context, probes []*probe) {
 func (x *examination) sendFirst(ctx context.Context, p *probe) bool {
 	body, err := openai.Parse(p.endpoint, p.body)
 	if err == nil {
-		p.request = call.Request{Model: p.model, Salt: p.salt, Body: body, Header: http.Header{call.WorkerHeader: {x.Id}}}
-		p.first, err = x.send(ctx, p)
+		p.request = call.Request{Model: p.model, Salt: p.salt, Body: body, Header: x.pins}
+		p.first, err = x.send(ctx, p.request)
 	}
 	if err != nil {
 		x.reportFailure(p, err)
@@ -116,9 +123,9 @@ func (x *examination) sendFirst(ctx context.Context, p *probe) bool {
 func (x *examination) reportFailure(p *probe, err error) {
 	status := apierror.From(err).Kind.HTTPStatus()
 	if refusal, ok := errors.AsType[*engine.StatusError](err); ok {
-		status, err = refusal.Status, refusal.Explained()
+		status = refusal.Status
 	}
-	p.Detail = strings.ToValidUTF8(err.Error(), "\uFFFD")
+	p.Detail = wordsOf(err)
 	if !p.essential && (status == http.StatusBadRequest || status == http.StatusNotFound || status == http.StatusUnprocessableEntity) {
 		x.warn("the %s probe was refused: %s", p.Name, p.Detail)
 		return
@@ -126,16 +133,31 @@ func (x *examination) reportFailure(p *probe, err error) {
 	x.report(probeFailed, "see the engine's log", "the %s probe got no answer: %s", p.Name, p.Detail)
 }
 
+func wordsOf(err error) string {
+	if refusal, ok := errors.AsType[*engine.StatusError](err); ok {
+		err = refusal.Explained()
+	}
+	return strings.ToValidUTF8(err.Error(), "\uFFFD")
+}
+
 // send books the probe like any request, so that the agent hears of its scope and other requests see its load.
-func (x *examination) send(ctx context.Context, p *probe) (answer, error) {
+func (x *examination) send(ctx context.Context, probe call.Request) (answer, error) {
 	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 	defer cancel()
 	c := x.Gate.Begin(call.Doctor, x.Router.NewID(), "")
 	defer c.End(0, "")
-	if err := c.Admit(p.request); err != nil {
+	if err := c.Admit(probe); err != nil {
 		return answer{}, err
 	}
-	a, err := c.Next(ctx)
+	// A prefill leg is sent by the call, and its failure comes from Next.
+	next := func() (*call.Attempt, error) {
+		a, err := c.Next(ctx)
+		if reply, ok := errors.AsType[*call.Reply](err); ok {
+			return nil, &engine.StatusError{Path: string(probe.Body.Endpoint), Status: reply.Status, Body: string(reply.Body)}
+		}
+		return a, err
+	}
+	a, err := next()
 	if err != nil {
 		return answer{}, err
 	}
@@ -145,6 +167,10 @@ func (x *examination) send(ctx context.Context, p *probe) (answer, error) {
 	}
 	defer a.Stop()
 	response, err := x.HTTP.Do(request)
+	if err != nil && a.Decision().Prefill != nil {
+		a.Close(err, nil)
+		_, err = next()
+	}
 	if err != nil {
 		return answer{}, err
 	}
@@ -155,9 +181,9 @@ func (x *examination) send(ctx context.Context, p *probe) (answer, error) {
 	}
 	a.Answer(&call.Reply{Status: response.StatusCode, Body: reply}, true)
 	if response.StatusCode != http.StatusOK {
-		return answer{}, &engine.StatusError{Path: string(p.endpoint), Status: response.StatusCode, Body: string(reply)}
+		return answer{}, &engine.StatusError{Path: string(probe.Body.Endpoint), Status: response.StatusCode, Body: string(reply)}
 	}
-	return answer{*a.Decision(), a.Usage()}, nil
+	return answer{x.ownLeg(*a.Decision()), a.Usage()}, nil
 }
 
 func (x *examination) query(ctx context.Context, request call.Request) (router.Decision, error) {
@@ -165,7 +191,8 @@ func (x *examination) query(ctx context.Context, request call.Request) (router.D
 	if err := c.Admit(request); err != nil {
 		return router.Decision{}, err
 	}
-	return c.Query(ctx)
+	decision, err := c.Query(ctx)
+	return x.ownLeg(decision), err
 }
 
 // checkTokens compares id by id where the engine can render a prompt, and else by count.
@@ -238,7 +265,7 @@ func (x *examination) checkEvents(ctx context.Context, probes []*probe) {
 func (x *examination) isGeneric() bool { return x.dialect.Advice(worker.EventsSilent) == "" }
 
 func (x *examination) checkReuse(ctx context.Context, p *probe) {
-	second, err := x.send(ctx, p)
+	second, err := x.send(ctx, p.request)
 	if err != nil {
 		x.reportFailure(p, err)
 		return

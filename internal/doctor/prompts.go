@@ -16,6 +16,8 @@ import (
 
 const (
 	plainBody = `{"model":%s,"prompt":%s,"max_tokens":1}`
+	// The first token may come from the prefill worker, and must not end the request.
+	transferBody = `{"model":%s,"prompt":%s,"max_tokens":2,"ignore_eos":true}`
 	// With tool_choice "none" the tools are rendered, and the engine needs no parser for calls.
 	chatBody = `{"model":%s,"messages":[{"role":"user","content":%s}],"max_tokens":1,"tool_choice":"none","tools":[{"type":"function",` +
 		`"function":{"name":"look_up","description":"Finds a note.","parameters":{"type":"object",` +
@@ -25,12 +27,7 @@ const (
 // newProbes makes prompts that no worker has seen. The salted one repeats the chat, since every engine takes
 // a salt there, and the adapter's repeats the plain one, so that reuse across scopes shows.
 func (x *examination) newProbes() (unscoped, scoped []*probe) {
-	const blocks = 6
-	words := max(blocks*x.state.BlockSize, 128)
-	if x.state.MaxContext > 0 {
-		words = min(words, x.state.MaxContext/3)
-	}
-	text, chatText := freshText(words), freshText(words)
+	text, chatText := freshText(x.probeWords()), freshText(x.probeWords())
 	newProbe := func(name string, endpoint openai.Endpoint, body, model, text string) *probe {
 		return &probe{
 			Probe: &pb.Probe{Name: name, Tokens: skipped, Events: skipped, Reuse: skipped}, model: model, endpoint: endpoint,
@@ -47,6 +44,15 @@ func (x *examination) newProbes() (unscoped, scoped []*probe) {
 		adapter.Detail = "the worker has no adapter loaded"
 	}
 	return []*probe{plain, chat}, []*probe{salted, adapter}
+}
+
+func (x *examination) probeWords() int {
+	const blocks = 6
+	words := max(blocks*x.state.BlockSize, 128)
+	if x.state.MaxContext > 0 {
+		words = min(words, x.state.MaxContext/3)
+	}
+	return words
 }
 
 // skipHiddenScope skips a probe that could end the worker's exact mode.

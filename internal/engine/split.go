@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"errors"
 	"slices"
 
@@ -24,6 +25,11 @@ type Splitter interface {
 type Sequencer interface {
 	// HandOver takes that reply. It fails with ErrNoHandover.
 	HandOver(request *openai.Request, reply []byte, decode *openai.Edits) (Handover, error)
+}
+
+// TransferCounter is a Splitter whose engine counts the KV that it receives.
+type TransferCounter interface {
+	Transfers(ctx context.Context, client *Client) (count float64, known bool)
 }
 
 // Handover is what a prefill leg's reply holds, beyond the decode leg's edits.

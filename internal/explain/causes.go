@@ -105,8 +105,21 @@ func (t *attribution) reusable(held int) int {
 	return t.Addressing.Reusable(held-held%size, t.PromptTokens, size)
 }
 
+// promptLegOf turns the record of a split into its prefill leg's, since that worker's cache decided the hit, and returns the other leg.
+func promptLegOf(record *call.Record) (*call.Record, *decodeLeg) {
+	if record.Prefill == nil {
+		return record, nil
+	}
+	leg := *record
+	leg.Decision.Decision = *record.Prefill
+	leg.Held = record.Held
+	return &leg, &decodeLeg{record.Candidate, record.Candidates}
+}
+
 func (c *classifier) explain(record *call.Record) *entry {
+	record, decode := promptLegOf(record)
 	e := newEntry(record)
+	e.decode = decode
 	if !e.computed {
 		return e
 	}

@@ -31,12 +31,18 @@ type entry struct {
 	mode        worker.Mode
 	problems    []worker.Problem
 	tokenSource tokens.Source
+	decode      *decodeLeg // nil unless it was split; the fields above are then of its prefill leg
 
 	computed, reported                             bool
 	promptTokens, availableTokens, deliveredTokens int
 	misses                                         []miss
 	// scale is how many of the engine's tokens each of the router's stands for. It is 1 unless the router went by bytes.
 	scale float64
+}
+
+type decodeLeg struct {
+	chosen     pool.Candidate
+	candidates []pool.Candidate
 }
 
 func newEntry(r *call.Record) *entry {
@@ -95,18 +101,13 @@ func (e *entry) describe() *pb.ExplainRequestResponse {
 	if e.reported {
 		out.DeliveredTokens = new(uint32(e.deliveredTokens))
 	}
-	for _, a := range e.attempts {
-		out.AttemptDetails = append(out.AttemptDetails, &pb.ExplainedAttempt{
-			WorkerId: a.Worker, DpRank: uint32(a.Rank), Outcome: a.Verdict.String(), Status: uint32(a.Status),
-			Resumed: a.Resumed, Trial: a.Trial, Ejected: a.Ejected,
-			SentSeconds: a.Sent.Seconds(), FirstTokenSeconds: a.FirstToken.Seconds(), EndedSeconds: a.Ended.Seconds(),
-		})
+	for i := range e.attempts {
+		out.AttemptDetails = append(out.AttemptDetails, describeAttempt(&e.attempts[i]))
 	}
-	for _, c := range e.candidates {
-		out.Candidates = append(out.Candidates, &pb.ExplainedCandidate{
-			WorkerId: c.Worker, DpRank: uint32(c.Rank), CachedTokens: uint32(e.inEngineTokens(c.CachedTokens)), Cost: c.Cost.Total(),
-			QueueCost: c.Cost.Queue, PrefillCost: c.Cost.Prefill, DecodeCost: c.Cost.Decode, AdapterCost: c.Cost.Adapter,
-		})
+	out.Candidates = e.describeCandidates(e.candidates)
+	if leg := e.decode; leg != nil {
+		out.PrefillWorkerId, out.PrefillDpRank, out.PrefillCandidates = out.WorkerId, out.DpRank, out.Candidates
+		out.WorkerId, out.DpRank, out.Candidates = leg.chosen.Worker, uint32(leg.chosen.Rank), e.describeCandidates(leg.candidates)
 	}
 	for _, m := range e.misses {
 		described := &pb.Miss{
@@ -120,6 +121,30 @@ func (e *entry) describe() *pb.ExplainRequestResponse {
 	}
 	out.Cause, out.Summary = e.verdict(out.Misses)
 	out.Advice = Advice(out.Cause)
+	return out
+}
+
+func describeAttempt(a *call.AttemptRecord) *pb.ExplainedAttempt {
+	out := &pb.ExplainedAttempt{
+		WorkerId: a.Worker, DpRank: uint32(a.Rank), Outcome: a.Verdict.String(), Status: uint32(a.Status),
+		Resumed: a.Resumed, Trial: a.Trial, Ejected: a.Ejected,
+		SentSeconds: a.Sent.Seconds(), FirstTokenSeconds: a.FirstToken.Seconds(), EndedSeconds: a.Ended.Seconds(),
+		IsPrefill: a.IsPrefill,
+	}
+	if a.Prefill != nil {
+		out.Prefill = describeAttempt(a.Prefill)
+	}
+	return out
+}
+
+func (e *entry) describeCandidates(candidates []pool.Candidate) (out []*pb.ExplainedCandidate) {
+	for _, c := range candidates {
+		out = append(out, &pb.ExplainedCandidate{
+			WorkerId: c.Worker, DpRank: uint32(c.Rank), CachedTokens: uint32(e.inEngineTokens(c.CachedTokens)), Cost: c.Cost.Total(),
+			QueueCost: c.Cost.Queue, PrefillCost: c.Cost.Prefill, DecodeCost: c.Cost.Decode, AdapterCost: c.Cost.Adapter,
+			TransferCost: c.Cost.Transfer,
+		})
+	}
 	return out
 }
 

@@ -1,6 +1,7 @@
 package frontend
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 	"strconv"
@@ -73,9 +74,12 @@ func (x *exchange) relay(streamed bool) error {
 // passOnLast sends a worker's reply, in the only form that is left if the response has become a stream meanwhile.
 func (x *exchange) passOnLast(reply *call.Reply) {
 	x.keepalive.stop()
+	x.decision = cmp.Or(reply.From, x.decision)
 	switch {
 	case reply.IsEvents:
-		x.code = "worker_error"
+		if reply.From == nil { // a prefill worker's events are an answer that its first token ended
+			x.code = "worker_error"
+		}
 		x.sendEvents(reply.Header, reply.Body)
 	case x.status != 0:
 		x.refuse(apierror.New(apierror.KindOf(reply.Status), "worker_error", "%.4096s", openai.ErrorMessage(reply.Body)))
@@ -161,7 +165,7 @@ func (x *exchange) describeChoice(decision *router.Decision) {
 	header := x.writer.Header()
 	header[call.WorkerHeader] = []string{decision.Worker}
 	if x.call.Tenant().May(access.SeeCache) {
-		header[cachedHeader] = []string{strconv.Itoa(decision.CachedTokens)}
+		header[cachedHeader] = []string{strconv.Itoa(decision.PromptLeg().CachedTokens)}
 	}
 }
 

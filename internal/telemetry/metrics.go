@@ -17,7 +17,7 @@ import (
 // Requests is the metrics that records feed.
 type Requests struct {
 	total, errors, retries, tokenized *prometheus.CounterVec
-	attempts, resumes                 *prometheus.CounterVec
+	attempts, resumes, splits         *prometheus.CounterVec
 	prompt, available, predicted      *prometheus.CounterVec
 	reportedPrompt, reportedCached    *prometheus.CounterVec
 	firstToken, duration, queued      *prometheus.HistogramVec
@@ -40,6 +40,7 @@ func NewRequests(registry prometheus.Registerer) *Requests {
 		retries:   counter("kvrouter_retries_total", "Attempts after a request's first, those that resume a stream included.", "model"),
 		attempts:  counter("kvrouter_attempts_total", "Calls to workers, by how they ended.", "model", "outcome"),
 		resumes:   counter("kvrouter_stream_resumes_total", "Attempts that continued another worker's stream, by how they ended.", "model", "outcome"),
+		splits:    counter("kvrouter_splits_total", "Attempts that were split into a prefill and a decode leg, by the leg that ended them and how.", "model", "leg", "outcome"),
 		tokenized: counter("kvrouter_tokenized_requests_total", "Placed requests, by where their tokens came from: tokenizer, caller, engine or bytes.", "model", "source"),
 
 		prompt:    counter("kvrouter_prompt_tokens_total", "Prompt tokens of served requests, as the router counts them.", "model", "tenant"),
@@ -77,6 +78,11 @@ func (m *Requests) Observe(record *call.Record) {
 	}
 	for _, a := range record.Attempts {
 		m.attempts.WithLabelValues(model, a.Verdict.String()).Inc()
+		if a.IsPrefill {
+			m.splits.WithLabelValues(model, "prefill", a.Verdict.String()).Inc()
+		} else if a.Prefill != nil {
+			m.splits.WithLabelValues(model, "decode", a.Verdict.String()).Inc()
+		}
 		if a.Resumed {
 			m.resumes.WithLabelValues(model, a.Verdict.String()).Inc()
 		}
@@ -92,7 +98,7 @@ func (m *Requests) Observe(record *call.Record) {
 	m.tokenized.WithLabelValues(model, string(record.TokenSource)).Inc()
 	m.prompt.WithLabelValues(model, tenant).Add(float64(record.PromptTokens))
 	m.available.WithLabelValues(model, tenant).Add(float64(record.AvailableTokens))
-	m.predicted.WithLabelValues(model, tenant).Add(float64(record.CachedTokens))
+	m.predicted.WithLabelValues(model, tenant).Add(float64(record.PromptLeg().CachedTokens))
 	if usage := record.Usage; usage.HasPrompt && usage.HasCached {
 		m.reportedPrompt.WithLabelValues(model, tenant).Add(float64(usage.Prompt))
 		m.reportedCached.WithLabelValues(model, tenant, account.Adapter).Add(float64(usage.Cached))

@@ -28,6 +28,7 @@ type requestLine struct {
 	BaseModel      string    `json:"base_model"`
 	AdapterVersion string    `json:"adapter_version"`
 	Worker         string    `json:"worker"`
+	PrefillWorker  string    `json:"prefill_worker,omitempty"`
 	Status         int       `json:"status"`
 	Cut            bool      `json:"cut"`
 	Error          string    `json:"error"`
@@ -108,11 +109,14 @@ func (l *RequestLog) Observe(record *call.Record) {
 		Resumes: record.Resumes(), AttemptDetails: attemptLines(record.Attempts),
 		QueueSeconds: record.Queued.Seconds(), DurationSeconds: record.Duration.Seconds(),
 		FirstTokenSeconds:     known(record.FirstToken.Seconds(), record.FirstToken > 0),
-		PredictedCachedTokens: record.CachedTokens,
+		PredictedCachedTokens: record.PromptLeg().CachedTokens,
 		PromptTokens:          known(usage.Prompt, usage.HasPrompt),
 		CachedTokens:          known(usage.Cached, usage.HasCached),
 		CompletionTokens:      known(usage.Output, usage.HasPrompt),
 		Estimated:             record.Estimated, ClientLeft: record.ClientLeft,
+	}
+	if record.Prefill != nil {
+		line.PrefillWorker = record.Prefill.Worker
 	}
 	l.mu.RLock()
 	defer l.mu.RUnlock()

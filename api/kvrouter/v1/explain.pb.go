@@ -174,6 +174,11 @@ type ExplainRequestResponse struct {
 	AttemptDetails []*ExplainedAttempt `protobuf:"bytes,26,rep,name=attempt_details,json=attemptDetails,proto3" json:"attempt_details,omitempty"`
 	// The part of queued_seconds that it waited for a cache to have room for its run.
 	HeldSeconds float64 `protobuf:"fixed64,27,opt,name=held_seconds,json=heldSeconds,proto3" json:"held_seconds,omitempty"`
+	// Set if the last attempt was split. worker_id and candidates are then the decode leg's,
+	// and the mode, problems, tokens and misses are this worker's, since it ran the prompt.
+	PrefillWorkerId   string                `protobuf:"bytes,50,opt,name=prefill_worker_id,json=prefillWorkerId,proto3" json:"prefill_worker_id,omitempty"`
+	PrefillDpRank     uint32                `protobuf:"varint,51,opt,name=prefill_dp_rank,json=prefillDpRank,proto3" json:"prefill_dp_rank,omitempty"`
+	PrefillCandidates []*ExplainedCandidate `protobuf:"bytes,52,rep,name=prefill_candidates,json=prefillCandidates,proto3" json:"prefill_candidates,omitempty"`
 	// Its answer failed after the status 200 had been sent.
 	Cut bool `protobuf:"varint,40,opt,name=cut,proto3" json:"cut,omitempty"`
 	// What helps against cause; empty if nothing does.
@@ -401,6 +406,27 @@ func (x *ExplainRequestResponse) GetHeldSeconds() float64 {
 	return 0
 }
 
+func (x *ExplainRequestResponse) GetPrefillWorkerId() string {
+	if x != nil {
+		return x.PrefillWorkerId
+	}
+	return ""
+}
+
+func (x *ExplainRequestResponse) GetPrefillDpRank() uint32 {
+	if x != nil {
+		return x.PrefillDpRank
+	}
+	return 0
+}
+
+func (x *ExplainRequestResponse) GetPrefillCandidates() []*ExplainedCandidate {
+	if x != nil {
+		return x.PrefillCandidates
+	}
+	return nil
+}
+
 func (x *ExplainRequestResponse) GetCut() bool {
 	if x != nil {
 		return x.Cut
@@ -434,8 +460,12 @@ type ExplainedAttempt struct {
 	// 0 if no token was streamed.
 	FirstTokenSeconds float64 `protobuf:"fixed64,9,opt,name=first_token_seconds,json=firstTokenSeconds,proto3" json:"first_token_seconds,omitempty"`
 	EndedSeconds      float64 `protobuf:"fixed64,10,opt,name=ended_seconds,json=endedSeconds,proto3" json:"ended_seconds,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Of a split, this is the decode leg, and prefill is the other.
+	Prefill *ExplainedAttempt `protobuf:"bytes,20,opt,name=prefill,proto3,oneof" json:"prefill,omitempty"`
+	// It is the prefill leg of a split, which ended there.
+	IsPrefill     bool `protobuf:"varint,21,opt,name=is_prefill,json=isPrefill,proto3" json:"is_prefill,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ExplainedAttempt) Reset() {
@@ -536,6 +566,20 @@ func (x *ExplainedAttempt) GetEndedSeconds() float64 {
 		return x.EndedSeconds
 	}
 	return 0
+}
+
+func (x *ExplainedAttempt) GetPrefill() *ExplainedAttempt {
+	if x != nil {
+		return x.Prefill
+	}
+	return nil
+}
+
+func (x *ExplainedAttempt) GetIsPrefill() bool {
+	if x != nil {
+		return x.IsPrefill
+	}
+	return false
 }
 
 // Miss is a stretch of a prompt that the worker had to compute.
@@ -652,7 +696,9 @@ type ExplainedCandidate struct {
 	// The slowdown that it suffers and causes while decoding.
 	DecodeCost float64 `protobuf:"fixed64,7,opt,name=decode_cost,json=decodeCost,proto3" json:"decode_cost,omitempty"`
 	// Bringing in its adapter.
-	AdapterCost   float64 `protobuf:"fixed64,8,opt,name=adapter_cost,json=adapterCost,proto3" json:"adapter_cost,omitempty"`
+	AdapterCost float64 `protobuf:"fixed64,8,opt,name=adapter_cost,json=adapterCost,proto3" json:"adapter_cost,omitempty"`
+	// Bringing KV from another worker.
+	TransferCost  float64 `protobuf:"fixed64,20,opt,name=transfer_cost,json=transferCost,proto3" json:"transfer_cost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -739,6 +785,13 @@ func (x *ExplainedCandidate) GetDecodeCost() float64 {
 func (x *ExplainedCandidate) GetAdapterCost() float64 {
 	if x != nil {
 		return x.AdapterCost
+	}
+	return 0
+}
+
+func (x *ExplainedCandidate) GetTransferCost() float64 {
+	if x != nil {
+		return x.TransferCost
 	}
 	return 0
 }
@@ -1190,7 +1243,7 @@ func (x *Diagnosis) GetWarnings() []string {
 // Probe is one prompt, sent twice.
 type Probe struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// plain, chat_with_tools, salted or adapter.
+	// plain, chat_with_tools, salted or adapter; or transfer, which is split between two workers once, and has its outcome in reuse.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Each is ok, failed or skipped: the router's tokens equal the engine's, events announced them, and the second copy reused them.
 	Tokens string `protobuf:"bytes,2,opt,name=tokens,proto3" json:"tokens,omitempty"`
@@ -1278,7 +1331,7 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\x03fix\x18\x03 \x01(\tR\x03fix\"6\n" +
 	"\x15ExplainRequestRequest\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x01 \x01(\tR\trequestId\"\xc8\b\n" +
+	"request_id\x18\x01 \x01(\tR\trequestId\"\xec\t\n" +
 	"\x16ExplainRequestResponse\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12;\n" +
@@ -1312,10 +1365,13 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\x13first_token_seconds\x18\x18 \x01(\x01R\x11firstTokenSeconds\x12)\n" +
 	"\x10duration_seconds\x18\x19 \x01(\x01R\x0fdurationSeconds\x12F\n" +
 	"\x0fattempt_details\x18\x1a \x03(\v2\x1d.kvrouter.v1.ExplainedAttemptR\x0eattemptDetails\x12!\n" +
-	"\fheld_seconds\x18\x1b \x01(\x01R\vheldSeconds\x12\x10\n" +
+	"\fheld_seconds\x18\x1b \x01(\x01R\vheldSeconds\x12*\n" +
+	"\x11prefill_worker_id\x182 \x01(\tR\x0fprefillWorkerId\x12&\n" +
+	"\x0fprefill_dp_rank\x183 \x01(\rR\rprefillDpRank\x12N\n" +
+	"\x12prefill_candidates\x184 \x03(\v2\x1f.kvrouter.v1.ExplainedCandidateR\x11prefillCandidates\x12\x10\n" +
 	"\x03cut\x18( \x01(\bR\x03cut\x12\x16\n" +
 	"\x06advice\x18) \x01(\tR\x06adviceB\x13\n" +
-	"\x11_delivered_tokens\"\xbc\x02\n" +
+	"\x11_delivered_tokens\"\xa5\x03\n" +
 	"\x10ExplainedAttempt\x12\x1b\n" +
 	"\tworker_id\x18\x01 \x01(\tR\bworkerId\x12\x17\n" +
 	"\adp_rank\x18\x02 \x01(\rR\x06dpRank\x12\x18\n" +
@@ -1327,7 +1383,12 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\fsent_seconds\x18\b \x01(\x01R\vsentSeconds\x12.\n" +
 	"\x13first_token_seconds\x18\t \x01(\x01R\x11firstTokenSeconds\x12#\n" +
 	"\rended_seconds\x18\n" +
-	" \x01(\x01R\fendedSeconds\"\xed\x01\n" +
+	" \x01(\x01R\fendedSeconds\x12<\n" +
+	"\aprefill\x18\x14 \x01(\v2\x1d.kvrouter.v1.ExplainedAttemptH\x00R\aprefill\x88\x01\x01\x12\x1d\n" +
+	"\n" +
+	"is_prefill\x18\x15 \x01(\bR\tisPrefillB\n" +
+	"\n" +
+	"\b_prefill\"\xed\x01\n" +
 	"\x04Miss\x12\x14\n" +
 	"\x05cause\x18\x01 \x01(\tR\x05cause\x12\x1d\n" +
 	"\n" +
@@ -1337,7 +1398,7 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\tworker_id\x18\x05 \x01(\tR\bworkerId\x123\n" +
 	"\x13evicted_seconds_ago\x18\x06 \x01(\x01H\x00R\x11evictedSecondsAgo\x88\x01\x01\x12\x16\n" +
 	"\x06advice\x18\a \x01(\tR\x06adviceB\x16\n" +
-	"\x14_evicted_seconds_ago\"\x89\x02\n" +
+	"\x14_evicted_seconds_ago\"\xae\x02\n" +
 	"\x12ExplainedCandidate\x12\x1b\n" +
 	"\tworker_id\x18\x01 \x01(\tR\bworkerId\x12\x17\n" +
 	"\adp_rank\x18\x02 \x01(\rR\x06dpRank\x12#\n" +
@@ -1348,7 +1409,8 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\fprefill_cost\x18\x06 \x01(\x01R\vprefillCost\x12\x1f\n" +
 	"\vdecode_cost\x18\a \x01(\x01R\n" +
 	"decodeCost\x12!\n" +
-	"\fadapter_cost\x18\b \x01(\x01R\vadapterCost\"\x18\n" +
+	"\fadapter_cost\x18\b \x01(\x01R\vadapterCost\x12#\n" +
+	"\rtransfer_cost\x18\x14 \x01(\x01R\ftransferCost\"\x18\n" +
 	"\x16SummarizeMissesRequest\"\x9d\x02\n" +
 	"\x17SummarizeMissesResponse\x12%\n" +
 	"\x0ewindow_seconds\x18\x01 \x01(\rR\rwindowSeconds\x12\x1a\n" +
@@ -1427,15 +1489,17 @@ var file_kvrouter_v1_explain_proto_depIdxs = []int32{
 	4,  // 2: kvrouter.v1.ExplainRequestResponse.misses:type_name -> kvrouter.v1.Miss
 	5,  // 3: kvrouter.v1.ExplainRequestResponse.candidates:type_name -> kvrouter.v1.ExplainedCandidate
 	3,  // 4: kvrouter.v1.ExplainRequestResponse.attempt_details:type_name -> kvrouter.v1.ExplainedAttempt
-	8,  // 5: kvrouter.v1.SummarizeMissesResponse.totals:type_name -> kvrouter.v1.MissTotal
-	11, // 6: kvrouter.v1.DiagnoseResponse.workers:type_name -> kvrouter.v1.Diagnosis
-	12, // 7: kvrouter.v1.Diagnosis.probes:type_name -> kvrouter.v1.Probe
-	0,  // 8: kvrouter.v1.Diagnosis.problems:type_name -> kvrouter.v1.Problem
-	9,  // [9:9] is the sub-list for method output_type
-	9,  // [9:9] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	5,  // 5: kvrouter.v1.ExplainRequestResponse.prefill_candidates:type_name -> kvrouter.v1.ExplainedCandidate
+	3,  // 6: kvrouter.v1.ExplainedAttempt.prefill:type_name -> kvrouter.v1.ExplainedAttempt
+	8,  // 7: kvrouter.v1.SummarizeMissesResponse.totals:type_name -> kvrouter.v1.MissTotal
+	11, // 8: kvrouter.v1.DiagnoseResponse.workers:type_name -> kvrouter.v1.Diagnosis
+	12, // 9: kvrouter.v1.Diagnosis.probes:type_name -> kvrouter.v1.Probe
+	0,  // 10: kvrouter.v1.Diagnosis.problems:type_name -> kvrouter.v1.Problem
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_v1_explain_proto_init() }
@@ -1444,6 +1508,7 @@ func file_kvrouter_v1_explain_proto_init() {
 		return
 	}
 	file_kvrouter_v1_explain_proto_msgTypes[2].OneofWrappers = []any{}
+	file_kvrouter_v1_explain_proto_msgTypes[3].OneofWrappers = []any{}
 	file_kvrouter_v1_explain_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

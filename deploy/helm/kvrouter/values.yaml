@@ -148,6 +148,8 @@ workers: {}
 workerDefaults:
   # vllm, or sim for a simulated worker that needs no GPU.
   engine: vllm
+  # prefill or decode, to split requests between two groups of one model.
+  role: both
   model: ""
   replicas: 1
   image: vllm/vllm-openai:v0.35.0

@@ -1,13 +1,14 @@
 package vllm
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/openai"
 )
 
-const transferField = "kv_transfer_params"
+const transferField, transfersMetric = "kv_transfer_params", "vllm:nixl_bytes_transferred_count"
 
 // Obstacle implements engine.Splitter. Every route that generates takes the connector's parameters.
 func (Dialect) Obstacle(request *openai.Request) string { return engine.SplitObstacle(request) }
@@ -31,6 +32,15 @@ func (Dialect) HandOver(_ *openai.Request, reply []byte, decode *openai.Edits) (
 	// A worker that refuses a decode leg tells the prefill worker to free its blocks, and no context is this long.
 	release := fmt.Appendf(nil, `{"prompt":[0],"max_tokens":2000000000,%q:%s}`, transferField, params)
 	return engine.Handover{Release: release}, nil
+}
+
+// Transfers implements engine.TransferCounter.
+func (Dialect) Transfers(ctx context.Context, client *engine.Client) (count float64, known bool) {
+	metrics, err := client.Metrics(ctx, "/metrics")
+	for _, sample := range metrics.Samples(transfersMetric) {
+		count += sample.Value
+	}
+	return count, err == nil && metrics[transfersMetric] != nil
 }
 
 // SplitAdvice implements engine.Splitter.

@@ -58,7 +58,7 @@ func (Dialect) Describe(ctx context.Context, client *engine.Client) (engine.Fact
 
 // findTransfer goes by the connector's metrics. An engine that has its metrics off is taken to have the connector.
 func findTransfer(metrics engine.Metrics) worker.Transfer {
-	if metrics["vllm:nixl_bytes_transferred_count"] == nil && metrics[rankMetrics.Running] != nil {
+	if metrics[transfersMetric] == nil && metrics[rankMetrics.Running] != nil {
 		return ""
 	}
 	return worker.NIXL

@@ -1,5 +1,10 @@
 {{/* The engine's container in a worker pod. Both take (list ROOT GROUP). */}}
 
+{{/* Takes a group, and is empty unless it has one part in split requests. */}}
+{{- define "kvrouter.role" -}}
+{{- if has .role (list "prefill" "decode") }}{{ .role }}{{ end -}}
+{{- end -}}
+
 {{- define "kvrouter.engine.vllm" -}}
 {{- $root := first . -}}
 {{- $group := last . -}}
@@ -25,6 +30,9 @@ args:
   {{- if and (gt (int $group.gpus) 1) (not (regexMatch "parallel[-_]size|(^| )-[tpd]p[ =]" (join " " $group.args))) }}
   - --tensor-parallel-size={{ int $group.gpus }}
   {{- end }}
+  {{- if and (include "kvrouter.role" $group) (not (regexMatch "kv[-_]transfer[-_]config" (join " " $group.args))) }}
+  - '--kv-transfer-config={"kv_connector":"NixlConnector","kv_role":"kv_both"}'
+  {{- end }}
   {{- if $group.lora.enabled }}
   - --enable-lora
   - --max-loras={{ int $group.lora.maxLoras }}
@@ -35,6 +43,9 @@ args:
   {{- include "kvrouter.more" (list 2 (toStrings $group.args)) }}
 env:
   - {name: VLLM_HOST_IP, value: 127.0.0.1}
+  {{- if include "kvrouter.role" $group }}
+  - {name: VLLM_NIXL_SIDE_CHANNEL_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+  {{- end }}
   {{- if $root.Values.credentials.workerKey }}
   - {name: VLLM_API_KEY, valueFrom: {secretKeyRef: {name: {{ include "kvrouter.credentialsName" $root }}, key: worker-key}}}
   {{- end }}
@@ -53,6 +64,9 @@ resources: {{ toJson $group.resources }}
 args:
   - sim
   - --listen=:8000
+  {{- with include "kvrouter.role" $group }}
+  - --role={{ . }}
+  {{- end }}
   - {{ printf "--model=%s" $group.model | quote }}
   - --drain-timeout={{ int $group.drainSeconds }}s
   - --adapter-slots={{ int $group.lora.maxLoras }}

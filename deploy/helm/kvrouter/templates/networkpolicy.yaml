@@ -36,5 +36,23 @@ spec:
   ingress:
     - ports: [{port: 8000}]
       from: {{ prepend .workerClients $pods.router | toJson }}
+{{- $hasRoles := false }}
+{{- range $.Values.workers }}
+{{- $hasRoles = or $hasRoles (include "kvrouter.role" (mergeOverwrite (deepCopy $.Values.workerDefaults) .)) }}
+{{- end }}
+{{- if $hasRoles }}
+{{- $withRoles := set (deepCopy $pods.worker.podSelector) "matchExpressions" (list (dict "key" "kvrouter/role" "operator" "Exists")) }}
+---
+{{- /* NIXL picks its ports as it starts, so workers with a role reach each other on all. */}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "kvrouter.metadata" (list $ "transfers" "worker") | nindent 2 }}
+spec:
+  podSelector: {{ toJson $withRoles }}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {{ toJson $withRoles }}}]
+{{- end }}
 {{- end }}
 {{- end }}

@@ -3,6 +3,7 @@
 {{- range $name, $given := .Values.workers }}
 {{- $group := mergeOverwrite (deepCopy $.Values.workerDefaults) $given }}
 {{- $_ := required (printf "workers.%s.model must name the model to serve" $name) $group.model }}
+{{- $role := include "kvrouter.role" $group }}
 {{- $identity := list $ (printf "workers-%s" $name) "worker" }}
 {{- $selector := set (include "kvrouter.selector" (list $ "worker") | fromYaml) "kvrouter/group" $name }}
 ---
@@ -20,7 +21,7 @@ spec:
     matchLabels: {{ toJson $selector }}
   template:
     metadata:
-      labels: {{ merge (include "kvrouter.labels" (list $ "worker") | fromYaml) $selector $group.podLabels | toJson }}
+      labels: {{ merge (include "kvrouter.labels" (list $ "worker") | fromYaml) $selector (ternary (dict "kvrouter/role" $role) dict (ne $role "")) $group.podLabels | toJson }}
       annotations: {{ merge (dict "kubectl.kubernetes.io/default-container" "engine") $group.podAnnotations | toJson }}
     spec:
       {{- include "kvrouter.pod" (list $ $group) | nindent 6 }}
@@ -31,7 +32,7 @@ spec:
           {{- include "kvrouter.image" $ | nindent 10 }}
           args:
             - agent
-            - --worker=http://{{ ternary "[::1]" "127.0.0.1" $ipv6 }}:8000,name=$(KVROUTER_WORKER_ID)
+            - --worker=http://{{ ternary "[::1]" "127.0.0.1" $ipv6 }}:8000,name=$(KVROUTER_WORKER_ID){{ with $role }},role={{ . }}{{ end }}
             - --advertise=http://{{ ternary "[$(POD_IP)]" "$(POD_IP)" $ipv6 }}:8000
             - --admin=:8081
             - {{ printf "--nats=%s" (include "kvrouter.natsURL" $) | quote }}

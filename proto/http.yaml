@@ -19,3 +19,12 @@ http:
     - {selector: kvrouter.v1.Router.ListLoras, get: /v1/loras}
     - {selector: kvrouter.v1.Router.GetLoraHistory, get: "/v1/loras/{lora_name=**}/history"}
     - {selector: kvrouter.v1.Router.RollbackLora, post: "/v1/loras/{lora_name=**}/rollback", body: "*"}
+    - {selector: kvrouter.v1.Router.SetLoraCanary, post: "/v1/loras/{lora_name=**}/canary", body: "*"}
+    - {selector: kvrouter.v1.Router.PromoteLora, post: "/v1/loras/{lora_name=**}/promote", body: "*"}
+    - {selector: kvrouter.v1.Router.AbortLora, post: "/v1/loras/{lora_name=**}/abort", body: "*"}
+    - {selector: kvrouter.v1.Router.KeepLora, post: "/v1/loras/{lora_name=**}/keep", body: "*"}
+    - {selector: kvrouter.v1.Router.PruneLoras, post: /v1/router/prune-loras, body: "*"}
+    - {selector: kvrouter.v1.Router.SetAlias, post: /v1/aliases, body: "*"}
+    - {selector: kvrouter.v1.Router.RemoveAlias, delete: "/v1/aliases/{name=**}"}
+    - {selector: kvrouter.v1.Router.ListAliases, get: /v1/aliases}
+    - {selector: kvrouter.v1.Router.ListSides, get: /v1/router/sides}

@@ -16,6 +16,11 @@ type loraCommand struct {
 	Flags    adminFlags          `embed:""`
 	List     loraListCommand     `cmd:"" default:"1" help:"List the adapters, with their state on each worker."`
 	Add      loraAddCommand      `cmd:"" help:"Register an adapter, or a new version of one. It can be called once this succeeds."`
+	Canary   loraCanaryCommand   `cmd:"" help:"Change the share of an adapter's canary."`
+	Promote  loraPromoteCommand  `cmd:"" help:"Make an adapter's canary its current version."`
+	Abort    loraAbortCommand    `cmd:"" help:"End an adapter's canary, and keep its current version."`
+	Keep     loraKeepCommand     `cmd:"" help:"Keep an adapter loaded on a number of workers."`
+	Prune    loraPruneCommand    `cmd:"" help:"Remove the adapters that list shows as missing from their source."`
 	Remove   loraRemoveCommand   `cmd:"" help:"Remove an adapter. Requests in flight finish."`
 	History  loraHistoryCommand  `cmd:"" help:"List an adapter's versions, newest first."`
 	Rollback loraRollbackCommand `cmd:"" help:"Make an earlier version current, or bring back a removed adapter."`
@@ -30,8 +35,17 @@ func (c *loraCommand) list(ctx context.Context) (*pb.ListLorasResponse, error) {
 	return reply, c.Flags.call(ctx, http.MethodGet, lorasPath, nil, reply)
 }
 
-func (c *loraCommand) add(ctx context.Context, entry adapterEntry) (*pb.AddLoraResponse, error) {
-	request := &pb.AddLoraRequest{LoraName: entry.Name, Source: &pb.LoraSource{Uri: entry.URI}, BaseModel: entry.BaseModel}
+func (c *loraCommand) add(ctx context.Context, entry adapterEntry, canaryPercent *float64) (*pb.AddLoraResponse, error) {
+	request := &pb.AddLoraRequest{
+		LoraName: entry.Name, Source: &pb.LoraSource{Uri: entry.URI}, BaseModel: entry.BaseModel,
+		CanaryPercent: canaryPercent,
+	}
+	if entry.MinWorkers != nil {
+		if err := lora.CheckMinWorkers(*entry.MinWorkers); err != nil {
+			return nil, err
+		}
+		request.MinWorkers = new(uint32(*entry.MinWorkers))
+	}
 	reply := &pb.AddLoraResponse{}
 	return reply, c.Flags.call(ctx, http.MethodPost, lorasPath, request, reply)
 }
@@ -66,6 +80,7 @@ func (loraListCommand) Run(ctx context.Context, parent *loraCommand) error {
 		for _, adapter := range reply.Loras {
 			t.row(adapter.LoraName, shortDigest(adapter.Digest), adapter.BaseModel, describePlacements(adapter), adapter.Source.GetUri())
 		}
+		listRollouts(t, reply.Loras)
 		listLoadErrors(t, reply.Loras)
 	})
 }
@@ -73,8 +88,12 @@ func (loraListCommand) Run(ctx context.Context, parent *loraCommand) error {
 func shortDigest(digest string) string { return digest[:min(len(digest), 12)] }
 
 func describePlacements(adapter *pb.Lora) string {
+	var kept string
+	if adapter.MinWorkers > 0 {
+		kept = fmt.Sprintf("; kept on %d", adapter.MinWorkers)
+	}
 	if len(adapter.Workers) == 0 {
-		return "none"
+		return "none" + kept
 	}
 	texts := make([]string, len(adapter.Workers))
 	for i, placement := range adapter.Workers {
@@ -83,7 +102,7 @@ func describePlacements(adapter *pb.Lora) string {
 			texts[i] += " (" + shortDigest(placement.Digest) + ")"
 		}
 	}
-	return strings.Join(texts, ", ")
+	return strings.Join(texts, ", ") + kept
 }
 
 func listLoadErrors(t *table, adapters []*pb.Lora) {
@@ -100,13 +119,21 @@ func listLoadErrors(t *table, adapters []*pb.Lora) {
 func announceVersion(adapter *pb.Lora) func(*table) {
 	return func(t *table) {
 		t.line("%s is at version %s, on the base model %s.", adapter.GetLoraName(), shortDigest(adapter.GetDigest()), adapter.GetBaseModel())
+		if canary := adapter.GetCanary(); canary != nil {
+			t.line("Its canary, version %s, gets %g%% of new conversations.", shortDigest(canary.Version.GetDigest()), canary.Percent)
+		}
+		if workers := adapter.GetMinWorkers(); workers > 0 {
+			t.line("It is kept loaded on %d of the workers.", workers)
+		}
 	}
 }
 
 type loraAddCommand struct {
-	Name      string `arg:"" help:"What requests will give as their model."`
-	URI       string `arg:"" name:"uri" help:"s3://BUCKET/PREFIX, hf://OWNER/REPO, or a folder that the router and agents can read."`
-	BaseModel string `placeholder:"NAME" help:"The model to serve it on. By default its adapter_config.json decides."`
+	Name       string   `arg:"" help:"What requests will give as their model."`
+	URI        string   `arg:"" name:"uri" help:"s3://BUCKET/PREFIX, hf://OWNER/REPO, or a folder that the router and agents can read."`
+	BaseModel  string   `placeholder:"NAME" help:"The model to serve it on. By default its adapter_config.json decides."`
+	Canary     *float64 `placeholder:"PERCENT" help:"Give it this share of the conversations, and leave the current version as it is."`
+	MinWorkers *int     `placeholder:"N" help:"Keep the adapter loaded on this many workers."`
 }
 
 // Run registers the adapter.
@@ -118,7 +145,7 @@ func (c *loraAddCommand) Run(ctx context.Context, parent *loraCommand) error {
 	if err != nil {
 		return err
 	}
-	reply, err := parent.add(ctx, adapterEntry{Name: c.Name, URI: uri, BaseModel: c.BaseModel})
+	reply, err := parent.add(ctx, adapterEntry{Name: c.Name, URI: uri, BaseModel: c.BaseModel, MinWorkers: c.MinWorkers}, c.Canary)
 	if err != nil {
 		return err
 	}
@@ -172,12 +199,5 @@ type loraRollbackCommand struct {
 
 // Run rolls the adapter back.
 func (c *loraRollbackCommand) Run(ctx context.Context, parent *loraCommand) error {
-	var reply pb.RollbackLoraResponse
-	err := parent.callAbout(c.Name, func(path string) error {
-		return parent.Flags.call(ctx, http.MethodPost, path+"/rollback", &pb.RollbackLoraRequest{Digest: strings.ToLower(c.Version)}, &reply)
-	})
-	if err != nil {
-		return err
-	}
-	return parent.Flags.print(&reply, announceVersion(reply.Lora))
+	return parent.order(ctx, c.Name, "rollback", &pb.RollbackLoraRequest{Digest: strings.ToLower(c.Version)}, &pb.RollbackLoraResponse{})
 }

@@ -81,15 +81,16 @@ func (c *loraApplyCommand) read() ([]adapterEntry, error) {
 }
 
 func applyEntry(ctx context.Context, admin *loraCommand, entry adapterEntry, old *pb.Lora) applied {
-	reply, err := admin.add(ctx, entry)
-	now := reply.Lora
+	reply, err := admin.add(ctx, entry, nil)
+	now := reply.GetLora()
 	result := applied{Name: entry.Name, Result: "updated", Digest: now.GetDigest()}
 	switch {
 	case err != nil:
 		result.Result, result.Error = "failed", err.Error()
 	case old == nil:
 		result.Result = "added"
-	case old.Digest == now.GetDigest() && old.BaseModel == now.GetBaseModel() && old.Source.GetUri() == now.GetSource().GetUri():
+	case old.MinWorkers == now.GetMinWorkers() &&
+		old.Digest == now.GetDigest() && old.BaseModel == now.GetBaseModel() && old.Source.GetUri() == now.GetSource().GetUri():
 		result.Result = "unchanged"
 	}
 	return result

@@ -18,7 +18,11 @@ func (loraExportCommand) Run(ctx context.Context, parent *loraCommand) error {
 	}
 	file := adapterFile{Format: adapterFileFormat, Adapters: []adapterEntry{}}
 	for _, adapter := range list.Loras {
-		file.Adapters = append(file.Adapters, adapterEntry{Name: adapter.LoraName, URI: adapter.Source.GetUri(), BaseModel: adapter.BaseModel})
+		entry := adapterEntry{Name: adapter.LoraName, URI: adapter.Source.GetUri(), BaseModel: adapter.BaseModel}
+		if adapter.MinWorkers > 0 {
+			entry.MinWorkers = new(int(adapter.MinWorkers))
+		}
+		file.Adapters = append(file.Adapters, entry)
 	}
 	if parent.Flags.JSON {
 		return printIndented(file)

@@ -22,9 +22,10 @@ type adapterFile struct {
 }
 
 type adapterEntry struct {
-	Name      string `yaml:"name" json:"name"`
-	URI       string `yaml:"uri" json:"uri"`
-	BaseModel string `yaml:"base_model,omitempty" json:"base_model,omitempty"`
+	Name       string `yaml:"name" json:"name"`
+	URI        string `yaml:"uri" json:"uri"`
+	BaseModel  string `yaml:"base_model,omitempty" json:"base_model,omitempty"`
+	MinWorkers *int   `yaml:"min_workers,omitempty" json:"min_workers,omitempty"` // nil leaves it as it is
 }
 
 // readAdapterFile checks the whole file, so that a slip in its last line changes
@@ -54,6 +55,11 @@ func readAdapterFile(from io.Reader, dir string) ([]adapterEntry, error) {
 		}
 		if err := lora.CheckName(item.Name); err != nil {
 			return nil, item.Position.Errorf("name", "%v", err)
+		}
+		if item.MinWorkers != nil {
+			if err := lora.CheckMinWorkers(*item.MinWorkers); err != nil {
+				return nil, item.Position.Errorf("min_workers", "%v", err)
+			}
 		}
 		if first, repeated := lines[item.Name]; repeated {
 			return nil, item.Position.Errorf("name", "%q is also named on line %d; keep one", item.Name, first)

@@ -8,7 +8,7 @@ import (
 
 func TestAdapterFilesReadTheSameHoweverTheyWereSaved(t *testing.T) {
 	const plain = "format: 1\nadapters:\n  - name: 007\n    uri: s3://b/a\n    base_model: m\n  - name: no\n    uri: my adapter\n"
-	want := []adapterEntry{{"007", "s3://b/a", "m"}, {"no", "file:///files/my%20adapter", ""}}
+	want := []adapterEntry{{Name: "007", URI: "s3://b/a", BaseModel: "m"}, {Name: "no", URI: "file:///files/my%20adapter"}}
 	for form, text := range map[string]string{
 		"plain":            plain,
 		"empty base model": plain + "    base_model: \"\"\n",

@@ -20,7 +20,8 @@ type commands struct {
 	Agent    agentCommand    `cmd:"" help:"Run beside one engine, and report its cache to the routers."`
 	Workers  workersCommand  `cmd:"" help:"List, drain and undrain a router's workers."`
 	Query    queryCommand    `cmd:"" help:"Ask a router where a prompt would go, without sending it."`
-	Lora     loraCommand     `cmd:"" help:"Add, list, roll back and remove LoRA adapters."`
+	Lora     loraCommand     `cmd:"" help:"Add, list, canary, roll back and remove LoRA adapters."`
+	Alias    aliasCommand    `cmd:"" help:"Share a model name among models by weight."`
 	Explain  explainCommand  `cmd:"" help:"Say why a request missed the cache, or sum up recent misses by cause."`
 	Doctor   doctorCommand   `cmd:"" help:"Check that cache-aware routing works on each worker, and name the flags that are missing."`
 	Replay   replayCommand   `cmd:"" help:"Run a trace through the routing policies on simulated workers, or send it to a live endpoint."`

@@ -73,6 +73,7 @@ func (a *Agent) describeWorker(found description) worker.Info {
 		Role: cmp.Or(facts.Role, a.config.Spec.Role), Transfer: facts.Transfer, BootstrapPort: facts.BootstrapPort,
 		PeerAddress: a.peerAddress(found),
 	}
+	info.NamedByOperator = !slices.Contains(facts.Models, info.Model)
 	names := facts.Models
 	if facts.Unrelated {
 		names = names[:1]

@@ -23,6 +23,7 @@ func (r *Router) startObservers() error {
 	r.history = explain.New(r.Core, r.Registry)
 	r.run(r.history.Run)
 	r.requests = telemetry.NewRequests(r.Registry)
+	r.watchRollouts()
 	r.observers = append(r.observers, r.requests.Observe, r.history.Observe)
 	if path := r.options.RequestLog; path != "" {
 		file, err := r.appendTo("request-log", path)

@@ -46,7 +46,7 @@ func (r *Router) adopt(options *ServeOptions) error {
 	if err != nil {
 		return err
 	}
-	r.options.Models = models
+	r.Core.Members.SetModels(models)
 	r.Discovery.SetWorkers(specs)
 	if len(unapplied) > 0 {
 		r.log.Warn("these settings have changed, and need a restart", zap.Strings("settings", unapplied))

@@ -114,14 +114,14 @@ func (c *Call) Next(ctx context.Context) (*Attempt, error) {
 		if err != nil {
 			return nil, err
 		}
-		c.plan = plan
+		c.plan, c.record.Sides = plan, plan.Sides()
 		if err := c.startMeter(ctx); err != nil {
 			return nil, err
 		}
 		c.gate.retries.earn()
 	}
 	for c.mayAttempt(ctx) {
-		reservation, err := c.gate.Router.Book(ctx, c.plan, c.nextLeg())
+		reservation, err := c.book(ctx)
 		if err != nil {
 			return nil, cmp.Or(c.retry.failure, err)
 		}

@@ -23,6 +23,8 @@ type Record struct {
 	Code     string          // of the router's own error, if it made one
 	Attempts []AttemptRecord // those that were sent to a worker
 
+	Sides []router.Side // those that it took, of an alias and then of a canary
+
 	// These are of the last attempt, and zero if there was none.
 	Name string // the model or adapter, as the client named it
 	router.Decision
@@ -69,6 +71,18 @@ type AttemptRecord struct {
 func (r *Record) Computed() bool {
 	failedAtOnce := (r.Code != "" || r.ClientLeft) && r.FirstToken == 0
 	return len(r.Attempts) > 0 && r.Status == http.StatusOK && !failedAtOnce && r.Endpoint.RunsModel()
+}
+
+// SidesByName is nil for a request that took no side.
+func (r *Record) SidesByName() map[string]string {
+	if len(r.Sides) == 0 {
+		return nil
+	}
+	sides := map[string]string{}
+	for _, side := range r.Sides {
+		sides[side.Name] = side.Side
+	}
+	return sides
 }
 
 // Resumes counts the attempts that continued a stream.

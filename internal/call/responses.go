@@ -42,6 +42,7 @@ func (a *Attempt) noteResponse(data []byte) (noted bool) {
 	id, _ := openai.String(openai.Member(unwrapResponse(data), "id"))
 	if id != "" {
 		a.call.responseID = id
+		a.call.gate.Router.Sides.NoteResponse(a.call.record.Tenant, id, a.call.plan)
 		a.call.gate.Router.Responses.Note(a.call.record.Tenant, id, a.reservation)
 	}
 	return id != ""

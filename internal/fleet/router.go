@@ -112,6 +112,8 @@ func (l *RouterLink) deliverGossip(r *router.Router, gossip *fleetpb.Gossip) {
 	case *fleetpb.Gossip_Prediction:
 		p := kind.Prediction
 		r.Replicas.ReceivePrediction(index.RankID{Worker: p.Worker, Rank: int(p.Rank)}, asKeys(p.Keys), p.Guessed)
+	case *fleetpb.Gossip_Sides:
+		r.Sides.Receive(decodeSides(kind.Sides))
 	case *fleetpb.Gossip_StoredResponse:
 		stored := kind.StoredResponse
 		r.Responses.Receive(stored.Key, router.StoredResponse{Worker: stored.Worker, Tokens: int(stored.Tokens), Preamble: stored.Preamble})

@@ -98,7 +98,7 @@ func encodeStatus(s *worker.Status) *fleetpb.Status {
 		MaxContext: uint32(s.MaxContext), BlockSize: uint32(s.BlockSize), CacheBlocks: uint32(s.CacheBlocks),
 		AdapterSlots: uint32(s.AdapterSlots), LoadsAdapters: s.LoadsAdapters, HidesSalt: s.HidesSalt, HidesAdapter: s.HidesAdapter,
 		Agent: s.Agent, InRouter: s.InRouter, Asleep: s.Asleep, TokensDone: s.TokensDone, UpperBound: s.UpperBound,
-		KeysMedia: s.KeysMedia, Restarts: s.Restarts, Poller: string(s.Poller), Draining: s.Draining,
+		KeysMedia: s.KeysMedia, Restarts: s.Restarts, Poller: string(s.Poller), Draining: s.Draining, NamedByOperator: s.NamedByOperator,
 		Role: string(s.Role), Transfer: string(s.Transfer), BootstrapPort: uint32(s.BootstrapPort), PeerAddress: validText(s.PeerAddress),
 		Events: &fleetpb.EventCounts{
 			Applied: s.Events.Applied, Skipped: s.Events.Skipped, Orphaned: s.Events.Orphaned,
@@ -126,7 +126,7 @@ func decodeStatus(s *fleetpb.Status) worker.Status {
 			ID: s.Id, URL: s.Url, Engine: s.Engine, Model: s.Model, Aliases: s.Aliases, Tokenizer: s.Tokenizer,
 			MaxContext: int(s.MaxContext), BlockSize: int(s.BlockSize), CacheBlocks: int(s.CacheBlocks),
 			AdapterSlots: int(s.AdapterSlots), LoadsAdapters: s.LoadsAdapters, HidesSalt: s.HidesSalt, HidesAdapter: s.HidesAdapter,
-			UpperBound: s.UpperBound, KeysMedia: s.KeysMedia,
+			UpperBound: s.UpperBound, KeysMedia: s.KeysMedia, NamedByOperator: s.NamedByOperator,
 			Role: worker.Role(s.Role), Transfer: worker.Transfer(s.Transfer), BootstrapPort: int(s.BootstrapPort), PeerAddress: s.PeerAddress,
 		},
 		Restarts: s.Restarts, Poller: worker.Poller(s.Poller), Draining: s.Draining,

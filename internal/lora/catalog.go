@@ -18,8 +18,7 @@ type CatalogConfig struct {
 	Store     Store
 	Sources   *Sources
 	Resolvers []Resolver // tried in order
-	// Refresh is how often the names that resolvers found are checked for new
-	// files. 0 means a minute, and a negative value never.
+	// Refresh is how often sources are checked for new and missing files. 0 means a minute, and a negative value never.
 	Refresh time.Duration
 	Log     *zap.Logger
 }
@@ -39,10 +38,13 @@ type Catalog struct {
 	reads   chan struct{}
 	lookups *lookups
 
-	mu      sync.RWMutex
-	records map[string]Record
-	live    int                 // records that have a current version
-	unsaved map[string]struct{} // names whose record the Store may lack
+	mu       sync.RWMutex
+	records  map[string]Record
+	live     int                 // records that are in use
+	kept     map[string]struct{} // names with MinWorkers
+	unloaded map[string]upload   // what resolvers found for unregistered names, until a worker has loaded it
+	findings map[string]finding
+	unsaved  map[string]struct{} // names whose record the Store may lack
 }
 
 // NewCatalog returns an empty catalog. Run fills it.
@@ -50,12 +52,15 @@ func NewCatalog(config CatalogConfig) *Catalog {
 	config.Log = cmp.Or(config.Log, zap.NewNop())
 	config.Refresh = cmp.Or(config.Refresh, time.Minute)
 	return &Catalog{
-		config:  config,
-		synced:  make(chan struct{}),
-		reads:   make(chan struct{}, maxReads),
-		lookups: newLookups(),
-		records: map[string]Record{},
-		unsaved: map[string]struct{}{},
+		config:   config,
+		synced:   make(chan struct{}),
+		reads:    make(chan struct{}, maxReads),
+		lookups:  newLookups(),
+		records:  map[string]Record{},
+		unsaved:  map[string]struct{}{},
+		kept:     map[string]struct{}{},
+		unloaded: map[string]upload{},
+		findings: map[string]finding{},
 	}
 }
 
@@ -66,17 +71,58 @@ func (c *Catalog) record(name string) Record {
 }
 
 func (c *Catalog) setLocked(record Record) {
-	if _, ok := c.records[record.Name].current(); ok {
+	if c.records[record.Name].inUse() {
 		c.live--
 	}
-	if _, ok := record.current(); ok {
+	if record.inUse() {
 		c.live++
+	}
+	c.lookups.forget(record.Name)
+	delete(c.unloaded, record.Name)
+	delete(c.kept, record.Name)
+	if _, ok := record.current(); ok && record.MinWorkers > 0 {
+		c.kept[record.Name] = struct{}{}
 	}
 	c.records[record.Name] = record
 }
 
 // Lookup returns a name's current version, from memory.
 func (c *Catalog) Lookup(name string) (Version, bool) { return c.record(name).current() }
+
+// Adapter is a name's current version, with what else is known of the name.
+type Adapter struct {
+	Version
+	Canary     *Canary // nil for none
+	MinWorkers int
+	Problem    Problem
+}
+
+// Adapter is Lookup with the rest of what is known.
+func (c *Catalog) Adapter(name string) (Adapter, bool) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return c.adapterLocked(name)
+}
+
+func (c *Catalog) adapterLocked(name string) (Adapter, bool) {
+	record := c.records[name]
+	current, ok := record.current()
+	adapter := Adapter{Version: current, Canary: record.Canary, MinWorkers: record.MinWorkers}
+	if found := c.findings[name]; found.of.same(current) {
+		adapter.Problem = found.Problem
+	}
+	return adapter, ok
+}
+
+// Adapters returns every adapter, sorted by name.
+func (c *Catalog) Adapters() (adapters []Adapter) {
+	for _, v := range c.List() {
+		if adapter, ok := c.Adapter(v.Name); ok {
+			adapters = append(adapters, adapter)
+		}
+	}
+	return adapters
+}
 
 // Deleted reports whether a name was removed, and not registered since.
 func (c *Catalog) Deleted(name string) bool { return c.record(name).Deleted }
@@ -139,20 +185,21 @@ func (c *Catalog) Commit(ctx context.Context, v Version) error {
 	if err := c.checkRoom(v.Name); err != nil {
 		return err
 	}
-	return c.update(ctx, v.Name, func(newest Record) (Record, error) {
-		if current, ok := newest.current(); ok && current.same(v) && newest.Stamp == "" {
-			return newest, nil
+	return c.edit(ctx, v.Name, func(r *Record) error {
+		if _, taken := r.alias(); taken {
+			return apierror.Invalid("lora_name", "%q is the name of an alias; give the adapter another", v.Name)
 		}
-		next := newest.with(v)
-		next.Serial = serialAfter(newest)
-		return next, nil
+		if current, ok := r.current(); !ok || !current.same(v) || r.Stamp != "" {
+			*r = r.with(v)
+		}
+		return nil
 	})
 }
 
 func (c *Catalog) checkRoom(name string) error {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	if _, live := c.records[name].current(); !live && c.live >= maxNames {
+	if !c.records[name].inUse() && c.live >= maxNames {
 		return apierror.New(apierror.StorageFull, "registry_full", "the registry holds its limit of %d adapters; remove some", maxNames)
 	}
 	return nil
@@ -160,13 +207,11 @@ func (c *Catalog) checkRoom(name string) error {
 
 // Remove leaves a tombstone, which also keeps resolvers from finding the name again.
 func (c *Catalog) Remove(ctx context.Context, name string) error {
-	if err := CheckName(name); err != nil {
-		return err
-	}
-	return c.update(ctx, name, func(newest Record) (Record, error) {
-		if _, ok := newest.current(); !ok {
-			return Record{}, notRegistered(name)
+	return c.edit(ctx, name, func(r *Record) error {
+		if _, ok := r.current(); !ok {
+			return notRegistered(name)
 		}
-		return Record{Name: name, Serial: serialAfter(newest), Deleted: true, Versions: newest.Versions}, nil
+		*r = Record{Name: name, Deleted: true, Versions: r.Versions}
+		return nil
 	})
 }

@@ -54,8 +54,16 @@ func runCatalog(t *testing.T, store Store, sources *Sources, resolvers ...Resolv
 	catalog := NewCatalog(CatalogConfig{Store: store, Sources: sources, Resolvers: resolvers})
 	var running sync.WaitGroup
 	running.Go(func() { catalog.Run(t.Context()) })
+	running.Go(func() { catalog.WatchSources(t.Context(), func(context.Context, Version) error { return nil }) })
 	t.Cleanup(running.Wait)
 	return catalog
+}
+
+// resolve does what a request does: it has the version loaded too.
+func resolve(t *testing.T, catalog *Catalog, name string) Version {
+	v := resolve(t, catalog, name)
+	catalog.Loaded(v)
+	return v
 }
 
 type resolverFunc func(ctx context.Context, name string) (Location, error)
@@ -137,7 +145,7 @@ func TestResolversAreTriedInOrderAndAFailingOneHidesNone(t *testing.T) {
 	catalog := runCatalog(t, &memoryStore{}, sources, resolvers...)
 
 	for name, weights := range map[string]string{"everywhere": "folder", "org/a+b": "http", "in-s3": "s3"} {
-		must(catalog.Resolve(t.Context(), name))
+		resolve(t, catalog, name)
 		wantCurrent(t, catalog, localVersion(t, name, weights))
 	}
 	if v, _ := catalog.Lookup("org/a+b"); v.BaseModel != "served" {
@@ -185,7 +193,7 @@ func TestCallersShareOneLookupAndACancelHarmsNoOther(t *testing.T) {
 		}
 		var callers sync.WaitGroup
 		for range 50 {
-			callers.Go(func() { must(catalog.Resolve(t.Context(), "a")) })
+			callers.Go(func() { resolve(t, catalog, "a") })
 		}
 		callers.Wait()
 		if wantCurrent(t, catalog, want); calls.Load() != 1 {
@@ -230,7 +238,7 @@ func TestAResolvedNameFollowsItsFilesUntilAUserCommits(t *testing.T) {
 			time.Sleep(90 * time.Second)
 		}
 		upload(loratest.Files(base, "1"))
-		one := must(catalog.Resolve(t.Context(), "a"))
+		one := resolve(t, catalog, "a")
 		upload(map[string][]byte{loratest.Weights: []byte("half")})
 		wantCurrent(t, catalog, one)
 		upload(loratest.Files(base, "22"))
@@ -256,8 +264,8 @@ func TestResolvingGoesOnWhileTheStoreIsDown(t *testing.T) {
 		store.down.Store(false)
 		check(t, catalog.awaitSync(t.Context()))
 		store.down.Store(true)
-		must(catalog.Resolve(t.Context(), "a"))
-		must(catalog.Resolve(t.Context(), "b"))
+		resolve(t, catalog, "a")
+		resolve(t, catalog, "b")
 		wantRefusal(t, catalog.Commit(t.Context(), registered), http.StatusServiceUnavailable, "unavailable")
 
 		// Another replica could reach the store, and its user's word outranks our resolver's.

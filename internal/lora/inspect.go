@@ -2,7 +2,6 @@ package lora
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/hex"
 	"errors"
@@ -116,7 +115,11 @@ func (s *Sources) read(ctx context.Context, name, baseModel string, found listin
 			return Version{}, invalid("%s in %s %v", file.Name, found.uri, err)
 		}
 	}
-	version.BaseModel = cmp.Or(baseModel, version.TrainedOn)
+	if baseModel != "" {
+		version.BaseModel, version.TrainedOn, version.Overruled = baseModel, "", version.TrainedOn
+	} else {
+		version.BaseModel = version.TrainedOn
+	}
 	version.Digest = manifestDigest(version.Files)
 	return version, nil
 }

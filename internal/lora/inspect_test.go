@@ -16,7 +16,6 @@ import (
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
 	"github.com/kvrouter/kvrouter/internal/lora/loratest"
-	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 const base = "acme/base-7b"
@@ -81,7 +80,7 @@ func TestDigestDependsOnTheAdapterFilesAlone(t *testing.T) {
 	if local.Digest != remote.Digest || len(s3.Gets()) != 2 {
 		t.Errorf("digests %s and %s, downloads %v", local.Digest, remote.Digest, s3.Gets())
 	}
-	if local.BaseModel != base || remote.BaseModel != "served" || remote.TrainedOn != base {
+	if local.BaseModel != base || remote.BaseModel != "served" || remote.Overruled != base {
 		t.Errorf("base models: %+v and %+v", local, remote)
 	}
 	if localVersion(t, "a", "two").EngineName() == local.EngineName() {
@@ -105,19 +104,6 @@ func TestEngineNamesAreSafeAndDistinct(t *testing.T) {
 			t.Errorf("%q became %q; seen before for %q", name, engineName, seen[engineName])
 		}
 		seen[engineName] = name
-	}
-}
-
-func TestServesComparesModelsAcrossSpellings(t *testing.T) {
-	info := worker.Info{Model: "chat", Aliases: []string{"prod"}, Tokenizer: "/models/Qwen3-8B/"}
-	for model, want := range map[string]bool{
-		"chat": true, "prod": true, "Qwen/Qwen3-8B": true, "unsloth/qwen3-8b": true, `C:\models\Qwen3-8B`: true,
-		"/hub/models--Qwen--Qwen3-8B/snapshots/0123abc": true,
-		"Qwen/Qwen3-8B-Base":                            false, "Qwen/Qwen3-4B": false, "models": false, "": false,
-	} {
-		if Serves(info, model) != want {
-			t.Errorf("Serves(%q) is not %t", model, want)
-		}
 	}
 }
 

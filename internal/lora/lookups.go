@@ -52,6 +52,13 @@ func (l *lookups) close() {
 	l.running.Wait()
 }
 
+// forget drops the result of a name's look-up, which its record has made stale.
+func (l *lookups) forget(name string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	delete(l.byName, name)
+}
+
 // join returns the name's look-up, and starts one if there is none.
 func (l *lookups) join(name string, find func(context.Context, string) (Version, error)) (*lookup, error) {
 	l.mu.Lock()

@@ -1,13 +1,10 @@
 package lora
 
 import (
-	"path"
-	"slices"
 	"strings"
 	"unicode"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
-	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 const (
@@ -70,23 +67,4 @@ func CheckName(name string) error {
 		return apierror.Invalid("lora_name", "adapter name %q ends like the names that engines are given; drop the %s ending", name, engineMark)
 	}
 	return nil
-}
-
-// Serves reports whether a worker serves the model that an adapter's config names.
-// Trainers and engines spell one model as a hub id, a folder or a hub cache entry,
-// so only the model's own name is compared, without its owner or case.
-func Serves(info worker.Info, model string) bool {
-	want := bareModel(model)
-	matches := func(served string) bool { return served != "" && strings.EqualFold(bareModel(served), want) }
-	return matches(info.Model) || matches(info.Tokenizer) || slices.ContainsFunc(info.Aliases, matches)
-}
-
-func bareModel(model string) string {
-	model = strings.ReplaceAll(model, `\`, "/")
-	for part := range strings.SplitSeq(model, "/") {
-		if strings.HasPrefix(part, "models--") {
-			return part[strings.LastIndex(part, "--")+len("--"):]
-		}
-	}
-	return path.Base(model)
 }

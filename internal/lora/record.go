@@ -20,14 +20,31 @@ type Record struct {
 	Versions []Version `json:"versions"` // newest first; the first is current unless Deleted
 	// Stamp is set while the name follows a resolver, to the listing that it was read from.
 	Stamp string `json:"stamp,omitempty"`
+
+	// The first release ignores these. It serves the current version alone, and knows no alias.
+	Canary     *Canary `json:"canary,omitempty"`
+	MinWorkers int     `json:"min_workers,omitempty"`
+	Alias      *Alias  `json:"alias,omitempty"` // only while there is no current version
 }
 
 // Check refuses a record that a Catalog could not have written.
 func (r Record) Check() error {
-	if len(r.Versions) == 0 {
+	if len(r.Versions) == 0 && r.Alias == nil {
 		return errors.New("the record has no versions")
 	}
-	for _, v := range r.Versions {
+	if alias, ok := r.alias(); ok {
+		if err := alias.Check(); err != nil {
+			return err
+		}
+	}
+	versions := r.Versions
+	if r.Canary != nil {
+		if err := CheckPercent(r.Canary.Percent); err != nil {
+			return err
+		}
+		versions = append(slices.Clip(versions), r.Canary.Version)
+	}
+	for _, v := range versions {
 		if v.Name != r.Name {
 			return errors.New("the record holds another adapter's version")
 		}
@@ -45,10 +62,24 @@ func (r Record) current() (Version, bool) {
 	return r.Versions[0], true
 }
 
-// with returns the record that has v as its current version.
+// inUse reports whether the name stands for an adapter or an alias.
+func (r Record) inUse() bool {
+	_, isAdapter := r.current()
+	_, isAlias := r.alias()
+	return isAdapter || isAlias
+}
+
+// closedToResolvers is true of a name that an operator removed, but not of one that went because its files had.
+func (r Record) closedToResolvers() bool { return r.Deleted && r.Stamp == "" }
+
+// with returns the record that has v as its current version. A change of version ends a canary.
 func (r Record) with(v Version) Record {
 	older := slices.DeleteFunc(slices.Clone(r.Versions), func(old Version) bool { return old.Digest == v.Digest })
-	return Record{Name: v.Name, Versions: append([]Version{v}, older[:min(len(older), maxHistory-1)]...)}
+	next := Record{Name: v.Name, Versions: append([]Version{v}, older[:min(len(older), maxHistory-1)]...), MinWorkers: r.MinWorkers}
+	if current, _ := r.current(); current.Digest == v.Digest {
+		next.Canary = r.Canary
+	}
+	return next
 }
 
 func serialAfter(record Record) uint64 { return max(record.Serial+1, uint64(time.Now().UnixNano())) }

@@ -13,7 +13,7 @@ import (
 const findTimeout = 5 * time.Second
 
 // Resolve returns a name's current version, and asks the resolvers if it has none.
-// What they find is registered, so it needs no Commit. It fails with ErrUnknown if
+// What they find is registered by Loaded, so it needs no Commit. It fails with ErrUnknown if
 // none knows the name, or if the name was removed.
 func (c *Catalog) Resolve(ctx context.Context, name string) (Version, error) {
 	if len(c.config.Resolvers) > 0 && !c.Synced() {
@@ -26,7 +26,7 @@ func (c *Catalog) Resolve(ctx context.Context, name string) (Version, error) {
 	if v, ok := record.current(); ok {
 		return v, nil
 	}
-	if len(c.config.Resolvers) == 0 || record.Deleted || CheckName(name) != nil {
+	if len(c.config.Resolvers) == 0 || record.inUse() || record.closedToResolvers() || CheckName(name) != nil {
 		return Version{}, ErrUnknown
 	}
 	running, err := c.lookups.join(name, c.resolveNew)
@@ -49,23 +49,47 @@ func (c *Catalog) resolveNew(ctx context.Context, name string) (Version, error) 
 	if err != nil {
 		return Version{}, err
 	}
-	var stamp string
-	v, err := c.inTurn(ctx, func(ctx context.Context) (Version, error) {
-		found, err := c.config.Sources.list(ctx, location.URI)
-		if err != nil {
-			return Version{}, err
-		}
-		stamp = found.stamp()
-		return c.config.Sources.read(ctx, name, location.BaseModel, found)
-	})
-	if err != nil {
-		cause := apierror.From(err)
+	latest := c.readLocation(ctx, name, location)
+	if latest.err != nil {
+		cause := apierror.From(latest.err)
 		return Version{}, apierror.New(cause.Kind, cause.Code, "adapter %q was found, but cannot be used: %s", name, cause.Message)
 	}
-	if current, ok := c.follow(v, stamp, 0).current(); ok {
-		return current, nil
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.unloaded) >= maxLookups {
+		clear(c.unloaded) // their next request finds them again
 	}
-	return Version{}, ErrUnknown
+	c.unloaded[name] = latest
+	return latest.version, nil
+}
+
+// readLocation does not read again the files of a version that has yet to load.
+func (c *Catalog) readLocation(ctx context.Context, name string, location Location) upload {
+	listCtx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
+	found, err := c.config.Sources.list(listCtx, location.URI)
+	if err != nil {
+		return upload{err: err}
+	}
+	if known := c.awaitingLoad(name); known.stamp == found.stamp() {
+		return known
+	}
+	return c.readUpload(ctx, name, location, found)
+}
+
+func (c *Catalog) awaitingLoad(name string) upload {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return c.unloaded[name]
+}
+
+// Loaded takes the news that a worker has a version. If Resolve gave it for an unregistered name, that registers it.
+func (c *Catalog) Loaded(v Version) {
+	if found := c.awaitingLoad(v.Name); found.stamp != "" && found.version.Digest == v.Digest {
+		if record := c.record(v.Name); !record.inUse() && !record.closedToResolvers() {
+			c.follow(found.version, found.stamp, record.Serial)
+		}
+	}
 }
 
 // find asks the resolvers in order. One that fails does not hide the next, but
@@ -95,59 +119,18 @@ func (c *Catalog) find(ctx context.Context, name string) (location Location, sur
 
 // follow makes a resolver's version current, unless the record has moved on from
 // serial meanwhile. The Store is written later, so that serving never waits for it.
-func (c *Catalog) follow(v Version, stamp string, serial uint64) Record {
+func (c *Catalog) follow(v Version, stamp string, serial uint64) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	record := c.records[v.Name]
-	if record.Serial == serial {
+	unchanged := record.Serial == serial
+	if unchanged {
 		record = record.with(v)
 		record.Serial, record.Stamp = serial+1, stamp
 		c.setLocked(record)
 		c.unsaved[v.Name] = struct{}{}
+	}
+	c.mu.Unlock()
+	if unchanged {
 		c.config.Log.Info("resolved an adapter", zap.String("adapter", v.Name), zap.String("uri", v.URI), zap.String("digest", v.Digest))
 	}
-	return record
-}
-
-// followResolvers keeps the names that resolvers found up to date with their files.
-func (c *Catalog) followResolvers(ctx context.Context) {
-	seen := map[string]string{} // the last stamp that needed no new version, so that it is not read again
-	for sleep(ctx, c.config.Refresh) {
-		for _, v := range c.List() {
-			record := c.record(v.Name)
-			if record.Stamp == "" {
-				continue
-			}
-			if !sleep(ctx, time.Second/lookupsPerSecond) {
-				return
-			}
-			if err := c.refresh(ctx, record, seen); err != nil && ctx.Err() == nil {
-				c.config.Log.Warn("an adapter cannot be refreshed, and keeps its version", zap.String("adapter", v.Name), zap.Error(err))
-			}
-		}
-	}
-}
-
-func (c *Catalog) refresh(ctx context.Context, record Record, seen map[string]string) error {
-	location, sure, err := c.find(ctx, record.Name)
-	if err != nil || !sure {
-		return err
-	}
-	_, err = c.inTurn(ctx, func(ctx context.Context) (Version, error) {
-		found, err := c.config.Sources.list(ctx, location.URI)
-		stamp := found.stamp()
-		if err != nil || stamp == record.Stamp || stamp == seen[record.Name] {
-			return Version{}, err
-		}
-		v, err := c.config.Sources.read(ctx, record.Name, location.BaseModel, found)
-		switch {
-		case err == nil && !v.same(record.Versions[0]):
-			delete(seen, record.Name)
-			c.follow(v, stamp, record.Serial)
-		case err == nil || apierror.From(err).Kind == apierror.BadInput:
-			seen[record.Name] = stamp
-		}
-		return v, err
-	})
-	return err
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -18,7 +19,7 @@ const (
 	retryEvery   = 500 * time.Millisecond
 )
 
-// Run follows the Store and the resolvers until ctx ends.
+// Run follows the Store until ctx ends.
 func (c *Catalog) Run(ctx context.Context) {
 	var loops sync.WaitGroup
 	defer loops.Wait()
@@ -28,9 +29,6 @@ func (c *Catalog) Run(ctx context.Context) {
 			c.saveUnsaved(ctx)
 		}
 	})
-	if len(c.config.Resolvers) > 0 && c.config.Refresh > 0 {
-		loops.Go(func() { c.followResolvers(ctx) })
-	}
 	for warned := false; ctx.Err() == nil; sleep(ctx, retryEvery) {
 		err := c.config.Store.Watch(ctx, func(stored []Record) {
 			warned = false
@@ -92,6 +90,21 @@ func (c *Catalog) saveUnsaved(ctx context.Context) {
 			return // the next round tries again
 		}
 	}
+}
+
+// edit saves an operator's change to a record, if it changes anything. change must replace what the record points to, not write to it.
+func (c *Catalog) edit(ctx context.Context, name string, change func(*Record) error) error {
+	if err := CheckName(name); err != nil {
+		return err
+	}
+	return c.update(ctx, name, func(newest Record) (Record, error) {
+		next := newest
+		if err := change(&next); err != nil || reflect.DeepEqual(next, newest) {
+			return newest, err
+		}
+		next.Name, next.Serial = name, serialAfter(newest)
+		return next, nil
+	})
 }
 
 // update applies change to the newest record of a name, ours or the Store's, and saves the result.

@@ -1,7 +1,7 @@
 // Package lora knows which adapters exist and where their files are.
 //
 // A public name points at an immutable Version, identified by the digest of its
-// files. The Catalog keeps the names, Resolvers find names that nobody
+// files. The Catalog keeps the names, with their canaries and the aliases, Resolvers find names that nobody
 // registered, Sources reads files from folders, S3 and the Hugging Face Hub, and
 // a FileStore keeps verified copies for an engine to load. All four are safe for
 // concurrent use. Errors meant for users are *apierror.Error.
@@ -27,7 +27,8 @@ type Version struct {
 	Digest    string    `json:"digest"` // BLAKE3 of the manifest, in hex
 	URI       string    `json:"uri"`
 	BaseModel string    `json:"base_model"`           // the model to serve it on; empty if nothing names one
-	TrainedOn string    `json:"trained_on,omitempty"` // the model that adapter_config.json names
+	TrainedOn string    `json:"trained_on,omitempty"` // the model that adapter_config.json names, which workers check
+	Overruled string    `json:"overruled,omitempty"`  // that model instead, if the operator named the base model
 	Created   time.Time `json:"created"`
 	Files     []File    `json:"files"` // the manifest, sorted by name
 }

@@ -22,6 +22,14 @@ var (
 
 // loadAdapter has the worker's agent load a version. It takes the model's lock itself.
 func (w *member) loadAdapter(ctx context.Context, version lora.Version) (worker.Adapter, error) {
+	adapter, err := w.awaitLoad(ctx, version)
+	if err == nil {
+		w.config.Catalog.Loaded(version)
+	}
+	return adapter, err
+}
+
+func (w *member) awaitLoad(ctx context.Context, version lora.Version) (worker.Adapter, error) {
 	agent, before := w.adapterState(version)
 	deadline, cancel := context.WithTimeout(ctx, w.config.AdapterTimeout)
 	defer cancel()

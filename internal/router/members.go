@@ -110,6 +110,7 @@ func (s *Members) admit(status worker.Status, overNATS bool) {
 
 // refresh needs s.mu.
 func (s *Members) refresh(now time.Time, w *member, status worker.Status, overNATS bool) {
+	w.model.checkWeights(now, &status)
 	var renamed bool
 	w.model.locked(func() {
 		wasDraining := w.Status.Draining

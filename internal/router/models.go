@@ -23,6 +23,7 @@ type model struct {
 	created   time.Time
 	tokenizer *tokens.Tokenizer
 	retire    context.CancelFunc
+	weights   recent[string, knownWeights] // by worker id; under Members.mu, as is config
 
 	mu        sync.RWMutex // guards the pool, and its members' fields
 	pool      *pool.Pool
@@ -58,6 +59,23 @@ func (s *Members) ensureModel(name string, aliases []string) *model {
 	return m
 }
 
+// SetModels replaces the configured models and their aliases. A model that is already known keeps its tokenizer.
+func (s *Members) SetModels(models []ModelConfig) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.config.Models = models
+	for _, m := range s.byModel {
+		info, _ := m.anyWorker()
+		m.config = s.config.modelFor(m.name, info.Aliases)
+	}
+	for _, configured := range models {
+		if configured.Name != "" {
+			s.ensureModel(configured.Name, nil)
+		}
+	}
+	s.publishNames()
+}
+
 func (c *Config) modelFor(name string, aliases []string) ModelConfig {
 	var fallback ModelConfig
 	for _, config := range c.Models {
@@ -78,6 +96,35 @@ func (m *model) anyWorker() (worker.Info, bool) {
 		return workers[0].Status.Info, true
 	}
 	return worker.Info{}, false
+}
+
+// takesRequests needs the model's lock.
+func (w *member) takesRequests() bool {
+	return !w.Draining && (w.Health == pool.Healthy || w.Health == pool.Suspect)
+}
+
+// workersFor lists the workers that a request could go to now.
+func (m *model) workersFor(request *Request) (ids []string) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	if request.Pin != "" {
+		if w := m.members[m.pinnedID(request.Pin)]; w != nil {
+			return []string{w.id}
+		}
+		return nil
+	}
+	for _, w := range m.members {
+		if w.takesRequests() && (len(request.Workers) == 0 || slices.Contains(request.Workers, w.id)) {
+			ids = append(ids, w.id)
+		}
+	}
+	return ids
+}
+
+func (m *model) hasLoaded(engineName string) bool {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return slices.ContainsFunc(m.pool.Workers(), func(w *pool.Worker) bool { return w.Adapter(engineName).State == worker.AdapterReady })
 }
 
 func (m *model) query(now time.Time, request *pool.Request) (pool.Decision, error) {

@@ -3,8 +3,10 @@ package router
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
+	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 )
@@ -15,55 +17,103 @@ type resolvedModel struct {
 	adapter string // its engine-side name; empty for the base model
 	source  pool.AdapterSource
 	version lora.Version // if source is pool.Registry
+
+	sides   []Side
+	choices []choice
+	others  []*model // their workers list the same name
+}
+
+// Sides returns the side of the alias, and then of the canary, that the plan is on.
+func (p *Plan) Sides() []Side { return p.sides }
+
+// resolution is the way from one request's model name to what serves it.
+type resolution struct {
+	router       *Router
+	table        *nameTable
+	request      *Request
+	conversation *conversation // nil until there is a choice
+	resolvedModel
+}
+
+// resolve finds what a request's model stands for. Unless it is a query, it may ask the resolvers, and notes the sides that it takes.
+func (r *Router) resolve(ctx context.Context, request *Request) (resolvedModel, error) {
+	r.AwaitStart(ctx)
+	n := resolution{router: r, table: r.Members.names.Load(), request: request}
+	name := request.Model
+	if !n.table.isListed(name) {
+		if alias, ok := r.config.Catalog.Alias(name); ok {
+			name = n.chooseTarget(alias)
+		}
+	}
+	err := n.lookUp(name)
+	if errors.Is(err, lora.ErrUnknown) && !request.QueryOnly {
+		err = n.askResolvers(ctx, name)
+	}
+	if errors.Is(err, lora.ErrUnknown) {
+		err = n.unknown(name)
+	}
+	if err == nil && n.conversation != nil && !request.QueryOnly {
+		r.Sides.note(n.conversation, n.choices)
+	}
+	return n.resolvedModel, err
 }
 
 // lookUp resolves a name from memory alone.
-func (r *Router) lookUp(ctx context.Context, name string) (resolvedModel, error) {
-	r.AwaitStart(ctx)
-	table := r.Members.names.Load()
+func (n *resolution) lookUp(name string) error {
+	table := n.table
 	if m := table.base[name]; m != nil {
-		return resolvedModel{model: m}, nil
+		n.chooseModel(name, m)
+		return nil
 	}
-	if version, ok := r.config.Catalog.Lookup(name); ok {
-		return table.resolveVersion(version)
+	if adapter, ok := n.router.config.Catalog.Adapter(name); ok {
+		return n.takeVersion(n.chooseVersion(adapter))
 	}
 	if m := table.adapters[name]; m != nil {
-		return resolvedModel{model: m, adapter: name, source: pool.Preloaded}, nil
+		n.model, n.adapter, n.source = m, name, pool.Preloaded
+		return nil
 	}
-	if len(table.base) == 0 {
-		return resolvedModel{}, apierror.New(apierror.Unavailable, "no_worker", "no worker has joined the router yet")
+	switch {
+	case len(table.base) == 0:
+		return apierror.New(apierror.Unavailable, "no_worker", "no worker has joined the router yet")
+	case name != "":
+		return lora.ErrUnknown
+	case table.only == nil:
+		return apierror.Invalid("model", "model is required, since several are served; /v1/models lists them")
 	}
-	if name != "" {
-		return resolvedModel{}, lora.ErrUnknown
-	}
-	if m := table.only(); m != nil {
-		return resolvedModel{model: m}, nil
-	}
-	return resolvedModel{}, apierror.Invalid("model", "model is required, since several are served; /v1/models lists them")
+	n.chooseModel(table.only.name, table.only)
+	return nil
 }
 
-// resolve finds what a request's model stands for. Unless it is a query, it may register an adapter from a resolver.
-func (r *Router) resolve(ctx context.Context, request *Request) (resolvedModel, error) {
-	name := request.Model
-	resolved, err := r.lookUp(ctx, name)
-	if errors.Is(err, lora.ErrUnknown) && !request.QueryOnly {
-		var version lora.Version
-		if version, err = r.config.Catalog.Resolve(ctx, name); err == nil {
-			resolved, err = r.Members.names.Load().resolveVersion(version)
-		}
+func (n *resolution) askResolvers(ctx context.Context, name string) error {
+	catalog := n.router.config.Catalog
+	version, err := catalog.Resolve(ctx, name)
+	if err != nil {
+		return err
 	}
-	if !errors.Is(err, lora.ErrUnknown) {
-		return resolved, err
+	n.table = n.router.Members.names.Load()
+	if err := n.takeVersion(version); err != nil {
+		return err
 	}
-	if !r.config.Catalog.Synced() && !r.config.Fleet.Connected() {
-		return resolvedModel{}, apierror.New(apierror.Unavailable, "registry_unavailable",
+	if n.model.hasLoaded(n.adapter) { // so no load will tell of it
+		catalog.Loaded(version)
+	}
+	return nil
+}
+
+func (n *resolution) unknown(name string) error {
+	config := &n.router.config
+	switch {
+	case !config.Catalog.Synced() && !config.Fleet.Connected():
+		return apierror.New(apierror.Unavailable, "registry_unavailable",
 			"%q is not a base model, and the adapter registry cannot be read while NATS is down", name)
-	}
+	case name != n.request.Model:
+		return apierror.New(apierror.Unavailable, "no_worker", "no target of the alias %q is served", n.request.Model)
 	// An engine-side name would reach a registered adapter past its owner's permissions.
-	if m := r.Members.names.Load().only(); m != nil && r.config.ForwardUnknown && !lora.IsEngineName(name) && !r.config.Catalog.Deleted(name) {
-		return resolvedModel{model: m, adapter: name, source: pool.Forwarded}, nil
+	case n.table.only != nil && config.ForwardUnknown && !lora.IsEngineName(name) && !config.Catalog.Deleted(name):
+		n.model, n.adapter, n.source = n.table.only, name, pool.Forwarded
+		return nil
 	}
-	return resolvedModel{}, ModelNotFound(name)
+	return ModelNotFound(name)
 }
 
 // ModelNotFound is the refusal of a name that does not exist, or that the caller may not know of.
@@ -73,11 +123,112 @@ func ModelNotFound(name string) error {
 	return refusal
 }
 
+func (n *resolution) choose(name string, options []option) int {
+	if n.conversation == nil {
+		n.conversation = conversationOf(n.request)
+	}
+	i, made := n.router.Sides.choose(n.conversation, name, options)
+	n.choices = append(n.choices, made)
+	return i
+}
+
+func (n *resolution) workersIn(models []*model) (count int) {
+	for _, m := range models {
+		count += len(m.workersFor(n.request))
+	}
+	return count
+}
+
+func (n *resolution) chooseTarget(alias lora.Alias) string {
+	options, anyOpen := make([]option, len(alias.Targets)), false
+	for i, target := range alias.Targets {
+		reachable := n.workersIn(n.router.modelsOf(n.table, target.Model)) > 0
+		options[i], anyOpen = option{id: target.Model, weight: target.Weight, reachable: reachable}, anyOpen || reachable && target.Weight > 0
+	}
+	// A stored response cannot move, so its conversation ends where it began.
+	if n.request.Previous != nil && !anyOpen {
+		for i := range options {
+			options[i].weight = 1
+		}
+	}
+	target := alias.Targets[n.choose("alias "+alias.Name, options)].Model
+	n.sides = append(n.sides, Side{Name: alias.Name, Side: target, Since: alias.Since})
+	return target
+}
+
+func (n *resolution) chooseVersion(adapter lora.Adapter) lora.Version {
+	canary := adapter.Canary
+	if canary == nil {
+		return adapter.Version
+	}
+	versions, weights := [...]lora.Version{adapter.Version, canary.Version}, [...]float64{100 - canary.Percent, canary.Percent}
+	options := make([]option, len(versions))
+	for i, version := range versions {
+		models := n.table.basesOf(version)
+		options[i] = option{id: version.Digest, weight: weights[i], reachable: n.workersIn(models) > 0}
+		// The response may be older than the canary, or than this replica.
+		if previous := n.request.Previous; previous != nil {
+			options[i].continued = slices.ContainsFunc(models, func(m *model) bool {
+				return previous.Preamble == preambleOf(n.request.Body, block.NewScope(m.name, version.EngineName(), n.request.Salt))
+			})
+		}
+	}
+	i := n.choose("canary "+adapter.Name, options)
+	side := Side{Name: adapter.Name, Side: [...]string{CurrentSide, CanarySide}[i], Version: versions[i].Digest, Since: canary.Since}
+	n.sides = append(n.sides, side)
+	return versions[i]
+}
+
+// chooseModel shares a name among the models whose workers list it, by their numbers of workers.
+// They cannot be one pool, since their keys differ and their weights may.
+func (n *resolution) chooseModel(name string, first *model) {
+	n.model = first
+	models := n.table.shared[name]
+	if models == nil {
+		return
+	}
+	options := make([]option, len(models))
+	for i, m := range models {
+		options[i] = option{id: m.name, weight: float64(len(m.workersFor(n.request))), reachable: true}
+	}
+	chosen := n.choose("model "+name, options)
+	n.model = models[chosen]
+	for i, m := range models {
+		if i != chosen && options[i].weight > 0 {
+			n.others = append(n.others, m)
+		}
+	}
+}
+
+func (n *resolution) takeVersion(version lora.Version) error {
+	resolved, err := n.table.resolveVersion(version)
+	if err != nil {
+		return err
+	}
+	n.adapter, n.source, n.version = resolved.adapter, resolved.source, version
+	n.chooseModel(n.table.baseName(version.BaseModel), resolved.model)
+	return nil
+}
+
+// resolveVersion is for a load that no request asks for.
 func (t *nameTable) resolveVersion(version lora.Version) (resolvedModel, error) {
-	m := t.baseOf(version.BaseModel)
-	if m == nil {
+	models := t.basesOf(version)
+	if len(models) == 0 {
 		return resolvedModel{}, apierror.New(apierror.Unavailable, "no_worker",
 			"adapter %q is for the model %q, which no worker serves", version.Name, version.BaseModel)
 	}
-	return resolvedModel{model: m, adapter: version.EngineName(), source: pool.Registry, version: version}, nil
+	largest := slices.MaxFunc(models, func(a, b *model) int { return len(a.workersFor(&Request{})) - len(b.workersFor(&Request{})) })
+	return resolvedModel{model: largest, adapter: version.EngineName(), source: pool.Registry, version: version}, nil
+}
+
+// Elsewhere confines a request to the workers of the other models that list its name. It reports false if there are none.
+func (p *Plan) Elsewhere(request *Request) bool {
+	var ids []string
+	for _, m := range p.others {
+		ids = append(ids, m.workersFor(request)...)
+	}
+	if ids != nil {
+		request.Workers = ids
+	}
+	return ids != nil
 }

@@ -42,6 +42,7 @@ type Fleet interface {
 	ShareState(peers.State)
 	SharePrediction(rank index.RankID, keys []block.Key, guessed bool)
 	ShareStoredResponse(key uint64, response StoredResponse)
+	ShareSides([]SideNote)
 }
 
 // ModelConfig says how to name and tokenize one model.
@@ -82,6 +83,7 @@ type Router struct {
 	Absent    *Absent
 	Replicas  *Replicas
 	Responses *Responses
+	Sides     *Sides
 	Evictions *Evictions
 
 	*environment
@@ -102,6 +104,7 @@ func New(config Config) *Router {
 	r.readiness = readiness{deadline: r.now().Add(config.ReadyTimeout), ready: make(chan struct{})}
 	r.Replicas = &Replicas{environment: r.environment, started: r.readiness.isReady, table: peers.New(config.Replica)}
 	r.Responses = &Responses{replicas: r.Replicas}
+	r.Sides = &Sides{replicas: r.Replicas}
 	r.Members = &Members{
 		environment: r.environment, replicas: r.Replicas, evictions: r.Evictions, tokenizing: tokens.NewLimit(config.BytesInFlight),
 		byModel: map[string]*model{}, ownAgents: map[string]bool{},

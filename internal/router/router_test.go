@@ -46,6 +46,7 @@ func (f *countingFleet) Pin(string, []string)                            { f.cal
 func (f *countingFleet) Hint(string, worker.ScopeHint)                   { f.calls.Add(1) }
 func (f *countingFleet) ShareState(peers.State)                          { f.calls.Add(1) }
 func (f *countingFleet) SharePrediction(index.RankID, []block.Key, bool) { f.calls.Add(1) }
+func (f *countingFleet) ShareSides([]SideNote)                           { f.calls.Add(1) }
 func (f *countingFleet) ShareStoredResponse(uint64, StoredResponse)      { f.calls.Add(1) }
 
 // bench is a router on a clock that only the test moves, so nothing in it changes by itself.

@@ -15,6 +15,7 @@ func (r *Router) Run(ctx context.Context) {
 	const ticksPerSweep = int(time.Second / pool.TickInterval)
 	ticker := time.NewTicker(pool.TickInterval)
 	defer ticker.Stop()
+	kept := keeper{router: r, ordered: map[keptCopy]time.Time{}}
 	for ticks := 1; ; ticks++ {
 		select {
 		case <-ctx.Done():
@@ -24,6 +25,7 @@ func (r *Router) Run(ctx context.Context) {
 		now := r.now()
 		r.tick(now)
 		if ticks%ticksPerSweep == 0 {
+			kept.sweep(now)
 			r.sweep(now)
 		}
 	}

@@ -6,13 +6,11 @@ import (
 	"strings"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
-	"github.com/kvrouter/kvrouter/internal/call"
 	"github.com/kvrouter/kvrouter/internal/lora"
 )
 
-// addAdapter makes the files at uri the current version of a name. It returns only
-// once a worker has loaded them, and until then the version before keeps serving.
-func (s *Service) addAdapter(ctx context.Context, name, uri, baseModel string) (lora.Version, error) {
+// inspectAdapter reads the files at uri as a version of a name.
+func (s *Service) inspectAdapter(ctx context.Context, name, uri, baseModel string) (lora.Version, error) {
 	if err := s.Router.CheckAdapter(ctx, name, baseModel); err != nil {
 		return lora.Version{}, err
 	}
@@ -24,7 +22,7 @@ func (s *Service) addAdapter(ctx context.Context, name, uri, baseModel string) (
 		return lora.Version{}, apierror.Invalid("base_model",
 			"adapter_config.json names the model %q, which no worker serves; say which to use with base_model", version.BaseModel)
 	}
-	return s.makeCurrent(ctx, version)
+	return version, nil
 }
 
 // rollBackAdapter makes an earlier version current: the one whose digest starts
@@ -49,16 +47,20 @@ func (s *Service) rollBackAdapter(ctx context.Context, name, digest string) (lor
 	return s.makeCurrent(ctx, history[0])
 }
 
-func (s *Service) makeCurrent(ctx context.Context, version lora.Version) (lora.Version, error) {
-	c := s.Gate.Begin(call.Scheduler, "", "")
-	defer c.End(0, "")
-	if err := c.AdmitLoad(version); err != nil {
+// makeCurrent returns only once a worker has loaded the version, and until then the one before keeps serving.
+func (s *Service) makeCurrent(ctx context.Context, version lora.Version) (_ lora.Version, err error) {
+	if version.BaseModel, err = s.Gate.LoadAdapter(ctx, version); err != nil {
 		return lora.Version{}, err
 	}
-	load, err := c.Next(ctx)
-	if err != nil {
-		return lora.Version{}, err
-	}
-	version.BaseModel = load.Decision().Model
 	return version, s.Catalog.Commit(ctx, version)
+}
+
+func (s *Service) makeCanary(ctx context.Context, version lora.Version, percent float64) (err error) {
+	if err := s.Catalog.CheckCanary(version); err != nil {
+		return err
+	}
+	if version.BaseModel, err = s.Gate.LoadAdapter(ctx, version); err != nil {
+		return err
+	}
+	return s.Catalog.StartCanary(ctx, version, percent)
 }

@@ -51,6 +51,7 @@ var forwardable = map[string]bool{
 
 	pb.Router_ExplainRequest_FullMethodName:  true,
 	pb.Router_SummarizeMisses_FullMethodName: true,
+	pb.Router_ListSides_FullMethodName:       true,
 }
 
 // Answer runs an RPC that another replica forwarded.

@@ -19,6 +19,8 @@ var roles = map[string]access.Role{
 	pb.Router_ListWorkers_FullMethodName:     access.Read,
 	pb.Router_ListLoras_FullMethodName:       access.Read,
 	pb.Router_GetLoraHistory_FullMethodName:  access.Read,
+	pb.Router_ListAliases_FullMethodName:     access.Read,
+	pb.Router_ListSides_FullMethodName:       access.Read,
 	pb.Router_ExplainRequest_FullMethodName:  access.Read,
 	pb.Router_SummarizeMisses_FullMethodName: access.Read,
 	// A query writes nothing, but tells whether a prompt is cached, and gives out a tenant's salt.
@@ -32,6 +34,13 @@ var roles = map[string]access.Role{
 	pb.Router_UndrainWorker_FullMethodName: access.Admin,
 	pb.Router_AddLora_FullMethodName:       access.Admin,
 	pb.Router_RemoveLora_FullMethodName:    access.Admin,
+	pb.Router_SetLoraCanary_FullMethodName: access.Admin,
+	pb.Router_PromoteLora_FullMethodName:   access.Admin,
+	pb.Router_AbortLora_FullMethodName:     access.Admin,
+	pb.Router_KeepLora_FullMethodName:      access.Admin,
+	pb.Router_PruneLoras_FullMethodName:    access.Admin,
+	pb.Router_SetAlias_FullMethodName:      access.Admin,
+	pb.Router_RemoveAlias_FullMethodName:   access.Admin,
 	pb.Router_RollbackLora_FullMethodName:  access.Admin,
 }
 

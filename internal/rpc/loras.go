@@ -1,14 +1,18 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
+	"strings"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/apierror"
 	"github.com/kvrouter/kvrouter/internal/lora"
+	"github.com/kvrouter/kvrouter/internal/router"
 )
 
 var errRegistryUnread = apierror.New(apierror.Unavailable, "registry_unavailable",
@@ -39,14 +43,56 @@ func describeVersion(version lora.Version, workers []*pb.LoraPlacement) *pb.Lora
 	}
 }
 
+func describeAdapter(adapter lora.Adapter, placements []*pb.LoraPlacement) *pb.Lora {
+	out := describeVersion(adapter.Version, placements)
+	out.MinWorkers = uint32(adapter.MinWorkers)
+	if problem := adapter.Problem; problem.Kind != "" {
+		out.Problem = &pb.Problem{Kind: string(problem.Kind), Cause: strings.ToValidUTF8(problem.Cause, "?"), Fix: problem.Kind.Fix()}
+	}
+	if canary := adapter.Canary; canary != nil {
+		out.Canary = &pb.LoraCanary{
+			Version: describeVersion(canary.Version, placementsOf(canary.Version, placements)),
+			Percent: canary.Percent, StartedAt: timestamppb.New(canary.Since),
+		}
+	}
+	return out
+}
+
+func placementsOf(version lora.Version, all []*pb.LoraPlacement) []*pb.LoraPlacement {
+	return slices.DeleteFunc(slices.Clone(all), func(p *pb.LoraPlacement) bool { return p.Digest != version.Digest })
+}
+
+// describeName is nil for a name that has no adapter.
+func (s *Service) describeName(name string) *pb.Lora {
+	adapter, ok := s.Catalog.Adapter(name)
+	if !ok {
+		return nil
+	}
+	return describeAdapter(adapter, s.placements()[stemOf(adapter.Version)])
+}
+
 // AddLora implements pb.RouterServer.
 func (s *Service) AddLora(ctx context.Context, in *pb.AddLoraRequest) (*pb.AddLoraResponse, error) {
-	version, err := s.addAdapter(ctx, in.LoraName, in.Source.GetUri(), in.BaseModel)
+	if err := cmp.Or(lora.CheckPercent(in.GetCanaryPercent()), lora.CheckMinWorkers(int(in.GetMinWorkers()))); err != nil {
+		return nil, err
+	}
+	version, err := s.inspectAdapter(ctx, in.LoraName, in.Source.GetUri(), in.BaseModel)
+	if err != nil {
+		return nil, err
+	}
+	if in.CanaryPercent != nil {
+		err = s.makeCanary(ctx, version, *in.CanaryPercent)
+	} else {
+		_, err = s.makeCurrent(ctx, version)
+	}
+	if err == nil && in.MinWorkers != nil {
+		err = s.Catalog.Keep(ctx, in.LoraName, int(*in.MinWorkers))
+	}
 	if err != nil {
 		return nil, err
 	}
 	return &pb.AddLoraResponse{
-		Lora:   describeVersion(version, s.placements()[stemOf(version)]),
+		Lora:   s.describeName(in.LoraName),
 		Status: "success", Message: fmt.Sprintf("adapter %q can be called", version.Name), LoraName: version.Name,
 	}, nil
 }
@@ -56,9 +102,14 @@ func (s *Service) ListLoras(ctx context.Context, _ *pb.ListLorasRequest) (*pb.Li
 	if s.Router.AwaitStart(ctx); !s.Catalog.Synced() {
 		return nil, errRegistryUnread
 	}
-	out, placements := &pb.ListLorasResponse{}, s.placements()
-	for _, version := range s.Catalog.List() {
-		out.Loras = append(out.Loras, describeVersion(version, placements[stemOf(version)]))
+	out, placements, totals := &pb.ListLorasResponse{}, s.placements(), sideTotals(ctx, s)
+	for _, adapter := range s.Catalog.Adapters() {
+		described := describeAdapter(adapter, placements[stemOf(adapter.Version)])
+		if canary := described.Canary; canary != nil {
+			canary.CurrentTotals = totals(adapter.Name, router.CurrentSide, adapter.Canary.Since)
+			canary.CanaryTotals = totals(adapter.Name, router.CanarySide, adapter.Canary.Since)
+		}
+		out.Loras = append(out.Loras, described)
 	}
 	return out, nil
 }
@@ -79,13 +130,7 @@ func (s *Service) GetLoraHistory(ctx context.Context, in *pb.GetLoraHistoryReque
 	}
 	out, placements := &pb.GetLoraHistoryResponse{Removed: s.Catalog.Deleted(in.LoraName)}, s.placements()
 	for _, version := range history {
-		described := describeVersion(version, nil)
-		for _, placement := range placements[stemOf(version)] {
-			if placement.Digest == version.Digest {
-				described.Workers = append(described.Workers, placement)
-			}
-		}
-		out.Versions = append(out.Versions, described)
+		out.Versions = append(out.Versions, describeVersion(version, placementsOf(version, placements[stemOf(version)])))
 	}
 	return out, nil
 }
@@ -96,5 +141,5 @@ func (s *Service) RollbackLora(ctx context.Context, in *pb.RollbackLoraRequest) 
 	if err != nil {
 		return nil, err
 	}
-	return &pb.RollbackLoraResponse{Lora: describeVersion(version, s.placements()[stemOf(version)])}, nil
+	return &pb.RollbackLoraResponse{Lora: s.describeName(version.Name)}, nil
 }

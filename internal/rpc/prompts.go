@@ -3,6 +3,7 @@ package rpc
 import (
 	"bytes"
 	"cmp"
+	"net/http"
 	"regexp"
 	"slices"
 
@@ -23,6 +24,7 @@ type promptRequest interface {
 	GetRequestJson() string
 	GetTenant() string
 	GetEndpoint() string
+	GetSessionId() string
 }
 
 // admit returns a scheduler's call. Until it has an attempt, it holds nothing.
@@ -37,6 +39,12 @@ func (s *Service) admit(in promptRequest) (*call.Call, error) {
 	}
 	c := s.Gate.Begin(call.Scheduler, "", "")
 	c.SetTenant(tenant)
+	if session := in.GetSessionId(); session != "" {
+		if tenant != nil { // as the client port does
+			session = tenant.Scope(session)
+		}
+		request.Header = http.Header{"X-Session-Id": {session}}
+	}
 	return c, c.Admit(request)
 }
 

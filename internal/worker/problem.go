@@ -23,6 +23,8 @@ const (
 	CannotSplit ProblemKind = "cannot_split"
 	// PullsFail is a worker with a peer tier that prefixes do not get to or from.
 	PullsFail ProblemKind = "pulls_fail"
+	// WeightsChanged is a worker that came back with another model under the same name. It goes on serving.
+	WeightsChanged ProblemKind = "weights_changed"
 	// Unreachable is a worker that has not joined, because its engine has yet to answer.
 	Unreachable ProblemKind = "unreachable"
 )
@@ -31,12 +33,12 @@ const (
 var ProblemKinds = []ProblemKind{
 	TokensDiffer, EventsSilent, EventsUndecodable, HitsNotDelivered,
 	NoCachedTokens, WrongBlockSize, MirrorIncomplete, ScopeIgnored,
-	Down, Asleep, Ejected, Unreachable, CannotSplit, PullsFail,
+	Down, Asleep, Ejected, WeightsChanged, Unreachable, CannotSplit, PullsFail,
 }
 
 // IsAboutCache is false for the kinds that keep requests or transfers from a worker, rather than its own hits from its requests.
 func (k ProblemKind) IsAboutCache() bool {
-	return !slices.Contains([]ProblemKind{Down, Asleep, Ejected, Unreachable, CannotSplit, PullsFail}, k)
+	return !slices.Contains([]ProblemKind{Down, Asleep, Ejected, WeightsChanged, Unreachable, CannotSplit, PullsFail}, k)
 }
 
 // Problem is something wrong with a worker, in words for its operator.

@@ -20,6 +20,8 @@ type Info struct {
 	Aliases   []string // other names that the engine serves Model under
 	Tokenizer string   // the folder or hub id that the engine loaded; empty if unknown
 
+	NamedByOperator bool // the engine does not list Model itself
+
 	MaxContext  int // tokens; 0 if unknown
 	BlockSize   int // tokens per block; always positive
 	CacheBlocks int // blocks in one rank's cache; 0 if unknown

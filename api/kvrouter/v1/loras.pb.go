@@ -34,7 +34,13 @@ type Lora struct {
 	EngineName string                 `protobuf:"bytes,5,opt,name=engine_name,json=engineName,proto3" json:"engine_name,omitempty"`
 	CreatedAt  *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
 	// The workers that have it, are loading it or failed to. Earlier versions that are still loaded show too.
-	Workers       []*LoraPlacement `protobuf:"bytes,7,rep,name=workers,proto3" json:"workers,omitempty"`
+	Workers []*LoraPlacement `protobuf:"bytes,7,rep,name=workers,proto3" json:"workers,omitempty"`
+	// These are of the name, and so only on its current version.
+	Canary *LoraCanary `protobuf:"bytes,8,opt,name=canary,proto3" json:"canary,omitempty"`
+	// How many workers keep it loaded while it is idle.
+	MinWorkers uint32 `protobuf:"varint,9,opt,name=min_workers,json=minWorkers,proto3" json:"min_workers,omitempty"`
+	// What this replica last found at its source: source_missing or update_refused. The version keeps serving.
+	Problem       *Problem `protobuf:"bytes,10,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -118,6 +124,186 @@ func (x *Lora) GetWorkers() []*LoraPlacement {
 	return nil
 }
 
+func (x *Lora) GetCanary() *LoraCanary {
+	if x != nil {
+		return x.Canary
+	}
+	return nil
+}
+
+func (x *Lora) GetMinWorkers() uint32 {
+	if x != nil {
+		return x.MinWorkers
+	}
+	return 0
+}
+
+func (x *Lora) GetProblem() *Problem {
+	if x != nil {
+		return x.Problem
+	}
+	return nil
+}
+
+// LoraCanary is a version that gets a share of its name's conversations.
+type LoraCanary struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Version   *Lora                  `protobuf:"bytes,1,opt,name=version,proto3" json:"version,omitempty"`
+	Percent   float64                `protobuf:"fixed64,2,opt,name=percent,proto3" json:"percent,omitempty"`
+	StartedAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
+	// Each side's requests since then. Only ListLoras fills them in.
+	CurrentTotals *SideTotals `protobuf:"bytes,4,opt,name=current_totals,json=currentTotals,proto3" json:"current_totals,omitempty"`
+	CanaryTotals  *SideTotals `protobuf:"bytes,5,opt,name=canary_totals,json=canaryTotals,proto3" json:"canary_totals,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoraCanary) Reset() {
+	*x = LoraCanary{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoraCanary) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoraCanary) ProtoMessage() {}
+
+func (x *LoraCanary) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoraCanary.ProtoReflect.Descriptor instead.
+func (*LoraCanary) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *LoraCanary) GetVersion() *Lora {
+	if x != nil {
+		return x.Version
+	}
+	return nil
+}
+
+func (x *LoraCanary) GetPercent() float64 {
+	if x != nil {
+		return x.Percent
+	}
+	return 0
+}
+
+func (x *LoraCanary) GetStartedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StartedAt
+	}
+	return nil
+}
+
+func (x *LoraCanary) GetCurrentTotals() *SideTotals {
+	if x != nil {
+		return x.CurrentTotals
+	}
+	return nil
+}
+
+func (x *LoraCanary) GetCanaryTotals() *SideTotals {
+	if x != nil {
+		return x.CanaryTotals
+	}
+	return nil
+}
+
+// SideTotals sums the requests of one side over the replicas that answer. Its counts are doubles, so that JSON has them as numbers.
+type SideTotals struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Those whose client stayed to the end.
+	Requests float64 `protobuf:"fixed64,1,opt,name=requests,proto3" json:"requests,omitempty"`
+	// Those of them that were refused, failed, or ended in a broken stream.
+	Errors float64 `protobuf:"fixed64,2,opt,name=errors,proto3" json:"errors,omitempty"`
+	// Over the others, requests less errors.
+	DurationSecondsSum float64 `protobuf:"fixed64,3,opt,name=duration_seconds_sum,json=durationSecondsSum,proto3" json:"duration_seconds_sum,omitempty"`
+	// Over those of the others that were streamed, which first_tokens counts.
+	FirstTokenSecondsSum float64 `protobuf:"fixed64,4,opt,name=first_token_seconds_sum,json=firstTokenSecondsSum,proto3" json:"first_token_seconds_sum,omitempty"`
+	FirstTokens          float64 `protobuf:"fixed64,5,opt,name=first_tokens,json=firstTokens,proto3" json:"first_tokens,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
+}
+
+func (x *SideTotals) Reset() {
+	*x = SideTotals{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SideTotals) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SideTotals) ProtoMessage() {}
+
+func (x *SideTotals) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SideTotals.ProtoReflect.Descriptor instead.
+func (*SideTotals) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *SideTotals) GetRequests() float64 {
+	if x != nil {
+		return x.Requests
+	}
+	return 0
+}
+
+func (x *SideTotals) GetErrors() float64 {
+	if x != nil {
+		return x.Errors
+	}
+	return 0
+}
+
+func (x *SideTotals) GetDurationSecondsSum() float64 {
+	if x != nil {
+		return x.DurationSecondsSum
+	}
+	return 0
+}
+
+func (x *SideTotals) GetFirstTokenSecondsSum() float64 {
+	if x != nil {
+		return x.FirstTokenSecondsSum
+	}
+	return 0
+}
+
+func (x *SideTotals) GetFirstTokens() float64 {
+	if x != nil {
+		return x.FirstTokens
+	}
+	return 0
+}
+
 type LoraSource struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// file://, s3:// or hf://.
@@ -128,7 +314,7 @@ type LoraSource struct {
 
 func (x *LoraSource) Reset() {
 	*x = LoraSource{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[1]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -140,7 +326,7 @@ func (x *LoraSource) String() string {
 func (*LoraSource) ProtoMessage() {}
 
 func (x *LoraSource) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[1]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -153,7 +339,7 @@ func (x *LoraSource) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoraSource.ProtoReflect.Descriptor instead.
 func (*LoraSource) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{1}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *LoraSource) GetUri() string {
@@ -177,7 +363,7 @@ type LoraPlacement struct {
 
 func (x *LoraPlacement) Reset() {
 	*x = LoraPlacement{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[2]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -189,7 +375,7 @@ func (x *LoraPlacement) String() string {
 func (*LoraPlacement) ProtoMessage() {}
 
 func (x *LoraPlacement) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[2]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -202,7 +388,7 @@ func (x *LoraPlacement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoraPlacement.ProtoReflect.Descriptor instead.
 func (*LoraPlacement) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{2}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *LoraPlacement) GetWorkerId() string {
@@ -237,15 +423,19 @@ type AddLoraRequest struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	LoraName string                 `protobuf:"bytes,1,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
 	Source   *LoraSource            `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
-	// The model to serve it on. If left out, its adapter_config.json decides.
-	BaseModel     string `protobuf:"bytes,3,opt,name=base_model,json=baseModel,proto3" json:"base_model,omitempty"`
+	// The model to serve it on, whatever its adapter_config.json calls that. If left out, the file decides.
+	BaseModel string `protobuf:"bytes,3,opt,name=base_model,json=baseModel,proto3" json:"base_model,omitempty"`
+	// If given, the version does not become current, but gets this share of the name's conversations: from 0 to 100.
+	CanaryPercent *float64 `protobuf:"fixed64,4,opt,name=canary_percent,json=canaryPercent,proto3,oneof" json:"canary_percent,omitempty"`
+	// As in KeepLoraRequest. If left out, it stays as it is.
+	MinWorkers    *uint32 `protobuf:"varint,5,opt,name=min_workers,json=minWorkers,proto3,oneof" json:"min_workers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *AddLoraRequest) Reset() {
 	*x = AddLoraRequest{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[3]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -257,7 +447,7 @@ func (x *AddLoraRequest) String() string {
 func (*AddLoraRequest) ProtoMessage() {}
 
 func (x *AddLoraRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[3]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -270,7 +460,7 @@ func (x *AddLoraRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddLoraRequest.ProtoReflect.Descriptor instead.
 func (*AddLoraRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{3}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *AddLoraRequest) GetLoraName() string {
@@ -294,6 +484,20 @@ func (x *AddLoraRequest) GetBaseModel() string {
 	return ""
 }
 
+func (x *AddLoraRequest) GetCanaryPercent() float64 {
+	if x != nil && x.CanaryPercent != nil {
+		return *x.CanaryPercent
+	}
+	return 0
+}
+
+func (x *AddLoraRequest) GetMinWorkers() uint32 {
+	if x != nil && x.MinWorkers != nil {
+		return *x.MinWorkers
+	}
+	return 0
+}
+
 type AddLoraResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Lora  *Lora                  `protobuf:"bytes,1,opt,name=lora,proto3" json:"lora,omitempty"`
@@ -307,7 +511,7 @@ type AddLoraResponse struct {
 
 func (x *AddLoraResponse) Reset() {
 	*x = AddLoraResponse{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[4]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -319,7 +523,7 @@ func (x *AddLoraResponse) String() string {
 func (*AddLoraResponse) ProtoMessage() {}
 
 func (x *AddLoraResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[4]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -332,7 +536,7 @@ func (x *AddLoraResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddLoraResponse.ProtoReflect.Descriptor instead.
 func (*AddLoraResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{4}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *AddLoraResponse) GetLora() *Lora {
@@ -371,7 +575,7 @@ type ListLorasRequest struct {
 
 func (x *ListLorasRequest) Reset() {
 	*x = ListLorasRequest{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[5]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -383,7 +587,7 @@ func (x *ListLorasRequest) String() string {
 func (*ListLorasRequest) ProtoMessage() {}
 
 func (x *ListLorasRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[5]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -396,7 +600,7 @@ func (x *ListLorasRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLorasRequest.ProtoReflect.Descriptor instead.
 func (*ListLorasRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{5}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{7}
 }
 
 type ListLorasResponse struct {
@@ -408,7 +612,7 @@ type ListLorasResponse struct {
 
 func (x *ListLorasResponse) Reset() {
 	*x = ListLorasResponse{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[6]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -420,7 +624,7 @@ func (x *ListLorasResponse) String() string {
 func (*ListLorasResponse) ProtoMessage() {}
 
 func (x *ListLorasResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[6]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -433,7 +637,7 @@ func (x *ListLorasResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListLorasResponse.ProtoReflect.Descriptor instead.
 func (*ListLorasResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{6}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ListLorasResponse) GetLoras() []*Lora {
@@ -452,7 +656,7 @@ type RemoveLoraRequest struct {
 
 func (x *RemoveLoraRequest) Reset() {
 	*x = RemoveLoraRequest{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[7]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -464,7 +668,7 @@ func (x *RemoveLoraRequest) String() string {
 func (*RemoveLoraRequest) ProtoMessage() {}
 
 func (x *RemoveLoraRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[7]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -477,7 +681,7 @@ func (x *RemoveLoraRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveLoraRequest.ProtoReflect.Descriptor instead.
 func (*RemoveLoraRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{7}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *RemoveLoraRequest) GetLoraName() string {
@@ -499,7 +703,7 @@ type RemoveLoraResponse struct {
 
 func (x *RemoveLoraResponse) Reset() {
 	*x = RemoveLoraResponse{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[8]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -511,7 +715,7 @@ func (x *RemoveLoraResponse) String() string {
 func (*RemoveLoraResponse) ProtoMessage() {}
 
 func (x *RemoveLoraResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[8]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -524,7 +728,7 @@ func (x *RemoveLoraResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveLoraResponse.ProtoReflect.Descriptor instead.
 func (*RemoveLoraResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{8}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RemoveLoraResponse) GetStatus() string {
@@ -557,7 +761,7 @@ type GetLoraHistoryRequest struct {
 
 func (x *GetLoraHistoryRequest) Reset() {
 	*x = GetLoraHistoryRequest{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[9]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -569,7 +773,7 @@ func (x *GetLoraHistoryRequest) String() string {
 func (*GetLoraHistoryRequest) ProtoMessage() {}
 
 func (x *GetLoraHistoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[9]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -582,7 +786,7 @@ func (x *GetLoraHistoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLoraHistoryRequest.ProtoReflect.Descriptor instead.
 func (*GetLoraHistoryRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{9}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetLoraHistoryRequest) GetLoraName() string {
@@ -603,7 +807,7 @@ type GetLoraHistoryResponse struct {
 
 func (x *GetLoraHistoryResponse) Reset() {
 	*x = GetLoraHistoryResponse{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[10]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -615,7 +819,7 @@ func (x *GetLoraHistoryResponse) String() string {
 func (*GetLoraHistoryResponse) ProtoMessage() {}
 
 func (x *GetLoraHistoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[10]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -628,7 +832,7 @@ func (x *GetLoraHistoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLoraHistoryResponse.ProtoReflect.Descriptor instead.
 func (*GetLoraHistoryResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{10}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetLoraHistoryResponse) GetVersions() []*Lora {
@@ -657,7 +861,7 @@ type RollbackLoraRequest struct {
 
 func (x *RollbackLoraRequest) Reset() {
 	*x = RollbackLoraRequest{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[11]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -669,7 +873,7 @@ func (x *RollbackLoraRequest) String() string {
 func (*RollbackLoraRequest) ProtoMessage() {}
 
 func (x *RollbackLoraRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[11]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -682,7 +886,7 @@ func (x *RollbackLoraRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackLoraRequest.ProtoReflect.Descriptor instead.
 func (*RollbackLoraRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{11}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *RollbackLoraRequest) GetLoraName() string {
@@ -708,7 +912,7 @@ type RollbackLoraResponse struct {
 
 func (x *RollbackLoraResponse) Reset() {
 	*x = RollbackLoraResponse{}
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[12]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -720,7 +924,7 @@ func (x *RollbackLoraResponse) String() string {
 func (*RollbackLoraResponse) ProtoMessage() {}
 
 func (x *RollbackLoraResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_loras_proto_msgTypes[12]
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -733,7 +937,7 @@ func (x *RollbackLoraResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackLoraResponse.ProtoReflect.Descriptor instead.
 func (*RollbackLoraResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{12}
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *RollbackLoraResponse) GetLora() *Lora {
@@ -743,11 +947,1009 @@ func (x *RollbackLoraResponse) GetLora() *Lora {
 	return nil
 }
 
+type SetLoraCanaryRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	LoraName string                 `protobuf:"bytes,1,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
+	// From 0 to 100. It must be given.
+	CanaryPercent *float64 `protobuf:"fixed64,2,opt,name=canary_percent,json=canaryPercent,proto3,oneof" json:"canary_percent,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetLoraCanaryRequest) Reset() {
+	*x = SetLoraCanaryRequest{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetLoraCanaryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetLoraCanaryRequest) ProtoMessage() {}
+
+func (x *SetLoraCanaryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetLoraCanaryRequest.ProtoReflect.Descriptor instead.
+func (*SetLoraCanaryRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *SetLoraCanaryRequest) GetLoraName() string {
+	if x != nil {
+		return x.LoraName
+	}
+	return ""
+}
+
+func (x *SetLoraCanaryRequest) GetCanaryPercent() float64 {
+	if x != nil && x.CanaryPercent != nil {
+		return *x.CanaryPercent
+	}
+	return 0
+}
+
+type SetLoraCanaryResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lora          *Lora                  `protobuf:"bytes,1,opt,name=lora,proto3" json:"lora,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetLoraCanaryResponse) Reset() {
+	*x = SetLoraCanaryResponse{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetLoraCanaryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetLoraCanaryResponse) ProtoMessage() {}
+
+func (x *SetLoraCanaryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetLoraCanaryResponse.ProtoReflect.Descriptor instead.
+func (*SetLoraCanaryResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *SetLoraCanaryResponse) GetLora() *Lora {
+	if x != nil {
+		return x.Lora
+	}
+	return nil
+}
+
+type PromoteLoraRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	LoraName      string                 `protobuf:"bytes,1,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PromoteLoraRequest) Reset() {
+	*x = PromoteLoraRequest{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PromoteLoraRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PromoteLoraRequest) ProtoMessage() {}
+
+func (x *PromoteLoraRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PromoteLoraRequest.ProtoReflect.Descriptor instead.
+func (*PromoteLoraRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *PromoteLoraRequest) GetLoraName() string {
+	if x != nil {
+		return x.LoraName
+	}
+	return ""
+}
+
+type PromoteLoraResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lora          *Lora                  `protobuf:"bytes,1,opt,name=lora,proto3" json:"lora,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PromoteLoraResponse) Reset() {
+	*x = PromoteLoraResponse{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PromoteLoraResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PromoteLoraResponse) ProtoMessage() {}
+
+func (x *PromoteLoraResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PromoteLoraResponse.ProtoReflect.Descriptor instead.
+func (*PromoteLoraResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *PromoteLoraResponse) GetLora() *Lora {
+	if x != nil {
+		return x.Lora
+	}
+	return nil
+}
+
+type AbortLoraRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	LoraName      string                 `protobuf:"bytes,1,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AbortLoraRequest) Reset() {
+	*x = AbortLoraRequest{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AbortLoraRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AbortLoraRequest) ProtoMessage() {}
+
+func (x *AbortLoraRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AbortLoraRequest.ProtoReflect.Descriptor instead.
+func (*AbortLoraRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *AbortLoraRequest) GetLoraName() string {
+	if x != nil {
+		return x.LoraName
+	}
+	return ""
+}
+
+type AbortLoraResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lora          *Lora                  `protobuf:"bytes,1,opt,name=lora,proto3" json:"lora,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AbortLoraResponse) Reset() {
+	*x = AbortLoraResponse{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AbortLoraResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AbortLoraResponse) ProtoMessage() {}
+
+func (x *AbortLoraResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AbortLoraResponse.ProtoReflect.Descriptor instead.
+func (*AbortLoraResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *AbortLoraResponse) GetLora() *Lora {
+	if x != nil {
+		return x.Lora
+	}
+	return nil
+}
+
+type KeepLoraRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	LoraName string                 `protobuf:"bytes,1,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
+	// How many workers keep it, and its canary, loaded. With 0 it is loaded on demand alone.
+	MinWorkers    uint32 `protobuf:"varint,2,opt,name=min_workers,json=minWorkers,proto3" json:"min_workers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeepLoraRequest) Reset() {
+	*x = KeepLoraRequest{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeepLoraRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeepLoraRequest) ProtoMessage() {}
+
+func (x *KeepLoraRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeepLoraRequest.ProtoReflect.Descriptor instead.
+func (*KeepLoraRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *KeepLoraRequest) GetLoraName() string {
+	if x != nil {
+		return x.LoraName
+	}
+	return ""
+}
+
+func (x *KeepLoraRequest) GetMinWorkers() uint32 {
+	if x != nil {
+		return x.MinWorkers
+	}
+	return 0
+}
+
+type KeepLoraResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lora          *Lora                  `protobuf:"bytes,1,opt,name=lora,proto3" json:"lora,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeepLoraResponse) Reset() {
+	*x = KeepLoraResponse{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeepLoraResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeepLoraResponse) ProtoMessage() {}
+
+func (x *KeepLoraResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeepLoraResponse.ProtoReflect.Descriptor instead.
+func (*KeepLoraResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *KeepLoraResponse) GetLora() *Lora {
+	if x != nil {
+		return x.Lora
+	}
+	return nil
+}
+
+type PruneLorasRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PruneLorasRequest) Reset() {
+	*x = PruneLorasRequest{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PruneLorasRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PruneLorasRequest) ProtoMessage() {}
+
+func (x *PruneLorasRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PruneLorasRequest.ProtoReflect.Descriptor instead.
+func (*PruneLorasRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{23}
+}
+
+type PruneLorasResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Removed       []string               `protobuf:"bytes,1,rep,name=removed,proto3" json:"removed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PruneLorasResponse) Reset() {
+	*x = PruneLorasResponse{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PruneLorasResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PruneLorasResponse) ProtoMessage() {}
+
+func (x *PruneLorasResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PruneLorasResponse.ProtoReflect.Descriptor instead.
+func (*PruneLorasResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *PruneLorasResponse) GetRemoved() []string {
+	if x != nil {
+		return x.Removed
+	}
+	return nil
+}
+
+// Alias is a name whose conversations are shared among models by weight.
+type Alias struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Targets       []*AliasTarget         `protobuf:"bytes,2,rep,name=targets,proto3" json:"targets,omitempty"`
+	ChangedAt     *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=changed_at,json=changedAt,proto3" json:"changed_at,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Alias) Reset() {
+	*x = Alias{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Alias) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Alias) ProtoMessage() {}
+
+func (x *Alias) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Alias.ProtoReflect.Descriptor instead.
+func (*Alias) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *Alias) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Alias) GetTargets() []*AliasTarget {
+	if x != nil {
+		return x.Targets
+	}
+	return nil
+}
+
+func (x *Alias) GetChangedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ChangedAt
+	}
+	return nil
+}
+
+type AliasTarget struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A base model or an adapter.
+	Model  string  `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	Weight float64 `protobuf:"fixed64,2,opt,name=weight,proto3" json:"weight,omitempty"`
+	// Only in answers: whether it has a worker. Without one, the other targets take its share.
+	Served bool `protobuf:"varint,3,opt,name=served,proto3" json:"served,omitempty"`
+	// Only from ListAliases: its requests since the alias changed.
+	Totals        *SideTotals `protobuf:"bytes,4,opt,name=totals,proto3" json:"totals,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AliasTarget) Reset() {
+	*x = AliasTarget{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AliasTarget) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AliasTarget) ProtoMessage() {}
+
+func (x *AliasTarget) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AliasTarget.ProtoReflect.Descriptor instead.
+func (*AliasTarget) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *AliasTarget) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *AliasTarget) GetWeight() float64 {
+	if x != nil {
+		return x.Weight
+	}
+	return 0
+}
+
+func (x *AliasTarget) GetServed() bool {
+	if x != nil {
+		return x.Served
+	}
+	return false
+}
+
+func (x *AliasTarget) GetTotals() *SideTotals {
+	if x != nil {
+		return x.Totals
+	}
+	return nil
+}
+
+type SetAliasRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Targets       []*AliasTarget         `protobuf:"bytes,2,rep,name=targets,proto3" json:"targets,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetAliasRequest) Reset() {
+	*x = SetAliasRequest{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetAliasRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetAliasRequest) ProtoMessage() {}
+
+func (x *SetAliasRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetAliasRequest.ProtoReflect.Descriptor instead.
+func (*SetAliasRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *SetAliasRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SetAliasRequest) GetTargets() []*AliasTarget {
+	if x != nil {
+		return x.Targets
+	}
+	return nil
+}
+
+type SetAliasResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Alias         *Alias                 `protobuf:"bytes,1,opt,name=alias,proto3" json:"alias,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetAliasResponse) Reset() {
+	*x = SetAliasResponse{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetAliasResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetAliasResponse) ProtoMessage() {}
+
+func (x *SetAliasResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetAliasResponse.ProtoReflect.Descriptor instead.
+func (*SetAliasResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *SetAliasResponse) GetAlias() *Alias {
+	if x != nil {
+		return x.Alias
+	}
+	return nil
+}
+
+type ListAliasesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListAliasesRequest) Reset() {
+	*x = ListAliasesRequest{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListAliasesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListAliasesRequest) ProtoMessage() {}
+
+func (x *ListAliasesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListAliasesRequest.ProtoReflect.Descriptor instead.
+func (*ListAliasesRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{29}
+}
+
+type ListAliasesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Aliases       []*Alias               `protobuf:"bytes,1,rep,name=aliases,proto3" json:"aliases,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListAliasesResponse) Reset() {
+	*x = ListAliasesResponse{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListAliasesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListAliasesResponse) ProtoMessage() {}
+
+func (x *ListAliasesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListAliasesResponse.ProtoReflect.Descriptor instead.
+func (*ListAliasesResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *ListAliasesResponse) GetAliases() []*Alias {
+	if x != nil {
+		return x.Aliases
+	}
+	return nil
+}
+
+type RemoveAliasRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveAliasRequest) Reset() {
+	*x = RemoveAliasRequest{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveAliasRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveAliasRequest) ProtoMessage() {}
+
+func (x *RemoveAliasRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveAliasRequest.ProtoReflect.Descriptor instead.
+func (*RemoveAliasRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *RemoveAliasRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type RemoveAliasResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveAliasResponse) Reset() {
+	*x = RemoveAliasResponse{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveAliasResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveAliasResponse) ProtoMessage() {}
+
+func (x *RemoveAliasResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveAliasResponse.ProtoReflect.Descriptor instead.
+func (*RemoveAliasResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{32}
+}
+
+type ListSidesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListSidesRequest) Reset() {
+	*x = ListSidesRequest{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListSidesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListSidesRequest) ProtoMessage() {}
+
+func (x *ListSidesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListSidesRequest.ProtoReflect.Descriptor instead.
+func (*ListSidesRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{33}
+}
+
+type ListSidesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Sides         []*ReplicaSide         `protobuf:"bytes,1,rep,name=sides,proto3" json:"sides,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListSidesResponse) Reset() {
+	*x = ListSidesResponse{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListSidesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListSidesResponse) ProtoMessage() {}
+
+func (x *ListSidesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListSidesResponse.ProtoReflect.Descriptor instead.
+func (*ListSidesResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *ListSidesResponse) GetSides() []*ReplicaSide {
+	if x != nil {
+		return x.Sides
+	}
+	return nil
+}
+
+// ReplicaSide is what one replica has served on one side of a canary or an alias, which may be over.
+type ReplicaSide struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Replica string                 `protobuf:"bytes,1,opt,name=replica,proto3" json:"replica,omitempty"`
+	// The adapter or the alias.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// current, canary, or the alias's target.
+	Side string `protobuf:"bytes,3,opt,name=side,proto3" json:"side,omitempty"`
+	// When the canary began, or the alias changed.
+	Since         *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	Totals        *SideTotals            `protobuf:"bytes,5,opt,name=totals,proto3" json:"totals,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReplicaSide) Reset() {
+	*x = ReplicaSide{}
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReplicaSide) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReplicaSide) ProtoMessage() {}
+
+func (x *ReplicaSide) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_loras_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReplicaSide.ProtoReflect.Descriptor instead.
+func (*ReplicaSide) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_loras_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *ReplicaSide) GetReplica() string {
+	if x != nil {
+		return x.Replica
+	}
+	return ""
+}
+
+func (x *ReplicaSide) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ReplicaSide) GetSide() string {
+	if x != nil {
+		return x.Side
+	}
+	return ""
+}
+
+func (x *ReplicaSide) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *ReplicaSide) GetTotals() *SideTotals {
+	if x != nil {
+		return x.Totals
+	}
+	return nil
+}
+
 var File_kvrouter_v1_loras_proto protoreflect.FileDescriptor
 
 const file_kvrouter_v1_loras_proto_rawDesc = "" +
 	"\n" +
-	"\x17kvrouter/v1/loras.proto\x12\vkvrouter.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9d\x02\n" +
+	"\x17kvrouter/v1/loras.proto\x12\vkvrouter.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19kvrouter/v1/explain.proto\"\x9f\x03\n" +
 	"\x04Lora\x12\x1b\n" +
 	"\tlora_name\x18\x01 \x01(\tR\bloraName\x12/\n" +
 	"\x06source\x18\x02 \x01(\v2\x17.kvrouter.v1.LoraSourceR\x06source\x12\x1d\n" +
@@ -758,7 +1960,27 @@ const file_kvrouter_v1_loras_proto_rawDesc = "" +
 	"engineName\x129\n" +
 	"\n" +
 	"created_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\tcreatedAt\x124\n" +
-	"\aworkers\x18\a \x03(\v2\x1a.kvrouter.v1.LoraPlacementR\aworkers\"\x1e\n" +
+	"\aworkers\x18\a \x03(\v2\x1a.kvrouter.v1.LoraPlacementR\aworkers\x12/\n" +
+	"\x06canary\x18\b \x01(\v2\x17.kvrouter.v1.LoraCanaryR\x06canary\x12\x1f\n" +
+	"\vmin_workers\x18\t \x01(\rR\n" +
+	"minWorkers\x12.\n" +
+	"\aproblem\x18\n" +
+	" \x01(\v2\x14.kvrouter.v1.ProblemR\aproblem\"\x8c\x02\n" +
+	"\n" +
+	"LoraCanary\x12+\n" +
+	"\aversion\x18\x01 \x01(\v2\x11.kvrouter.v1.LoraR\aversion\x12\x18\n" +
+	"\apercent\x18\x02 \x01(\x01R\apercent\x129\n" +
+	"\n" +
+	"started_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x12>\n" +
+	"\x0ecurrent_totals\x18\x04 \x01(\v2\x17.kvrouter.v1.SideTotalsR\rcurrentTotals\x12<\n" +
+	"\rcanary_totals\x18\x05 \x01(\v2\x17.kvrouter.v1.SideTotalsR\fcanaryTotals\"\xcc\x01\n" +
+	"\n" +
+	"SideTotals\x12\x1a\n" +
+	"\brequests\x18\x01 \x01(\x01R\brequests\x12\x16\n" +
+	"\x06errors\x18\x02 \x01(\x01R\x06errors\x120\n" +
+	"\x14duration_seconds_sum\x18\x03 \x01(\x01R\x12durationSecondsSum\x125\n" +
+	"\x17first_token_seconds_sum\x18\x04 \x01(\x01R\x14firstTokenSecondsSum\x12!\n" +
+	"\ffirst_tokens\x18\x05 \x01(\x01R\vfirstTokens\"\x1e\n" +
 	"\n" +
 	"LoraSource\x12\x10\n" +
 	"\x03uri\x18\x01 \x01(\tR\x03uri\"p\n" +
@@ -766,12 +1988,17 @@ const file_kvrouter_v1_loras_proto_rawDesc = "" +
 	"\tworker_id\x18\x01 \x01(\tR\bworkerId\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\tR\x06digest\x12\x14\n" +
 	"\x05state\x18\x03 \x01(\tR\x05state\x12\x14\n" +
-	"\x05error\x18\x04 \x01(\tR\x05error\"}\n" +
+	"\x05error\x18\x04 \x01(\tR\x05error\"\xf2\x01\n" +
 	"\x0eAddLoraRequest\x12\x1b\n" +
 	"\tlora_name\x18\x01 \x01(\tR\bloraName\x12/\n" +
 	"\x06source\x18\x02 \x01(\v2\x17.kvrouter.v1.LoraSourceR\x06source\x12\x1d\n" +
 	"\n" +
-	"base_model\x18\x03 \x01(\tR\tbaseModel\"\x87\x01\n" +
+	"base_model\x18\x03 \x01(\tR\tbaseModel\x12*\n" +
+	"\x0ecanary_percent\x18\x04 \x01(\x01H\x00R\rcanaryPercent\x88\x01\x01\x12$\n" +
+	"\vmin_workers\x18\x05 \x01(\rH\x01R\n" +
+	"minWorkers\x88\x01\x01B\x11\n" +
+	"\x0f_canary_percentB\x0e\n" +
+	"\f_min_workers\"\x87\x01\n" +
 	"\x0fAddLoraResponse\x12%\n" +
 	"\x04lora\x18\x01 \x01(\v2\x11.kvrouter.v1.LoraR\x04lora\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\tR\x06status\x12\x18\n" +
@@ -795,7 +2022,60 @@ const file_kvrouter_v1_loras_proto_rawDesc = "" +
 	"\tlora_name\x18\x01 \x01(\tR\bloraName\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\tR\x06digest\"=\n" +
 	"\x14RollbackLoraResponse\x12%\n" +
-	"\x04lora\x18\x01 \x01(\v2\x11.kvrouter.v1.LoraR\x04loraB9Z7github.com/kvrouter/kvrouter/api/kvrouter/v1;kvrouterv1b\x06proto3"
+	"\x04lora\x18\x01 \x01(\v2\x11.kvrouter.v1.LoraR\x04lora\"r\n" +
+	"\x14SetLoraCanaryRequest\x12\x1b\n" +
+	"\tlora_name\x18\x01 \x01(\tR\bloraName\x12*\n" +
+	"\x0ecanary_percent\x18\x02 \x01(\x01H\x00R\rcanaryPercent\x88\x01\x01B\x11\n" +
+	"\x0f_canary_percent\">\n" +
+	"\x15SetLoraCanaryResponse\x12%\n" +
+	"\x04lora\x18\x01 \x01(\v2\x11.kvrouter.v1.LoraR\x04lora\"1\n" +
+	"\x12PromoteLoraRequest\x12\x1b\n" +
+	"\tlora_name\x18\x01 \x01(\tR\bloraName\"<\n" +
+	"\x13PromoteLoraResponse\x12%\n" +
+	"\x04lora\x18\x01 \x01(\v2\x11.kvrouter.v1.LoraR\x04lora\"/\n" +
+	"\x10AbortLoraRequest\x12\x1b\n" +
+	"\tlora_name\x18\x01 \x01(\tR\bloraName\":\n" +
+	"\x11AbortLoraResponse\x12%\n" +
+	"\x04lora\x18\x01 \x01(\v2\x11.kvrouter.v1.LoraR\x04lora\"O\n" +
+	"\x0fKeepLoraRequest\x12\x1b\n" +
+	"\tlora_name\x18\x01 \x01(\tR\bloraName\x12\x1f\n" +
+	"\vmin_workers\x18\x02 \x01(\rR\n" +
+	"minWorkers\"9\n" +
+	"\x10KeepLoraResponse\x12%\n" +
+	"\x04lora\x18\x01 \x01(\v2\x11.kvrouter.v1.LoraR\x04lora\"\x13\n" +
+	"\x11PruneLorasRequest\".\n" +
+	"\x12PruneLorasResponse\x12\x18\n" +
+	"\aremoved\x18\x01 \x03(\tR\aremoved\"\x8a\x01\n" +
+	"\x05Alias\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x122\n" +
+	"\atargets\x18\x02 \x03(\v2\x18.kvrouter.v1.AliasTargetR\atargets\x129\n" +
+	"\n" +
+	"changed_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\tchangedAt\"\x84\x01\n" +
+	"\vAliasTarget\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
+	"\x06weight\x18\x02 \x01(\x01R\x06weight\x12\x16\n" +
+	"\x06served\x18\x03 \x01(\bR\x06served\x12/\n" +
+	"\x06totals\x18\x04 \x01(\v2\x17.kvrouter.v1.SideTotalsR\x06totals\"Y\n" +
+	"\x0fSetAliasRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x122\n" +
+	"\atargets\x18\x02 \x03(\v2\x18.kvrouter.v1.AliasTargetR\atargets\"<\n" +
+	"\x10SetAliasResponse\x12(\n" +
+	"\x05alias\x18\x01 \x01(\v2\x12.kvrouter.v1.AliasR\x05alias\"\x14\n" +
+	"\x12ListAliasesRequest\"C\n" +
+	"\x13ListAliasesResponse\x12,\n" +
+	"\aaliases\x18\x01 \x03(\v2\x12.kvrouter.v1.AliasR\aaliases\"(\n" +
+	"\x12RemoveAliasRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"\x15\n" +
+	"\x13RemoveAliasResponse\"\x12\n" +
+	"\x10ListSidesRequest\"C\n" +
+	"\x11ListSidesResponse\x12.\n" +
+	"\x05sides\x18\x01 \x03(\v2\x18.kvrouter.v1.ReplicaSideR\x05sides\"\xb2\x01\n" +
+	"\vReplicaSide\x12\x18\n" +
+	"\areplica\x18\x01 \x01(\tR\areplica\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
+	"\x04side\x18\x03 \x01(\tR\x04side\x120\n" +
+	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12/\n" +
+	"\x06totals\x18\x05 \x01(\v2\x17.kvrouter.v1.SideTotalsR\x06totalsB9Z7github.com/kvrouter/kvrouter/api/kvrouter/v1;kvrouterv1b\x06proto3"
 
 var (
 	file_kvrouter_v1_loras_proto_rawDescOnce sync.Once
@@ -809,37 +2089,80 @@ func file_kvrouter_v1_loras_proto_rawDescGZIP() []byte {
 	return file_kvrouter_v1_loras_proto_rawDescData
 }
 
-var file_kvrouter_v1_loras_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_kvrouter_v1_loras_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_kvrouter_v1_loras_proto_goTypes = []any{
 	(*Lora)(nil),                   // 0: kvrouter.v1.Lora
-	(*LoraSource)(nil),             // 1: kvrouter.v1.LoraSource
-	(*LoraPlacement)(nil),          // 2: kvrouter.v1.LoraPlacement
-	(*AddLoraRequest)(nil),         // 3: kvrouter.v1.AddLoraRequest
-	(*AddLoraResponse)(nil),        // 4: kvrouter.v1.AddLoraResponse
-	(*ListLorasRequest)(nil),       // 5: kvrouter.v1.ListLorasRequest
-	(*ListLorasResponse)(nil),      // 6: kvrouter.v1.ListLorasResponse
-	(*RemoveLoraRequest)(nil),      // 7: kvrouter.v1.RemoveLoraRequest
-	(*RemoveLoraResponse)(nil),     // 8: kvrouter.v1.RemoveLoraResponse
-	(*GetLoraHistoryRequest)(nil),  // 9: kvrouter.v1.GetLoraHistoryRequest
-	(*GetLoraHistoryResponse)(nil), // 10: kvrouter.v1.GetLoraHistoryResponse
-	(*RollbackLoraRequest)(nil),    // 11: kvrouter.v1.RollbackLoraRequest
-	(*RollbackLoraResponse)(nil),   // 12: kvrouter.v1.RollbackLoraResponse
-	(*timestamppb.Timestamp)(nil),  // 13: google.protobuf.Timestamp
+	(*LoraCanary)(nil),             // 1: kvrouter.v1.LoraCanary
+	(*SideTotals)(nil),             // 2: kvrouter.v1.SideTotals
+	(*LoraSource)(nil),             // 3: kvrouter.v1.LoraSource
+	(*LoraPlacement)(nil),          // 4: kvrouter.v1.LoraPlacement
+	(*AddLoraRequest)(nil),         // 5: kvrouter.v1.AddLoraRequest
+	(*AddLoraResponse)(nil),        // 6: kvrouter.v1.AddLoraResponse
+	(*ListLorasRequest)(nil),       // 7: kvrouter.v1.ListLorasRequest
+	(*ListLorasResponse)(nil),      // 8: kvrouter.v1.ListLorasResponse
+	(*RemoveLoraRequest)(nil),      // 9: kvrouter.v1.RemoveLoraRequest
+	(*RemoveLoraResponse)(nil),     // 10: kvrouter.v1.RemoveLoraResponse
+	(*GetLoraHistoryRequest)(nil),  // 11: kvrouter.v1.GetLoraHistoryRequest
+	(*GetLoraHistoryResponse)(nil), // 12: kvrouter.v1.GetLoraHistoryResponse
+	(*RollbackLoraRequest)(nil),    // 13: kvrouter.v1.RollbackLoraRequest
+	(*RollbackLoraResponse)(nil),   // 14: kvrouter.v1.RollbackLoraResponse
+	(*SetLoraCanaryRequest)(nil),   // 15: kvrouter.v1.SetLoraCanaryRequest
+	(*SetLoraCanaryResponse)(nil),  // 16: kvrouter.v1.SetLoraCanaryResponse
+	(*PromoteLoraRequest)(nil),     // 17: kvrouter.v1.PromoteLoraRequest
+	(*PromoteLoraResponse)(nil),    // 18: kvrouter.v1.PromoteLoraResponse
+	(*AbortLoraRequest)(nil),       // 19: kvrouter.v1.AbortLoraRequest
+	(*AbortLoraResponse)(nil),      // 20: kvrouter.v1.AbortLoraResponse
+	(*KeepLoraRequest)(nil),        // 21: kvrouter.v1.KeepLoraRequest
+	(*KeepLoraResponse)(nil),       // 22: kvrouter.v1.KeepLoraResponse
+	(*PruneLorasRequest)(nil),      // 23: kvrouter.v1.PruneLorasRequest
+	(*PruneLorasResponse)(nil),     // 24: kvrouter.v1.PruneLorasResponse
+	(*Alias)(nil),                  // 25: kvrouter.v1.Alias
+	(*AliasTarget)(nil),            // 26: kvrouter.v1.AliasTarget
+	(*SetAliasRequest)(nil),        // 27: kvrouter.v1.SetAliasRequest
+	(*SetAliasResponse)(nil),       // 28: kvrouter.v1.SetAliasResponse
+	(*ListAliasesRequest)(nil),     // 29: kvrouter.v1.ListAliasesRequest
+	(*ListAliasesResponse)(nil),    // 30: kvrouter.v1.ListAliasesResponse
+	(*RemoveAliasRequest)(nil),     // 31: kvrouter.v1.RemoveAliasRequest
+	(*RemoveAliasResponse)(nil),    // 32: kvrouter.v1.RemoveAliasResponse
+	(*ListSidesRequest)(nil),       // 33: kvrouter.v1.ListSidesRequest
+	(*ListSidesResponse)(nil),      // 34: kvrouter.v1.ListSidesResponse
+	(*ReplicaSide)(nil),            // 35: kvrouter.v1.ReplicaSide
+	(*timestamppb.Timestamp)(nil),  // 36: google.protobuf.Timestamp
+	(*Problem)(nil),                // 37: kvrouter.v1.Problem
 }
 var file_kvrouter_v1_loras_proto_depIdxs = []int32{
-	1,  // 0: kvrouter.v1.Lora.source:type_name -> kvrouter.v1.LoraSource
-	13, // 1: kvrouter.v1.Lora.created_at:type_name -> google.protobuf.Timestamp
-	2,  // 2: kvrouter.v1.Lora.workers:type_name -> kvrouter.v1.LoraPlacement
-	1,  // 3: kvrouter.v1.AddLoraRequest.source:type_name -> kvrouter.v1.LoraSource
-	0,  // 4: kvrouter.v1.AddLoraResponse.lora:type_name -> kvrouter.v1.Lora
-	0,  // 5: kvrouter.v1.ListLorasResponse.loras:type_name -> kvrouter.v1.Lora
-	0,  // 6: kvrouter.v1.GetLoraHistoryResponse.versions:type_name -> kvrouter.v1.Lora
-	0,  // 7: kvrouter.v1.RollbackLoraResponse.lora:type_name -> kvrouter.v1.Lora
-	8,  // [8:8] is the sub-list for method output_type
-	8,  // [8:8] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	3,  // 0: kvrouter.v1.Lora.source:type_name -> kvrouter.v1.LoraSource
+	36, // 1: kvrouter.v1.Lora.created_at:type_name -> google.protobuf.Timestamp
+	4,  // 2: kvrouter.v1.Lora.workers:type_name -> kvrouter.v1.LoraPlacement
+	1,  // 3: kvrouter.v1.Lora.canary:type_name -> kvrouter.v1.LoraCanary
+	37, // 4: kvrouter.v1.Lora.problem:type_name -> kvrouter.v1.Problem
+	0,  // 5: kvrouter.v1.LoraCanary.version:type_name -> kvrouter.v1.Lora
+	36, // 6: kvrouter.v1.LoraCanary.started_at:type_name -> google.protobuf.Timestamp
+	2,  // 7: kvrouter.v1.LoraCanary.current_totals:type_name -> kvrouter.v1.SideTotals
+	2,  // 8: kvrouter.v1.LoraCanary.canary_totals:type_name -> kvrouter.v1.SideTotals
+	3,  // 9: kvrouter.v1.AddLoraRequest.source:type_name -> kvrouter.v1.LoraSource
+	0,  // 10: kvrouter.v1.AddLoraResponse.lora:type_name -> kvrouter.v1.Lora
+	0,  // 11: kvrouter.v1.ListLorasResponse.loras:type_name -> kvrouter.v1.Lora
+	0,  // 12: kvrouter.v1.GetLoraHistoryResponse.versions:type_name -> kvrouter.v1.Lora
+	0,  // 13: kvrouter.v1.RollbackLoraResponse.lora:type_name -> kvrouter.v1.Lora
+	0,  // 14: kvrouter.v1.SetLoraCanaryResponse.lora:type_name -> kvrouter.v1.Lora
+	0,  // 15: kvrouter.v1.PromoteLoraResponse.lora:type_name -> kvrouter.v1.Lora
+	0,  // 16: kvrouter.v1.AbortLoraResponse.lora:type_name -> kvrouter.v1.Lora
+	0,  // 17: kvrouter.v1.KeepLoraResponse.lora:type_name -> kvrouter.v1.Lora
+	26, // 18: kvrouter.v1.Alias.targets:type_name -> kvrouter.v1.AliasTarget
+	36, // 19: kvrouter.v1.Alias.changed_at:type_name -> google.protobuf.Timestamp
+	2,  // 20: kvrouter.v1.AliasTarget.totals:type_name -> kvrouter.v1.SideTotals
+	26, // 21: kvrouter.v1.SetAliasRequest.targets:type_name -> kvrouter.v1.AliasTarget
+	25, // 22: kvrouter.v1.SetAliasResponse.alias:type_name -> kvrouter.v1.Alias
+	25, // 23: kvrouter.v1.ListAliasesResponse.aliases:type_name -> kvrouter.v1.Alias
+	35, // 24: kvrouter.v1.ListSidesResponse.sides:type_name -> kvrouter.v1.ReplicaSide
+	36, // 25: kvrouter.v1.ReplicaSide.since:type_name -> google.protobuf.Timestamp
+	2,  // 26: kvrouter.v1.ReplicaSide.totals:type_name -> kvrouter.v1.SideTotals
+	27, // [27:27] is the sub-list for method output_type
+	27, // [27:27] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_v1_loras_proto_init() }
@@ -847,13 +2170,16 @@ func file_kvrouter_v1_loras_proto_init() {
 	if File_kvrouter_v1_loras_proto != nil {
 		return
 	}
+	file_kvrouter_v1_explain_proto_init()
+	file_kvrouter_v1_loras_proto_msgTypes[5].OneofWrappers = []any{}
+	file_kvrouter_v1_loras_proto_msgTypes[15].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvrouter_v1_loras_proto_rawDesc), len(file_kvrouter_v1_loras_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   13,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

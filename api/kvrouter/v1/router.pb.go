@@ -40,7 +40,9 @@ type QueryRequest struct {
 	// The tenant to ask for, where tenants are configured.
 	Tenant string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	// The route that request_json is for, such as /v1/messages. If left out, it is told from the body's members.
-	Endpoint      string `protobuf:"bytes,8,opt,name=endpoint,proto3" json:"endpoint,omitempty"`
+	Endpoint string `protobuf:"bytes,8,opt,name=endpoint,proto3" json:"endpoint,omitempty"`
+	// What the request will have in its header x-session-id, if anything.
+	SessionId     string `protobuf:"bytes,15,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -127,6 +129,13 @@ func (x *QueryRequest) GetTenant() string {
 func (x *QueryRequest) GetEndpoint() string {
 	if x != nil {
 		return x.Endpoint
+	}
+	return ""
+}
+
+func (x *QueryRequest) GetSessionId() string {
+	if x != nil {
+		return x.SessionId
 	}
 	return ""
 }
@@ -312,6 +321,7 @@ type ReserveRequest struct {
 	// How long the reservation lasts without a renewal: at most 3600, and 60 if left out.
 	TtlSeconds    uint32 `protobuf:"varint,8,opt,name=ttl_seconds,json=ttlSeconds,proto3" json:"ttl_seconds,omitempty"`
 	Endpoint      string `protobuf:"bytes,9,opt,name=endpoint,proto3" json:"endpoint,omitempty"`
+	SessionId     string `protobuf:"bytes,15,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -405,6 +415,13 @@ func (x *ReserveRequest) GetTtlSeconds() uint32 {
 func (x *ReserveRequest) GetEndpoint() string {
 	if x != nil {
 		return x.Endpoint
+	}
+	return ""
+}
+
+func (x *ReserveRequest) GetSessionId() string {
+	if x != nil {
+		return x.SessionId
 	}
 	return ""
 }
@@ -1419,7 +1436,7 @@ var File_kvrouter_v1_router_proto protoreflect.FileDescriptor
 
 const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\n" +
-	"\x18kvrouter/v1/router.proto\x12\vkvrouter.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19kvrouter/v1/explain.proto\x1a\x17kvrouter/v1/loras.proto\"\xee\x01\n" +
+	"\x18kvrouter/v1/router.proto\x12\vkvrouter.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19kvrouter/v1/explain.proto\x1a\x17kvrouter/v1/loras.proto\"\x8d\x02\n" +
 	"\fQueryRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x1d\n" +
 	"\n" +
@@ -1430,7 +1447,9 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x06prompt\x18\x05 \x01(\tR\x06prompt\x12!\n" +
 	"\frequest_json\x18\x06 \x01(\tR\vrequestJson\x12\x16\n" +
 	"\x06tenant\x18\a \x01(\tR\x06tenant\x12\x1a\n" +
-	"\bendpoint\x18\b \x01(\tR\bendpoint\"\xcb\x02\n" +
+	"\bendpoint\x18\b \x01(\tR\bendpoint\x12\x1d\n" +
+	"\n" +
+	"session_id\x18\x0f \x01(\tR\tsessionId\"\xcb\x02\n" +
 	"\rQueryResponse\x122\n" +
 	"\x06worker\x18\x01 \x01(\v2\x1a.kvrouter.v1.WorkerAddressR\x06worker\x12#\n" +
 	"\rprompt_tokens\x18\x02 \x01(\rR\fpromptTokens\x12#\n" +
@@ -1449,7 +1468,7 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x06worker\x18\x01 \x01(\v2\x1a.kvrouter.v1.WorkerAddressR\x06worker\x12#\n" +
 	"\rcached_tokens\x18\x02 \x01(\rR\fcachedTokens\x12\x1a\n" +
 	"\btransfer\x18\x03 \x01(\tR\btransfer\x12%\n" +
-	"\x0ebootstrap_port\x18\x04 \x01(\rR\rbootstrapPort\"\x91\x02\n" +
+	"\x0ebootstrap_port\x18\x04 \x01(\rR\rbootstrapPort\"\xb0\x02\n" +
 	"\x0eReserveRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x1d\n" +
 	"\n" +
@@ -1462,7 +1481,9 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x06tenant\x18\a \x01(\tR\x06tenant\x12\x1f\n" +
 	"\vttl_seconds\x18\b \x01(\rR\n" +
 	"ttlSeconds\x12\x1a\n" +
-	"\bendpoint\x18\t \x01(\tR\bendpoint\"\xd0\x03\n" +
+	"\bendpoint\x18\t \x01(\tR\bendpoint\x12\x1d\n" +
+	"\n" +
+	"session_id\x18\x0f \x01(\tR\tsessionId\"\xd0\x03\n" +
 	"\x0fReserveResponse\x122\n" +
 	"\x06worker\x18\x01 \x01(\v2\x1a.kvrouter.v1.WorkerAddressR\x06worker\x12#\n" +
 	"\rprompt_tokens\x18\x02 \x01(\rR\fpromptTokens\x12#\n" +
@@ -1542,7 +1563,7 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x14UndrainWorkerRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"D\n" +
 	"\x15UndrainWorkerResponse\x12+\n" +
-	"\x06worker\x18\x01 \x01(\v2\x13.kvrouter.v1.WorkerR\x06worker2\xf5\t\n" +
+	"\x06worker\x18\x01 \x01(\v2\x13.kvrouter.v1.WorkerR\x06worker2\xbc\x0f\n" +
 	"\x06Router\x12>\n" +
 	"\x05Query\x12\x19.kvrouter.v1.QueryRequest\x1a\x1a.kvrouter.v1.QueryResponse\x12D\n" +
 	"\aReserve\x12\x1b.kvrouter.v1.ReserveRequest\x1a\x1c.kvrouter.v1.ReserveResponse\x12P\n" +
@@ -1560,7 +1581,17 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\n" +
 	"RemoveLora\x12\x1e.kvrouter.v1.RemoveLoraRequest\x1a\x1f.kvrouter.v1.RemoveLoraResponse\x12Y\n" +
 	"\x0eGetLoraHistory\x12\".kvrouter.v1.GetLoraHistoryRequest\x1a#.kvrouter.v1.GetLoraHistoryResponse\x12S\n" +
-	"\fRollbackLora\x12 .kvrouter.v1.RollbackLoraRequest\x1a!.kvrouter.v1.RollbackLoraResponseB9Z7github.com/kvrouter/kvrouter/api/kvrouter/v1;kvrouterv1b\x06proto3"
+	"\fRollbackLora\x12 .kvrouter.v1.RollbackLoraRequest\x1a!.kvrouter.v1.RollbackLoraResponse\x12V\n" +
+	"\rSetLoraCanary\x12!.kvrouter.v1.SetLoraCanaryRequest\x1a\".kvrouter.v1.SetLoraCanaryResponse\x12P\n" +
+	"\vPromoteLora\x12\x1f.kvrouter.v1.PromoteLoraRequest\x1a .kvrouter.v1.PromoteLoraResponse\x12J\n" +
+	"\tAbortLora\x12\x1d.kvrouter.v1.AbortLoraRequest\x1a\x1e.kvrouter.v1.AbortLoraResponse\x12G\n" +
+	"\bKeepLora\x12\x1c.kvrouter.v1.KeepLoraRequest\x1a\x1d.kvrouter.v1.KeepLoraResponse\x12M\n" +
+	"\n" +
+	"PruneLoras\x12\x1e.kvrouter.v1.PruneLorasRequest\x1a\x1f.kvrouter.v1.PruneLorasResponse\x12G\n" +
+	"\bSetAlias\x12\x1c.kvrouter.v1.SetAliasRequest\x1a\x1d.kvrouter.v1.SetAliasResponse\x12P\n" +
+	"\vListAliases\x12\x1f.kvrouter.v1.ListAliasesRequest\x1a .kvrouter.v1.ListAliasesResponse\x12P\n" +
+	"\vRemoveAlias\x12\x1f.kvrouter.v1.RemoveAliasRequest\x1a .kvrouter.v1.RemoveAliasResponse\x12J\n" +
+	"\tListSides\x12\x1d.kvrouter.v1.ListSidesRequest\x1a\x1e.kvrouter.v1.ListSidesResponseB9Z7github.com/kvrouter/kvrouter/api/kvrouter/v1;kvrouterv1b\x06proto3"
 
 var (
 	file_kvrouter_v1_router_proto_rawDescOnce sync.Once
@@ -1606,14 +1637,32 @@ var file_kvrouter_v1_router_proto_goTypes = []any{
 	(*RemoveLoraRequest)(nil),       // 27: kvrouter.v1.RemoveLoraRequest
 	(*GetLoraHistoryRequest)(nil),   // 28: kvrouter.v1.GetLoraHistoryRequest
 	(*RollbackLoraRequest)(nil),     // 29: kvrouter.v1.RollbackLoraRequest
-	(*ExplainRequestResponse)(nil),  // 30: kvrouter.v1.ExplainRequestResponse
-	(*SummarizeMissesResponse)(nil), // 31: kvrouter.v1.SummarizeMissesResponse
-	(*DiagnoseResponse)(nil),        // 32: kvrouter.v1.DiagnoseResponse
-	(*AddLoraResponse)(nil),         // 33: kvrouter.v1.AddLoraResponse
-	(*ListLorasResponse)(nil),       // 34: kvrouter.v1.ListLorasResponse
-	(*RemoveLoraResponse)(nil),      // 35: kvrouter.v1.RemoveLoraResponse
-	(*GetLoraHistoryResponse)(nil),  // 36: kvrouter.v1.GetLoraHistoryResponse
-	(*RollbackLoraResponse)(nil),    // 37: kvrouter.v1.RollbackLoraResponse
+	(*SetLoraCanaryRequest)(nil),    // 30: kvrouter.v1.SetLoraCanaryRequest
+	(*PromoteLoraRequest)(nil),      // 31: kvrouter.v1.PromoteLoraRequest
+	(*AbortLoraRequest)(nil),        // 32: kvrouter.v1.AbortLoraRequest
+	(*KeepLoraRequest)(nil),         // 33: kvrouter.v1.KeepLoraRequest
+	(*PruneLorasRequest)(nil),       // 34: kvrouter.v1.PruneLorasRequest
+	(*SetAliasRequest)(nil),         // 35: kvrouter.v1.SetAliasRequest
+	(*ListAliasesRequest)(nil),      // 36: kvrouter.v1.ListAliasesRequest
+	(*RemoveAliasRequest)(nil),      // 37: kvrouter.v1.RemoveAliasRequest
+	(*ListSidesRequest)(nil),        // 38: kvrouter.v1.ListSidesRequest
+	(*ExplainRequestResponse)(nil),  // 39: kvrouter.v1.ExplainRequestResponse
+	(*SummarizeMissesResponse)(nil), // 40: kvrouter.v1.SummarizeMissesResponse
+	(*DiagnoseResponse)(nil),        // 41: kvrouter.v1.DiagnoseResponse
+	(*AddLoraResponse)(nil),         // 42: kvrouter.v1.AddLoraResponse
+	(*ListLorasResponse)(nil),       // 43: kvrouter.v1.ListLorasResponse
+	(*RemoveLoraResponse)(nil),      // 44: kvrouter.v1.RemoveLoraResponse
+	(*GetLoraHistoryResponse)(nil),  // 45: kvrouter.v1.GetLoraHistoryResponse
+	(*RollbackLoraResponse)(nil),    // 46: kvrouter.v1.RollbackLoraResponse
+	(*SetLoraCanaryResponse)(nil),   // 47: kvrouter.v1.SetLoraCanaryResponse
+	(*PromoteLoraResponse)(nil),     // 48: kvrouter.v1.PromoteLoraResponse
+	(*AbortLoraResponse)(nil),       // 49: kvrouter.v1.AbortLoraResponse
+	(*KeepLoraResponse)(nil),        // 50: kvrouter.v1.KeepLoraResponse
+	(*PruneLorasResponse)(nil),      // 51: kvrouter.v1.PruneLorasResponse
+	(*SetAliasResponse)(nil),        // 52: kvrouter.v1.SetAliasResponse
+	(*ListAliasesResponse)(nil),     // 53: kvrouter.v1.ListAliasesResponse
+	(*RemoveAliasResponse)(nil),     // 54: kvrouter.v1.RemoveAliasResponse
+	(*ListSidesResponse)(nil),       // 55: kvrouter.v1.ListSidesResponse
 }
 var file_kvrouter_v1_router_proto_depIdxs = []int32{
 	5,  // 0: kvrouter.v1.QueryResponse.worker:type_name -> kvrouter.v1.WorkerAddress
@@ -1647,24 +1696,42 @@ var file_kvrouter_v1_router_proto_depIdxs = []int32{
 	27, // 28: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
 	28, // 29: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
 	29, // 30: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
-	1,  // 31: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
-	4,  // 32: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
-	8,  // 33: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
-	10, // 34: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
-	12, // 35: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
-	14, // 36: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
-	17, // 37: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
-	19, // 38: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
-	30, // 39: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
-	31, // 40: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
-	32, // 41: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
-	33, // 42: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
-	34, // 43: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
-	35, // 44: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
-	36, // 45: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
-	37, // 46: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
-	31, // [31:47] is the sub-list for method output_type
-	15, // [15:31] is the sub-list for method input_type
+	30, // 31: kvrouter.v1.Router.SetLoraCanary:input_type -> kvrouter.v1.SetLoraCanaryRequest
+	31, // 32: kvrouter.v1.Router.PromoteLora:input_type -> kvrouter.v1.PromoteLoraRequest
+	32, // 33: kvrouter.v1.Router.AbortLora:input_type -> kvrouter.v1.AbortLoraRequest
+	33, // 34: kvrouter.v1.Router.KeepLora:input_type -> kvrouter.v1.KeepLoraRequest
+	34, // 35: kvrouter.v1.Router.PruneLoras:input_type -> kvrouter.v1.PruneLorasRequest
+	35, // 36: kvrouter.v1.Router.SetAlias:input_type -> kvrouter.v1.SetAliasRequest
+	36, // 37: kvrouter.v1.Router.ListAliases:input_type -> kvrouter.v1.ListAliasesRequest
+	37, // 38: kvrouter.v1.Router.RemoveAlias:input_type -> kvrouter.v1.RemoveAliasRequest
+	38, // 39: kvrouter.v1.Router.ListSides:input_type -> kvrouter.v1.ListSidesRequest
+	1,  // 40: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
+	4,  // 41: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
+	8,  // 42: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
+	10, // 43: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
+	12, // 44: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
+	14, // 45: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
+	17, // 46: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
+	19, // 47: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
+	39, // 48: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
+	40, // 49: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
+	41, // 50: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
+	42, // 51: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
+	43, // 52: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
+	44, // 53: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
+	45, // 54: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
+	46, // 55: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
+	47, // 56: kvrouter.v1.Router.SetLoraCanary:output_type -> kvrouter.v1.SetLoraCanaryResponse
+	48, // 57: kvrouter.v1.Router.PromoteLora:output_type -> kvrouter.v1.PromoteLoraResponse
+	49, // 58: kvrouter.v1.Router.AbortLora:output_type -> kvrouter.v1.AbortLoraResponse
+	50, // 59: kvrouter.v1.Router.KeepLora:output_type -> kvrouter.v1.KeepLoraResponse
+	51, // 60: kvrouter.v1.Router.PruneLoras:output_type -> kvrouter.v1.PruneLorasResponse
+	52, // 61: kvrouter.v1.Router.SetAlias:output_type -> kvrouter.v1.SetAliasResponse
+	53, // 62: kvrouter.v1.Router.ListAliases:output_type -> kvrouter.v1.ListAliasesResponse
+	54, // 63: kvrouter.v1.Router.RemoveAlias:output_type -> kvrouter.v1.RemoveAliasResponse
+	55, // 64: kvrouter.v1.Router.ListSides:output_type -> kvrouter.v1.ListSidesResponse
+	40, // [40:65] is the sub-list for method output_type
+	15, // [15:40] is the sub-list for method input_type
 	15, // [15:15] is the sub-list for extension type_name
 	15, // [15:15] is the sub-list for extension extendee
 	0,  // [0:15] is the sub-list for field type_name

@@ -35,6 +35,15 @@ const (
 	Router_RemoveLora_FullMethodName      = "/kvrouter.v1.Router/RemoveLora"
 	Router_GetLoraHistory_FullMethodName  = "/kvrouter.v1.Router/GetLoraHistory"
 	Router_RollbackLora_FullMethodName    = "/kvrouter.v1.Router/RollbackLora"
+	Router_SetLoraCanary_FullMethodName   = "/kvrouter.v1.Router/SetLoraCanary"
+	Router_PromoteLora_FullMethodName     = "/kvrouter.v1.Router/PromoteLora"
+	Router_AbortLora_FullMethodName       = "/kvrouter.v1.Router/AbortLora"
+	Router_KeepLora_FullMethodName        = "/kvrouter.v1.Router/KeepLora"
+	Router_PruneLoras_FullMethodName      = "/kvrouter.v1.Router/PruneLoras"
+	Router_SetAlias_FullMethodName        = "/kvrouter.v1.Router/SetAlias"
+	Router_ListAliases_FullMethodName     = "/kvrouter.v1.Router/ListAliases"
+	Router_RemoveAlias_FullMethodName     = "/kvrouter.v1.Router/RemoveAlias"
+	Router_ListSides_FullMethodName       = "/kvrouter.v1.Router/ListSides"
 )
 
 // RouterClient is the client API for Router service.
@@ -77,6 +86,24 @@ type RouterClient interface {
 	GetLoraHistory(ctx context.Context, in *GetLoraHistoryRequest, opts ...grpc.CallOption) (*GetLoraHistoryResponse, error)
 	// RollbackLora makes an earlier version current.
 	RollbackLora(ctx context.Context, in *RollbackLoraRequest, opts ...grpc.CallOption) (*RollbackLoraResponse, error)
+	// SetLoraCanary changes the share of a canary that AddLora began.
+	SetLoraCanary(ctx context.Context, in *SetLoraCanaryRequest, opts ...grpc.CallOption) (*SetLoraCanaryResponse, error)
+	// PromoteLora makes a name's canary its current version, once a worker has it loaded.
+	PromoteLora(ctx context.Context, in *PromoteLoraRequest, opts ...grpc.CallOption) (*PromoteLoraResponse, error)
+	// AbortLora ends a name's canary. Requests in flight finish.
+	AbortLora(ctx context.Context, in *AbortLoraRequest, opts ...grpc.CallOption) (*AbortLoraResponse, error)
+	// KeepLora sets how many workers keep an adapter loaded while it is idle.
+	KeepLora(ctx context.Context, in *KeepLoraRequest, opts ...grpc.CallOption) (*KeepLoraResponse, error)
+	// PruneLoras removes the adapters that have the problem source_missing, after another look at each source.
+	PruneLoras(ctx context.Context, in *PruneLorasRequest, opts ...grpc.CallOption) (*PruneLorasResponse, error)
+	// SetAlias makes an alias or replaces its targets, on every replica.
+	SetAlias(ctx context.Context, in *SetAliasRequest, opts ...grpc.CallOption) (*SetAliasResponse, error)
+	// ListAliases returns the aliases that SetAlias made.
+	ListAliases(ctx context.Context, in *ListAliasesRequest, opts ...grpc.CallOption) (*ListAliasesResponse, error)
+	// RemoveAlias undoes SetAlias.
+	RemoveAlias(ctx context.Context, in *RemoveAliasRequest, opts ...grpc.CallOption) (*RemoveAliasResponse, error)
+	// ListSides returns, replica by replica, the figures that ListLoras and ListAliases sum.
+	ListSides(ctx context.Context, in *ListSidesRequest, opts ...grpc.CallOption) (*ListSidesResponse, error)
 }
 
 type routerClient struct {
@@ -247,6 +274,96 @@ func (c *routerClient) RollbackLora(ctx context.Context, in *RollbackLoraRequest
 	return out, nil
 }
 
+func (c *routerClient) SetLoraCanary(ctx context.Context, in *SetLoraCanaryRequest, opts ...grpc.CallOption) (*SetLoraCanaryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SetLoraCanaryResponse)
+	err := c.cc.Invoke(ctx, Router_SetLoraCanary_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) PromoteLora(ctx context.Context, in *PromoteLoraRequest, opts ...grpc.CallOption) (*PromoteLoraResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PromoteLoraResponse)
+	err := c.cc.Invoke(ctx, Router_PromoteLora_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) AbortLora(ctx context.Context, in *AbortLoraRequest, opts ...grpc.CallOption) (*AbortLoraResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AbortLoraResponse)
+	err := c.cc.Invoke(ctx, Router_AbortLora_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) KeepLora(ctx context.Context, in *KeepLoraRequest, opts ...grpc.CallOption) (*KeepLoraResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(KeepLoraResponse)
+	err := c.cc.Invoke(ctx, Router_KeepLora_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) PruneLoras(ctx context.Context, in *PruneLorasRequest, opts ...grpc.CallOption) (*PruneLorasResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PruneLorasResponse)
+	err := c.cc.Invoke(ctx, Router_PruneLoras_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) SetAlias(ctx context.Context, in *SetAliasRequest, opts ...grpc.CallOption) (*SetAliasResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SetAliasResponse)
+	err := c.cc.Invoke(ctx, Router_SetAlias_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) ListAliases(ctx context.Context, in *ListAliasesRequest, opts ...grpc.CallOption) (*ListAliasesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListAliasesResponse)
+	err := c.cc.Invoke(ctx, Router_ListAliases_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) RemoveAlias(ctx context.Context, in *RemoveAliasRequest, opts ...grpc.CallOption) (*RemoveAliasResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RemoveAliasResponse)
+	err := c.cc.Invoke(ctx, Router_RemoveAlias_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) ListSides(ctx context.Context, in *ListSidesRequest, opts ...grpc.CallOption) (*ListSidesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListSidesResponse)
+	err := c.cc.Invoke(ctx, Router_ListSides_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // RouterServer is the server API for Router service.
 // All implementations must embed UnimplementedRouterServer
 // for forward compatibility.
@@ -287,6 +404,24 @@ type RouterServer interface {
 	GetLoraHistory(context.Context, *GetLoraHistoryRequest) (*GetLoraHistoryResponse, error)
 	// RollbackLora makes an earlier version current.
 	RollbackLora(context.Context, *RollbackLoraRequest) (*RollbackLoraResponse, error)
+	// SetLoraCanary changes the share of a canary that AddLora began.
+	SetLoraCanary(context.Context, *SetLoraCanaryRequest) (*SetLoraCanaryResponse, error)
+	// PromoteLora makes a name's canary its current version, once a worker has it loaded.
+	PromoteLora(context.Context, *PromoteLoraRequest) (*PromoteLoraResponse, error)
+	// AbortLora ends a name's canary. Requests in flight finish.
+	AbortLora(context.Context, *AbortLoraRequest) (*AbortLoraResponse, error)
+	// KeepLora sets how many workers keep an adapter loaded while it is idle.
+	KeepLora(context.Context, *KeepLoraRequest) (*KeepLoraResponse, error)
+	// PruneLoras removes the adapters that have the problem source_missing, after another look at each source.
+	PruneLoras(context.Context, *PruneLorasRequest) (*PruneLorasResponse, error)
+	// SetAlias makes an alias or replaces its targets, on every replica.
+	SetAlias(context.Context, *SetAliasRequest) (*SetAliasResponse, error)
+	// ListAliases returns the aliases that SetAlias made.
+	ListAliases(context.Context, *ListAliasesRequest) (*ListAliasesResponse, error)
+	// RemoveAlias undoes SetAlias.
+	RemoveAlias(context.Context, *RemoveAliasRequest) (*RemoveAliasResponse, error)
+	// ListSides returns, replica by replica, the figures that ListLoras and ListAliases sum.
+	ListSides(context.Context, *ListSidesRequest) (*ListSidesResponse, error)
 	mustEmbedUnimplementedRouterServer()
 }
 
@@ -344,6 +479,33 @@ func (UnimplementedRouterServer) GetLoraHistory(context.Context, *GetLoraHistory
 }
 func (UnimplementedRouterServer) RollbackLora(context.Context, *RollbackLoraRequest) (*RollbackLoraResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RollbackLora not implemented")
+}
+func (UnimplementedRouterServer) SetLoraCanary(context.Context, *SetLoraCanaryRequest) (*SetLoraCanaryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetLoraCanary not implemented")
+}
+func (UnimplementedRouterServer) PromoteLora(context.Context, *PromoteLoraRequest) (*PromoteLoraResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PromoteLora not implemented")
+}
+func (UnimplementedRouterServer) AbortLora(context.Context, *AbortLoraRequest) (*AbortLoraResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method AbortLora not implemented")
+}
+func (UnimplementedRouterServer) KeepLora(context.Context, *KeepLoraRequest) (*KeepLoraResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method KeepLora not implemented")
+}
+func (UnimplementedRouterServer) PruneLoras(context.Context, *PruneLorasRequest) (*PruneLorasResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PruneLoras not implemented")
+}
+func (UnimplementedRouterServer) SetAlias(context.Context, *SetAliasRequest) (*SetAliasResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetAlias not implemented")
+}
+func (UnimplementedRouterServer) ListAliases(context.Context, *ListAliasesRequest) (*ListAliasesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListAliases not implemented")
+}
+func (UnimplementedRouterServer) RemoveAlias(context.Context, *RemoveAliasRequest) (*RemoveAliasResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RemoveAlias not implemented")
+}
+func (UnimplementedRouterServer) ListSides(context.Context, *ListSidesRequest) (*ListSidesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListSides not implemented")
 }
 func (UnimplementedRouterServer) mustEmbedUnimplementedRouterServer() {}
 func (UnimplementedRouterServer) testEmbeddedByValue()                {}
@@ -654,6 +816,168 @@ func _Router_RollbackLora_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Router_SetLoraCanary_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetLoraCanaryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).SetLoraCanary(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_SetLoraCanary_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).SetLoraCanary(ctx, req.(*SetLoraCanaryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_PromoteLora_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PromoteLoraRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).PromoteLora(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_PromoteLora_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).PromoteLora(ctx, req.(*PromoteLoraRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_AbortLora_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AbortLoraRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).AbortLora(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_AbortLora_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).AbortLora(ctx, req.(*AbortLoraRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_KeepLora_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(KeepLoraRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).KeepLora(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_KeepLora_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).KeepLora(ctx, req.(*KeepLoraRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_PruneLoras_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PruneLorasRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).PruneLoras(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_PruneLoras_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).PruneLoras(ctx, req.(*PruneLorasRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_SetAlias_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetAliasRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).SetAlias(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_SetAlias_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).SetAlias(ctx, req.(*SetAliasRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_ListAliases_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListAliasesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).ListAliases(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_ListAliases_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).ListAliases(ctx, req.(*ListAliasesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_RemoveAlias_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveAliasRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).RemoveAlias(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_RemoveAlias_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).RemoveAlias(ctx, req.(*RemoveAliasRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_ListSides_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListSidesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).ListSides(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_ListSides_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).ListSides(ctx, req.(*ListSidesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Router_ServiceDesc is the grpc.ServiceDesc for Router service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -724,6 +1048,42 @@ var Router_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RollbackLora",
 			Handler:    _Router_RollbackLora_Handler,
+		},
+		{
+			MethodName: "SetLoraCanary",
+			Handler:    _Router_SetLoraCanary_Handler,
+		},
+		{
+			MethodName: "PromoteLora",
+			Handler:    _Router_PromoteLora_Handler,
+		},
+		{
+			MethodName: "AbortLora",
+			Handler:    _Router_AbortLora_Handler,
+		},
+		{
+			MethodName: "KeepLora",
+			Handler:    _Router_KeepLora_Handler,
+		},
+		{
+			MethodName: "PruneLoras",
+			Handler:    _Router_PruneLoras_Handler,
+		},
+		{
+			MethodName: "SetAlias",
+			Handler:    _Router_SetAlias_Handler,
+		},
+		{
+			MethodName: "ListAliases",
+			Handler:    _Router_ListAliases_Handler,
+		},
+		{
+			MethodName: "RemoveAlias",
+			Handler:    _Router_RemoveAlias_Handler,
+		},
+		{
+			MethodName: "ListSides",
+			Handler:    _Router_ListSides_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

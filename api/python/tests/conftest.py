@@ -52,7 +52,8 @@ def fleet(tmp_path_factory):
         {"name": "acme", "keys": hashed("acme-key"), "permissions": ["pin"]},
         {"name": "guest", "keys": hashed("guest-key")},
     ]
-    tokens = [{"role": role, "keys": hashed(f"{role}-token")} for role in ("read", "schedule")]
+    roles = ("read", "schedule", "admin")
+    tokens = [{"role": role, "keys": hashed(f"{role}-token")} for role in roles]
     (folder / "tenants").write_text(json.dumps({"tenants": tenants}))
     (folder / "tokens").write_text(json.dumps({"tokens": tokens}))
     (folder / "worker-key").write_text("worker-key")

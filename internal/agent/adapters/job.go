@@ -125,13 +125,10 @@ func (l *Loader) check(t target, v lora.Version) error {
 	if t.host == nil {
 		return apierror.New(apierror.BadInput, "adapters_unsupported", "worker %s cannot load adapters", t.info.ID)
 	}
-	if v.TrainedOn != "" && !l.config.SkipBaseCheck && !lora.Serves(t.info, v.TrainedOn) {
-		return apierror.New(apierror.BadInput, "wrong_base_model",
-			"adapter %q was trained on %q, says its adapter_config.json, but the worker's base model is %q; "+
-				"if they are the same model, correct base_model_name_or_path or pass --lora-skip-base-check",
-			v.Name, v.TrainedOn, t.info.Model)
+	if l.config.SkipBaseCheck {
+		return nil
 	}
-	return nil
+	return v.CheckBase(t.info)
 }
 
 func (l *Loader) fetch(ctx context.Context, e *entry, v lora.Version) (lease *lora.Lease, err error) {

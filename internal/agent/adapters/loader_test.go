@@ -282,7 +282,7 @@ func TestEachFailedStepIsReportedAndARetrySucceeds(t *testing.T) {
 
 func TestAnAdapterForAnotherModelIsRefused(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		other := must(sources.Inspect(t.Context(), "a", loratest.Write(t, t.TempDir(), loratest.Files("acme/other", "w")), model))
+		other := must(sources.Inspect(t.Context(), "a", loratest.Write(t, t.TempDir(), loratest.Files("acme/other", "w")), ""))
 		r := start(t, Config{}, nil)
 		r.refuse(other, http.StatusBadRequest, `trained on "acme/other"`)
 		time.Sleep(2 * grace)

@@ -190,12 +190,13 @@ type Status struct {
 	// The source that lists the worker says that it is to get no new requests.
 	Draining bool `protobuf:"varint,45,opt,name=draining,proto3" json:"draining,omitempty"`
 	// prefill or decode; empty for both.
-	Role          string `protobuf:"bytes,50,opt,name=role,proto3" json:"role,omitempty"`
-	Transfer      string `protobuf:"bytes,51,opt,name=transfer,proto3" json:"transfer,omitempty"`
-	BootstrapPort uint32 `protobuf:"varint,52,opt,name=bootstrap_port,json=bootstrapPort,proto3" json:"bootstrap_port,omitempty"`
-	PeerAddress   string `protobuf:"bytes,53,opt,name=peer_address,json=peerAddress,proto3" json:"peer_address,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Role            string `protobuf:"bytes,50,opt,name=role,proto3" json:"role,omitempty"`
+	Transfer        string `protobuf:"bytes,51,opt,name=transfer,proto3" json:"transfer,omitempty"`
+	BootstrapPort   uint32 `protobuf:"varint,52,opt,name=bootstrap_port,json=bootstrapPort,proto3" json:"bootstrap_port,omitempty"`
+	PeerAddress     string `protobuf:"bytes,53,opt,name=peer_address,json=peerAddress,proto3" json:"peer_address,omitempty"`
+	NamedByOperator bool   `protobuf:"varint,70,opt,name=named_by_operator,json=namedByOperator,proto3" json:"named_by_operator,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Status) Reset() {
@@ -436,6 +437,13 @@ func (x *Status) GetPeerAddress() string {
 		return x.PeerAddress
 	}
 	return ""
+}
+
+func (x *Status) GetNamedByOperator() bool {
+	if x != nil {
+		return x.NamedByOperator
+	}
+	return false
 }
 
 type Rank struct {
@@ -1611,6 +1619,7 @@ type Gossip struct {
 	//	*Gossip_State
 	//	*Gossip_Prediction
 	//	*Gossip_StoredResponse
+	//	*Gossip_Sides
 	Kind          isGossip_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1687,6 +1696,15 @@ func (x *Gossip) GetStoredResponse() *StoredResponse {
 	return nil
 }
 
+func (x *Gossip) GetSides() *Sides {
+	if x != nil {
+		if x, ok := x.Kind.(*Gossip_Sides); ok {
+			return x.Sides
+		}
+	}
+	return nil
+}
+
 type isGossip_Kind interface {
 	isGossip_Kind()
 }
@@ -1703,11 +1721,17 @@ type Gossip_StoredResponse struct {
 	StoredResponse *StoredResponse `protobuf:"bytes,4,opt,name=stored_response,json=storedResponse,proto3,oneof"`
 }
 
+type Gossip_Sides struct {
+	Sides *Sides `protobuf:"bytes,15,opt,name=sides,proto3,oneof"`
+}
+
 func (*Gossip_State) isGossip_Kind() {}
 
 func (*Gossip_Prediction) isGossip_Kind() {}
 
 func (*Gossip_StoredResponse) isGossip_Kind() {}
+
+func (*Gossip_Sides) isGossip_Kind() {}
 
 // ReplicaState is absolute, so a lost one is repaired by the next.
 type ReplicaState struct {
@@ -2149,6 +2173,51 @@ func (x *Prediction) GetGuessed() bool {
 	return false
 }
 
+// Sides says which side of a canary or an alias conversations are on. Its fields are those of router.SideNote.
+type Sides struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Notes         []*Sides_Note          `protobuf:"bytes,1,rep,name=notes,proto3" json:"notes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Sides) Reset() {
+	*x = Sides{}
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Sides) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Sides) ProtoMessage() {}
+
+func (x *Sides) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Sides.ProtoReflect.Descriptor instead.
+func (*Sides) Descriptor() ([]byte, []int) {
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *Sides) GetNotes() []*Sides_Note {
+	if x != nil {
+		return x.Notes
+	}
+	return nil
+}
+
 // StoredResponse says which worker holds a response that a later request may continue.
 type StoredResponse struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -2164,7 +2233,7 @@ type StoredResponse struct {
 
 func (x *StoredResponse) Reset() {
 	*x = StoredResponse{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[25]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2176,7 +2245,7 @@ func (x *StoredResponse) String() string {
 func (*StoredResponse) ProtoMessage() {}
 
 func (x *StoredResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[25]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2189,7 +2258,7 @@ func (x *StoredResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredResponse.ProtoReflect.Descriptor instead.
 func (*StoredResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{25}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *StoredResponse) GetKey() uint64 {
@@ -2231,7 +2300,7 @@ type Call struct {
 
 func (x *Call) Reset() {
 	*x = Call{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[26]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2243,7 +2312,7 @@ func (x *Call) String() string {
 func (*Call) ProtoMessage() {}
 
 func (x *Call) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[26]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2256,7 +2325,7 @@ func (x *Call) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Call.ProtoReflect.Descriptor instead.
 func (*Call) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{26}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Call) GetMethod() string {
@@ -2283,7 +2352,7 @@ type CallReply struct {
 
 func (x *CallReply) Reset() {
 	*x = CallReply{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[27]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2295,7 +2364,7 @@ func (x *CallReply) String() string {
 func (*CallReply) ProtoMessage() {}
 
 func (x *CallReply) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[27]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2308,7 +2377,7 @@ func (x *CallReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallReply.ProtoReflect.Descriptor instead.
 func (*CallReply) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{27}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *CallReply) GetResponse() []byte {
@@ -2337,7 +2406,7 @@ type Spending struct {
 
 func (x *Spending) Reset() {
 	*x = Spending{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[28]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2349,7 +2418,7 @@ func (x *Spending) String() string {
 func (*Spending) ProtoMessage() {}
 
 func (x *Spending) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[28]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2362,7 +2431,7 @@ func (x *Spending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Spending.ProtoReflect.Descriptor instead.
 func (*Spending) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{28}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Spending) GetReplica() string {
@@ -2400,7 +2469,7 @@ type TenantSpending struct {
 
 func (x *TenantSpending) Reset() {
 	*x = TenantSpending{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[29]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2412,7 +2481,7 @@ func (x *TenantSpending) String() string {
 func (*TenantSpending) ProtoMessage() {}
 
 func (x *TenantSpending) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[29]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2425,7 +2494,7 @@ func (x *TenantSpending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TenantSpending.ProtoReflect.Descriptor instead.
 func (*TenantSpending) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{29}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *TenantSpending) GetTenant() string {
@@ -2480,7 +2549,7 @@ type Amount struct {
 
 func (x *Amount) Reset() {
 	*x = Amount{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[30]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2492,7 +2561,7 @@ func (x *Amount) String() string {
 func (*Amount) ProtoMessage() {}
 
 func (x *Amount) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[30]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2505,7 +2574,7 @@ func (x *Amount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Amount.ProtoReflect.Descriptor instead.
 func (*Amount) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{30}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Amount) GetRequests() float64 {
@@ -2534,7 +2603,7 @@ type Claim struct {
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[31]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2546,7 +2615,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[31]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2559,7 +2628,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{31}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Claim) GetTenant() string {
@@ -2593,7 +2662,7 @@ type ClaimReply struct {
 
 func (x *ClaimReply) Reset() {
 	*x = ClaimReply{}
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[32]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2605,7 +2674,7 @@ func (x *ClaimReply) String() string {
 func (*ClaimReply) ProtoMessage() {}
 
 func (x *ClaimReply) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[32]
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2618,7 +2687,7 @@ func (x *ClaimReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimReply.ProtoReflect.Descriptor instead.
 func (*ClaimReply) Descriptor() ([]byte, []int) {
-	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{32}
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ClaimReply) GetGranted() bool {
@@ -2635,6 +2704,90 @@ func (x *ClaimReply) GetUsed() *Amount {
 	return nil
 }
 
+type Sides_Note struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           uint64                 `protobuf:"fixed64,1,opt,name=key,proto3" json:"key,omitempty"`
+	Side          uint64                 `protobuf:"fixed64,2,opt,name=side,proto3" json:"side,omitempty"`
+	Anchor        uint64                 `protobuf:"fixed64,3,opt,name=anchor,proto3" json:"anchor,omitempty"`
+	Tail          uint32                 `protobuf:"varint,4,opt,name=tail,proto3" json:"tail,omitempty"`
+	Heirs         uint32                 `protobuf:"varint,5,opt,name=heirs,proto3" json:"heirs,omitempty"`
+	Extends       bool                   `protobuf:"varint,6,opt,name=extends,proto3" json:"extends,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Sides_Note) Reset() {
+	*x = Sides_Note{}
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Sides_Note) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Sides_Note) ProtoMessage() {}
+
+func (x *Sides_Note) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_fleet_v1_fleet_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Sides_Note.ProtoReflect.Descriptor instead.
+func (*Sides_Note) Descriptor() ([]byte, []int) {
+	return file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP(), []int{25, 0}
+}
+
+func (x *Sides_Note) GetKey() uint64 {
+	if x != nil {
+		return x.Key
+	}
+	return 0
+}
+
+func (x *Sides_Note) GetSide() uint64 {
+	if x != nil {
+		return x.Side
+	}
+	return 0
+}
+
+func (x *Sides_Note) GetAnchor() uint64 {
+	if x != nil {
+		return x.Anchor
+	}
+	return 0
+}
+
+func (x *Sides_Note) GetTail() uint32 {
+	if x != nil {
+		return x.Tail
+	}
+	return 0
+}
+
+func (x *Sides_Note) GetHeirs() uint32 {
+	if x != nil {
+		return x.Heirs
+	}
+	return 0
+}
+
+func (x *Sides_Note) GetExtends() bool {
+	if x != nil {
+		return x.Extends
+	}
+	return false
+}
+
 var File_kvrouter_fleet_v1_fleet_proto protoreflect.FileDescriptor
 
 const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
@@ -2647,7 +2800,7 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\n" +
 	"leg_status\x18\x04 \x01(\v2\x19.kvrouter.fleet.v1.StatusH\x00R\tlegStatus\x126\n" +
 	"\awaiting\x18\x05 \x01(\v2\x1a.kvrouter.fleet.v1.WaitingH\x00R\awaitingB\x06\n" +
-	"\x04kind\"\xd0\a\n" +
+	"\x04kind\"\xfc\a\n" +
 	"\x06Status\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x10\n" +
 	"\x03url\x18\x02 \x01(\tR\x03url\x12\x16\n" +
@@ -2685,7 +2838,8 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\x04role\x182 \x01(\tR\x04role\x12\x1a\n" +
 	"\btransfer\x183 \x01(\tR\btransfer\x12%\n" +
 	"\x0ebootstrap_port\x184 \x01(\rR\rbootstrapPort\x12!\n" +
-	"\fpeer_address\x185 \x01(\tR\vpeerAddress\"\x82\x01\n" +
+	"\fpeer_address\x185 \x01(\tR\vpeerAddress\x12*\n" +
+	"\x11named_by_operator\x18F \x01(\bR\x0fnamedByOperator\"\x82\x01\n" +
 	"\x04Rank\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x12\n" +
@@ -2766,14 +2920,15 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\x04root\x18\x04 \x01(\fR\x04root\"C\n" +
 	"\bDistrust\x12\x12\n" +
 	"\x04rank\x18\x01 \x01(\rR\x04rank\x12#\n" +
-	"\rknows_windows\x18\x02 \x01(\bR\fknowsWindows\"\xf2\x01\n" +
+	"\rknows_windows\x18\x02 \x01(\bR\fknowsWindows\"\xa4\x02\n" +
 	"\x06Gossip\x12\x18\n" +
 	"\areplica\x18\x01 \x01(\tR\areplica\x127\n" +
 	"\x05state\x18\x02 \x01(\v2\x1f.kvrouter.fleet.v1.ReplicaStateH\x00R\x05state\x12?\n" +
 	"\n" +
 	"prediction\x18\x03 \x01(\v2\x1d.kvrouter.fleet.v1.PredictionH\x00R\n" +
 	"prediction\x12L\n" +
-	"\x0fstored_response\x18\x04 \x01(\v2!.kvrouter.fleet.v1.StoredResponseH\x00R\x0estoredResponseB\x06\n" +
+	"\x0fstored_response\x18\x04 \x01(\v2!.kvrouter.fleet.v1.StoredResponseH\x00R\x0estoredResponse\x120\n" +
+	"\x05sides\x18\x0f \x01(\v2\x18.kvrouter.fleet.v1.SidesH\x00R\x05sidesB\x06\n" +
 	"\x04kind\"\xbc\x01\n" +
 	"\fReplicaState\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x121\n" +
@@ -2814,7 +2969,16 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\rR\x04rank\x12\x12\n" +
 	"\x04keys\x18\x03 \x03(\x06R\x04keys\x12\x18\n" +
-	"\aguessed\x18\x04 \x01(\bR\aguessed\"n\n" +
+	"\aguessed\x18\x04 \x01(\bR\aguessed\"\xc7\x01\n" +
+	"\x05Sides\x123\n" +
+	"\x05notes\x18\x01 \x03(\v2\x1d.kvrouter.fleet.v1.Sides.NoteR\x05notes\x1a\x88\x01\n" +
+	"\x04Note\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\x06R\x03key\x12\x12\n" +
+	"\x04side\x18\x02 \x01(\x06R\x04side\x12\x16\n" +
+	"\x06anchor\x18\x03 \x01(\x06R\x06anchor\x12\x12\n" +
+	"\x04tail\x18\x04 \x01(\rR\x04tail\x12\x14\n" +
+	"\x05heirs\x18\x05 \x01(\rR\x05heirs\x12\x18\n" +
+	"\aextends\x18\x06 \x01(\bR\aextends\"n\n" +
 	"\x0eStoredResponse\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x06R\x03key\x12\x16\n" +
 	"\x06worker\x18\x02 \x01(\tR\x06worker\x12\x16\n" +
@@ -2861,7 +3025,7 @@ func file_kvrouter_fleet_v1_fleet_proto_rawDescGZIP() []byte {
 	return file_kvrouter_fleet_v1_fleet_proto_rawDescData
 }
 
-var file_kvrouter_fleet_v1_fleet_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_kvrouter_fleet_v1_fleet_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
 var file_kvrouter_fleet_v1_fleet_proto_goTypes = []any{
 	(*Report)(nil),         // 0: kvrouter.fleet.v1.Report
 	(*Status)(nil),         // 1: kvrouter.fleet.v1.Status
@@ -2888,14 +3052,16 @@ var file_kvrouter_fleet_v1_fleet_proto_goTypes = []any{
 	(*RankLoad)(nil),       // 22: kvrouter.fleet.v1.RankLoad
 	(*Drain)(nil),          // 23: kvrouter.fleet.v1.Drain
 	(*Prediction)(nil),     // 24: kvrouter.fleet.v1.Prediction
-	(*StoredResponse)(nil), // 25: kvrouter.fleet.v1.StoredResponse
-	(*Call)(nil),           // 26: kvrouter.fleet.v1.Call
-	(*CallReply)(nil),      // 27: kvrouter.fleet.v1.CallReply
-	(*Spending)(nil),       // 28: kvrouter.fleet.v1.Spending
-	(*TenantSpending)(nil), // 29: kvrouter.fleet.v1.TenantSpending
-	(*Amount)(nil),         // 30: kvrouter.fleet.v1.Amount
-	(*Claim)(nil),          // 31: kvrouter.fleet.v1.Claim
-	(*ClaimReply)(nil),     // 32: kvrouter.fleet.v1.ClaimReply
+	(*Sides)(nil),          // 25: kvrouter.fleet.v1.Sides
+	(*StoredResponse)(nil), // 26: kvrouter.fleet.v1.StoredResponse
+	(*Call)(nil),           // 27: kvrouter.fleet.v1.Call
+	(*CallReply)(nil),      // 28: kvrouter.fleet.v1.CallReply
+	(*Spending)(nil),       // 29: kvrouter.fleet.v1.Spending
+	(*TenantSpending)(nil), // 30: kvrouter.fleet.v1.TenantSpending
+	(*Amount)(nil),         // 31: kvrouter.fleet.v1.Amount
+	(*Claim)(nil),          // 32: kvrouter.fleet.v1.Claim
+	(*ClaimReply)(nil),     // 33: kvrouter.fleet.v1.ClaimReply
+	(*Sides_Note)(nil),     // 34: kvrouter.fleet.v1.Sides.Note
 }
 var file_kvrouter_fleet_v1_fleet_proto_depIdxs = []int32{
 	1,  // 0: kvrouter.fleet.v1.Report.status:type_name -> kvrouter.fleet.v1.Status
@@ -2918,24 +3084,26 @@ var file_kvrouter_fleet_v1_fleet_proto_depIdxs = []int32{
 	15, // 17: kvrouter.fleet.v1.LoadReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
 	20, // 18: kvrouter.fleet.v1.Gossip.state:type_name -> kvrouter.fleet.v1.ReplicaState
 	24, // 19: kvrouter.fleet.v1.Gossip.prediction:type_name -> kvrouter.fleet.v1.Prediction
-	25, // 20: kvrouter.fleet.v1.Gossip.stored_response:type_name -> kvrouter.fleet.v1.StoredResponse
-	22, // 21: kvrouter.fleet.v1.ReplicaState.loads:type_name -> kvrouter.fleet.v1.RankLoad
-	23, // 22: kvrouter.fleet.v1.ReplicaState.drains:type_name -> kvrouter.fleet.v1.Drain
-	21, // 23: kvrouter.fleet.v1.ReplicaState.turns:type_name -> kvrouter.fleet.v1.Turn
-	15, // 24: kvrouter.fleet.v1.CallReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
-	29, // 25: kvrouter.fleet.v1.Spending.tenants:type_name -> kvrouter.fleet.v1.TenantSpending
-	30, // 26: kvrouter.fleet.v1.TenantSpending.limit:type_name -> kvrouter.fleet.v1.Amount
-	30, // 27: kvrouter.fleet.v1.TenantSpending.used:type_name -> kvrouter.fleet.v1.Amount
-	30, // 28: kvrouter.fleet.v1.TenantSpending.spent:type_name -> kvrouter.fleet.v1.Amount
-	30, // 29: kvrouter.fleet.v1.TenantSpending.granted:type_name -> kvrouter.fleet.v1.Amount
-	30, // 30: kvrouter.fleet.v1.Claim.limit:type_name -> kvrouter.fleet.v1.Amount
-	30, // 31: kvrouter.fleet.v1.Claim.cost:type_name -> kvrouter.fleet.v1.Amount
-	30, // 32: kvrouter.fleet.v1.ClaimReply.used:type_name -> kvrouter.fleet.v1.Amount
-	33, // [33:33] is the sub-list for method output_type
-	33, // [33:33] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	26, // 20: kvrouter.fleet.v1.Gossip.stored_response:type_name -> kvrouter.fleet.v1.StoredResponse
+	25, // 21: kvrouter.fleet.v1.Gossip.sides:type_name -> kvrouter.fleet.v1.Sides
+	22, // 22: kvrouter.fleet.v1.ReplicaState.loads:type_name -> kvrouter.fleet.v1.RankLoad
+	23, // 23: kvrouter.fleet.v1.ReplicaState.drains:type_name -> kvrouter.fleet.v1.Drain
+	21, // 24: kvrouter.fleet.v1.ReplicaState.turns:type_name -> kvrouter.fleet.v1.Turn
+	34, // 25: kvrouter.fleet.v1.Sides.notes:type_name -> kvrouter.fleet.v1.Sides.Note
+	15, // 26: kvrouter.fleet.v1.CallReply.refusal:type_name -> kvrouter.fleet.v1.Refusal
+	30, // 27: kvrouter.fleet.v1.Spending.tenants:type_name -> kvrouter.fleet.v1.TenantSpending
+	31, // 28: kvrouter.fleet.v1.TenantSpending.limit:type_name -> kvrouter.fleet.v1.Amount
+	31, // 29: kvrouter.fleet.v1.TenantSpending.used:type_name -> kvrouter.fleet.v1.Amount
+	31, // 30: kvrouter.fleet.v1.TenantSpending.spent:type_name -> kvrouter.fleet.v1.Amount
+	31, // 31: kvrouter.fleet.v1.TenantSpending.granted:type_name -> kvrouter.fleet.v1.Amount
+	31, // 32: kvrouter.fleet.v1.Claim.limit:type_name -> kvrouter.fleet.v1.Amount
+	31, // 33: kvrouter.fleet.v1.Claim.cost:type_name -> kvrouter.fleet.v1.Amount
+	31, // 34: kvrouter.fleet.v1.ClaimReply.used:type_name -> kvrouter.fleet.v1.Amount
+	35, // [35:35] is the sub-list for method output_type
+	35, // [35:35] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_fleet_v1_fleet_proto_init() }
@@ -2961,6 +3129,7 @@ func file_kvrouter_fleet_v1_fleet_proto_init() {
 		(*Gossip_State)(nil),
 		(*Gossip_Prediction)(nil),
 		(*Gossip_StoredResponse)(nil),
+		(*Gossip_Sides)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2968,7 +3137,7 @@ func file_kvrouter_fleet_v1_fleet_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvrouter_fleet_v1_fleet_proto_rawDesc), len(file_kvrouter_fleet_v1_fleet_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   33,
+			NumMessages:   35,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -7,8 +7,9 @@ from typing import Any, Self, Unpack
 
 import httpx
 
-from kvrouter import _wire
+from kvrouter import _rollouts, _wire
 from kvrouter._base import BaseClient
+from kvrouter._rollouts import AliasTarget, Lora
 from kvrouter._types import Choice, Question, RouterError, Worker
 
 
@@ -36,6 +37,54 @@ class Client(BaseClient[httpx.Client]):
     def workers(self) -> list[Worker]:
         """Return every worker, in order of id."""
         return _wire.workers(_wire.reply(self._admin.get(_wire.WORKERS)))
+
+    def loras(self) -> list[Lora]:
+        """Return every adapter, with its canary's figures."""
+        data = _wire.reply(self._admin.get(_rollouts.LORAS))
+        return [_rollouts.lora(each) for each in data["loras"]]
+
+    def add_lora(
+        self,
+        name: str,
+        uri: str,
+        *,
+        base_model: str = "",
+        canary_percent: float | None = None,
+        min_workers: int | None = None,
+    ) -> Lora:
+        """Once a worker has loaded the files, make them current, or else the name's canary."""
+        body = _rollouts.lora_body(name, uri, base_model, canary_percent, min_workers)
+        return self._change_lora(_rollouts.LORAS, body)
+
+    def set_canary(self, name: str, percent: float) -> Lora:
+        """Change the share of new conversations that an adapter's canary gets."""
+        path = _rollouts.path(_rollouts.LORAS, name, "/canary")
+        return self._change_lora(path, {"canary_percent": percent})
+
+    def promote_lora(self, name: str) -> Lora:
+        """Make an adapter's canary its current version."""
+        return self._change_lora(_rollouts.path(_rollouts.LORAS, name, "/promote"), {})
+
+    def abort_lora(self, name: str) -> Lora:
+        """End an adapter's canary, and keep its current version."""
+        return self._change_lora(_rollouts.path(_rollouts.LORAS, name, "/abort"), {})
+
+    def _change_lora(self, path: str, body: Mapping[str, Any]) -> Lora:
+        response = self._admin.post(path, json=body, timeout=self._http.timeout)
+        return _rollouts.lora(_wire.reply(response)["lora"])
+
+    def aliases(self) -> dict[str, list[AliasTarget]]:
+        """Return the targets of each alias, with their figures."""
+        return _rollouts.aliases(_wire.reply(self._admin.get(_rollouts.ALIASES)))
+
+    def set_alias(self, name: str, weights: Mapping[str, float]) -> None:
+        """Share a name's conversations among base models and adapters, by weight."""
+        body = _rollouts.alias_body(name, weights)
+        _wire.reply(self._admin.post(_rollouts.ALIASES, json=body))
+
+    def remove_alias(self, name: str) -> None:
+        """Undo set_alias."""
+        _wire.reply(self._admin.delete(_rollouts.path(_rollouts.ALIASES, name)))
 
     def query(self, **question: Unpack[Question]) -> Choice:
         """Return the best worker for a prompt. This changes nothing in the router."""

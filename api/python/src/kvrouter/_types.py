@@ -21,6 +21,8 @@ class Question(TypedDict, total=False):
     worker_ids: Sequence[str]
     """Choose only among these workers."""
     tenant: str
+    session_id: str
+    """What the request will have in its header x-session-id."""
 
 
 class RouterError(Exception):

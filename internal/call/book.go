@@ -1,0 +1,22 @@
+package call
+
+import (
+	"context"
+
+	"github.com/kvrouter/kvrouter/internal/router"
+)
+
+// book books the call's plan. If its model has no worker or no room, it plans again on another whose workers list the same name.
+func (c *Call) book(ctx context.Context) (*router.Reservation, error) {
+	for {
+		reservation, err := c.gate.Router.Book(ctx, c.plan, c.nextLeg())
+		if err == nil || ctx.Err() != nil || c.begun || !c.plan.Elsewhere(&c.routed) {
+			return reservation, err
+		}
+		plan, planErr := c.gate.Router.Plan(ctx, c.routed)
+		if planErr != nil {
+			return nil, err
+		}
+		c.plan, c.record.Sides, c.retry.earlier = plan, plan.Sides(), nil // workers are judged only against their own model's
+	}
+}

@@ -1,0 +1,201 @@
+package lora
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/apierror"
+)
+
+// A remote source that can bring no new version is listed only in one of this many refreshes, since each listing is billed or limited.
+const remoteCheckEvery = 10
+
+// ProblemKind is a way in which an adapter's source no longer matches its current version.
+type ProblemKind string
+
+// The kinds of problem. They are label values of a metric.
+const (
+	SourceMissing ProblemKind = "source_missing"
+	UpdateRefused ProblemKind = "update_refused"
+)
+
+// Fix says what an operator can do about it.
+func (k ProblemKind) Fix() string {
+	if k == SourceMissing {
+		return "put the files back, or remove all such adapters with kvrouter lora prune; until then, only workers with a copy can serve it"
+	}
+	return "upload files that the engines accept; until then, the current version keeps serving"
+}
+
+// Problem is what this replica last found wrong with an adapter's source. The zero value is none.
+type Problem struct {
+	Kind  ProblemKind
+	Cause string
+}
+
+// finding is a problem of one record. It no longer counts once the name has another current version.
+type finding struct {
+	Problem
+	of Version
+}
+
+// upload is what a resolver's location held when it was last read, so that the same files are not read again.
+type upload struct {
+	stamp   string
+	version Version
+	err     error
+}
+
+// Loader returns once a worker has loaded a version.
+type Loader func(context.Context, Version) error
+
+// WatchSources follows the files of the names that resolvers found, and notes the adapters whose files are gone, until ctx ends.
+func (c *Catalog) WatchSources(ctx context.Context, load Loader) {
+	uploads := map[string]upload{}
+	for round := 0; c.config.Refresh > 0 && sleep(ctx, c.config.Refresh); round++ {
+		for _, v := range c.List() {
+			record := c.record(v.Name)
+			_, registered := record.current()
+			if !registered || !c.follows(record) && !strings.HasPrefix(v.URI, "file:") && round%remoteCheckEvery != 0 {
+				continue
+			}
+			if !sleep(ctx, time.Second/lookupsPerSecond) {
+				return
+			}
+			problem, err := c.refresh(ctx, record, uploads, load)
+			switch {
+			case ctx.Err() != nil:
+			case err != nil:
+				c.config.Log.Warn("an adapter's source cannot be checked", zap.String("adapter", v.Name), zap.Error(err))
+			default:
+				c.report(record.Versions[0], problem)
+			}
+		}
+	}
+}
+
+func (c *Catalog) follows(record Record) bool {
+	return record.Stamp != "" && len(c.config.Resolvers) > 0
+}
+
+func (c *Catalog) report(v Version, problem Problem) {
+	c.mu.Lock()
+	known := c.findings[v.Name].Problem
+	if problem.Kind == "" {
+		delete(c.findings, v.Name)
+	} else {
+		c.findings[v.Name] = finding{problem, v}
+	}
+	c.mu.Unlock()
+	if problem.Kind != "" && problem != known {
+		c.config.Log.Warn("an adapter has a problem, and keeps its version",
+			zap.String("adapter", v.Name), zap.String("problem", string(problem.Kind)), zap.String("cause", problem.Cause))
+	}
+}
+
+// source lists where a record's files are now, and says so if they are gone. An error means that it could not tell.
+func (c *Catalog) source(ctx context.Context, record Record) (location Location, found listing, gone Problem, err error) {
+	location = Location{URI: record.Versions[0].URI}
+	if c.follows(record) {
+		var sure bool
+		location, sure, err = c.find(ctx, record.Name)
+		switch {
+		case errors.Is(err, ErrUnknown) && ctx.Err() == nil:
+			return location, found, Problem{SourceMissing, "no resolver knows it any more; it came from " + record.Versions[0].URI}, nil
+		case err != nil:
+			return location, found, gone, err
+		case !sure:
+			return location, found, gone, errors.New("a resolver that may know it has failed")
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	found, err = c.config.Sources.list(ctx, location.URI)
+	hasWeights := slices.ContainsFunc(found.objects, func(o object) bool { return o.name == weightsFile || isPickle(o.name) })
+	if err == nil && !hasWeights {
+		gone = Problem{SourceMissing, "its weights are no longer at " + location.URI}
+	}
+	return location, found, gone, err
+}
+
+// refresh makes a resolver's new files current, once a worker has loaded them. Files that did not load
+// are tried again each time, since the fault may have been the worker's.
+func (c *Catalog) refresh(ctx context.Context, record Record, uploads map[string]upload, load Loader) (Problem, error) {
+	location, found, gone, err := c.source(ctx, record)
+	if err != nil || gone.Kind != "" {
+		return gone, err
+	}
+	latest := uploads[record.Name]
+	delete(uploads, record.Name)
+	if !c.follows(record) || found.stamp() == record.Stamp {
+		return Problem{}, nil
+	}
+	if latest.stamp != found.stamp() {
+		latest = c.readUpload(ctx, record.Name, location, found)
+		if latest.err != nil && apierror.From(latest.err).Kind != apierror.BadInput {
+			return Problem{}, latest.err
+		}
+	}
+	uploads[record.Name] = latest
+	err = latest.err
+	if err == nil && !latest.version.same(record.Versions[0]) {
+		if err = load(ctx, latest.version); err == nil {
+			c.follow(latest.version, latest.stamp, record.Serial)
+		}
+	}
+	if err != nil {
+		return Problem{UpdateRefused, fmt.Sprintf("the new files at %s cannot be used: %v", found.uri, err)}, nil
+	}
+	return Problem{}, nil
+}
+
+func (c *Catalog) readUpload(ctx context.Context, name string, location Location, found listing) upload {
+	version, err := c.inTurn(ctx, func(ctx context.Context) (Version, error) {
+		return c.config.Sources.read(ctx, name, location.BaseModel, found)
+	})
+	return upload{found.stamp(), version, err}
+}
+
+// WithProblem returns the names of the adapters that were last seen with a kind of problem, sorted.
+func (c *Catalog) WithProblem(kind ProblemKind) (names []string) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	for name := range c.findings {
+		if adapter, ok := c.adapterLocked(name); ok && adapter.Problem.Kind == kind {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
+// RemoveIfMissing removes an adapter if its files are gone from its source at this moment, and reports whether it did.
+// Unlike after Remove, a resolver that found it may find it again.
+func (c *Catalog) RemoveIfMissing(ctx context.Context, name string) (removed bool, err error) {
+	record := c.record(name)
+	if _, ok := record.current(); !ok || record.Canary != nil { // a canary may be what is to replace it
+		return false, nil
+	}
+	_, _, gone, err := c.source(ctx, record)
+	if err != nil {
+		return false, unreadable(record.Versions[0].URI, err)
+	}
+	c.report(record.Versions[0], gone)
+	if gone.Kind == "" {
+		return false, nil
+	}
+	err = c.edit(ctx, name, func(r *Record) error {
+		removed = r.Serial == record.Serial
+		if removed {
+			*r = Record{Name: name, Deleted: true, Versions: r.Versions, Stamp: r.Stamp}
+		}
+		return nil
+	})
+	return removed && err == nil, err
+}

@@ -16,6 +16,7 @@ func (r *Request) IsPinned() bool {
 
 // resolveWorkers applies a pin, and refuses a choice of workers that names none of this model's.
 func (m *model) resolveWorkers(given *Request, request *pool.Request) error {
+	request.Rank, request.PrefillRank = given.PinRank, given.PrefillPinRank
 	if given.Pin == "" && len(request.Workers) == 0 {
 		return nil
 	}

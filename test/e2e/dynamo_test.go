@@ -3,6 +3,7 @@ package e2e
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"net/http"
 	"testing"
 
@@ -34,6 +35,42 @@ func nvextsOf(t *testing.T, reply rig.Reply) (all []nvextReply) {
 }
 
 var asQuery = rig.Body{"annotations": []string{"query_instance_id"}}
+
+func TestEachOfDynamosPinsReachesItsWorkerAndRank(t *testing.T) {
+	t.Parallel()
+	router := rig.Serve(t, rig.Workers(t, 2, sim.Config{Ranks: 2}))
+	a, b := router.State("a").InstanceID, router.State("b").InstanceID
+	body := completion(rig.Tokens(1, 200))
+	router.Served(openai.Completions, body.With("nvext", rig.Body{"decode_worker_id": a, "dp_rank": 0}))
+	for i, way := range []struct {
+		nvext   rig.Body
+		headers []string
+	}{
+		{nvext: rig.Body{"decode_worker_id": b, "dp_rank": 1}},
+		{nvext: rig.Body{"backend_instance_id": b, "dp_rank": 1, "prefill_dp_rank": 1<<32 - 1}},
+		{nvext: rig.Body{"backend_instance_id": a, "decode_worker_id": b, "decode_dp_rank": 1}},
+		{rig.Body{"decode_worker_id": a, "dp_rank": 0}, []string{"x-dynamo-worker-instance-id", fmt.Sprint(b), "x-dynamo-dp-rank", "1"}},
+		{rig.Body{}, []string{"x-worker-instance-id", fmt.Sprint(b), "x-dp-rank", "1"}},
+	} {
+		way.nvext["extra_fields"] = []string{"worker_id"}
+		reply := router.Served(openai.Completions, body.With("nvext", way.nvext), way.headers...)
+		ids := nvextsOf(t, reply)[0].WorkerID
+		// The engine's own count shows that only this rank, and not the one that was warm, has seen the prompt since.
+		if reply.Worker() != "b" || ids["decode_worker_id"] != b || ids["decode_dp_rank"] != 1 || reply.Usage.Cached != 192*min(i, 1) {
+			t.Errorf("%v went to %s as %v, with %+v", way, reply.Worker(), ids, reply.Usage)
+		}
+	}
+	if reply := router.Served(openai.Completions, body, "x-kvrouter-worker", "b", "x-dp-rank", "0"); reply.Usage.Cached != 0 {
+		t.Errorf("the other rank had %d tokens", reply.Usage.Cached)
+	}
+
+	requireRefusal(t, router.Post(openai.Completions, body, "x-kvrouter-worker", "b", "x-dp-rank", "2"), 404, "no rank 2")
+	requireRefusal(t, router.Post(openai.Completions, body, "x-dp-rank", "2"), 503, "without the rank")
+	requireRefusal(t, router.Post(openai.Completions, body, "x-dynamo-dp-rank", "-1"), 400, "x-dynamo-dp-rank")
+	for _, name := range []string{"decode_worker_id", "prefill_worker_id", "dp_rank", "prefill_dp_rank", "token_data", "extra_fields"} {
+		requireRefusal(t, router.Post(openai.Completions, body.With("nvext", rig.Body{name: -1})), 400, "nvext."+name)
+	}
+}
 
 func TestAQuerysAnswerCanBeSentBackAsAPinWithItsTokens(t *testing.T) {
 	t.Parallel()

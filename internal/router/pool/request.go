@@ -52,6 +52,8 @@ type Request struct {
 	Split scheduler.SplitMode
 	// PrefillWorker pins the prefill leg, even to a draining worker, and so forces a split if Split allows one.
 	PrefillWorker string
+	// Rank and PrefillRank are the one rank of a worker to use for each leg; nil for any.
+	Rank, PrefillRank *int
 	// AnyRole says that a worker of any role will do alone: no prompt is run, or the caller pairs workers itself.
 	AnyRole      bool
 	MayPull      bool     // the caller can act on Decision.Pull

@@ -15,6 +15,7 @@ type exclusion uint8
 const (
 	allowed exclusion = iota
 	notAsked
+	lacksRank
 	tried
 	down
 	draining
@@ -26,7 +27,7 @@ const (
 )
 
 var exclusionWords = [...]string{
-	notAsked: "not among the ids asked for", tried: "already tried",
+	notAsked: "not among the ids asked for", lacksRank: "without the rank asked for", tried: "already tried",
 	down: "down", draining: "draining", lacksAdapter: "unable to serve the adapter",
 	notSender: "not a prefill worker", lacksSender: "without a prefill worker to pair with",
 	needsSplit: "unable to serve a request that is not split", cannotDecode: "only able to prefill",
@@ -93,6 +94,9 @@ func (v view) shortlist(request *Request, part leg, s *scratch) error {
 		}
 		s.mayPull = s.mayPull || (w.PeerTier && request.MayPull && part == answeringLeg)
 		for _, rank := range w.Ranks {
+			if request.Rank != nil && rank.Number != *request.Rank {
+				continue
+			}
 			s.ranks = append(s.ranks, rank)
 			s.candidates = append(s.candidates, scheduler.Candidate{Rank: rank.load, NeedsFetch: state != worker.AdapterReady})
 		}
@@ -126,6 +130,8 @@ func exclusionOf(request *Request, w *Worker, adapter worker.AdapterState) exclu
 	switch {
 	case len(request.Workers) > 0 && !slices.Contains(request.Workers, w.Status.ID):
 		return notAsked
+	case request.Rank != nil && *request.Rank >= len(w.Ranks):
+		return lacksRank
 	case slices.Contains(request.Exclude, w.Status.ID):
 		return tried
 	case w.Health == Ejected && len(request.Exclude) > 0: // a retry there is no better than the answer in hand

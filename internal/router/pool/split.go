@@ -34,7 +34,7 @@ func (v view) listSenders(request *Request, s *scratch) error {
 		s.senders = new(scratch)
 	}
 	leg := *request
-	leg.Workers, leg.Pinned = nil, pinned
+	leg.Workers, leg.Pinned, leg.Rank = nil, pinned, request.PrefillRank
 	if pinned {
 		leg.Workers = []string{request.PrefillWorker}
 	}

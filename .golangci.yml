@@ -149,6 +149,11 @@ linters:
           list-mode: lax
           deny: *internal
           allow: [&frontend github.com/kvrouter/kvrouter/internal/frontend, *intake, *rawsocket, *block, *worker, *apierror, *openai, *jinja, *tokenizer, *yamlfile, *hub, *prompt, *index, *scheduler, *engine, *lora, *access, *router, *call, *agent, *sim, *explain]
+        extproc:
+          files: ["**/internal/extproc/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [&extproc github.com/kvrouter/kvrouter/internal/extproc, *apierror, *openai, *call]
         rpc:
           files: ["**/internal/rpc/**", "!$test"]
           list-mode: lax

@@ -110,6 +110,8 @@ type ServeOptions struct {
 	RequestLog   string        `group:"Operations" placeholder:"FILE" help:"File to append a JSON line to for each request."`
 	Record       string        `group:"Operations" placeholder:"FILE" help:"File to append a trace to, for kvrouter replay."`
 
+	PickerOptions
+
 	// Models come from the config file.
 	Models      []router.ModelConfig `kong:"-"`
 	emptyConfig bool

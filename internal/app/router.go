@@ -18,6 +18,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/discovery"
 	"github.com/kvrouter/kvrouter/internal/doctor"
 	"github.com/kvrouter/kvrouter/internal/explain"
+	"github.com/kvrouter/kvrouter/internal/extproc"
 	"github.com/kvrouter/kvrouter/internal/fleet"
 	"github.com/kvrouter/kvrouter/internal/frontend"
 	"github.com/kvrouter/kvrouter/internal/lora"
@@ -36,6 +37,8 @@ type Router struct {
 	Ports Ports
 	// NATSAddress is where agents reach its embedded NATS, if anywhere.
 	NATSAddress string
+	// PickerAddress is where a gateway reaches it, if anywhere.
+	PickerAddress string
 	// Core is the router itself.
 	Core *router.Router
 	// Agents are those that run inside it, and Discovery decides which those are.
@@ -69,6 +72,7 @@ type Router struct {
 
 	clientServer, adminServer *http.Server
 	grpcServer                *rpc.GRPCServer
+	picker                    *extproc.Server // nil without --ext-proc
 }
 
 // StartRouter returns once every port is open. Core.Started tells when it is ready.
@@ -79,7 +83,8 @@ func StartRouter(options ServeOptions, log *zap.Logger) (*Router, error) {
 		return nil, err
 	}
 	log.Info("serving", zap.String("http", r.Ports.HTTP), zap.String("admin", r.Ports.Admin), zap.String("grpc", r.Ports.GRPC),
-		zap.String("nats_listen", r.NATSAddress), zap.String("policy", options.Policy), zap.String("replica", r.Core.Replica()))
+		zap.String("ext_proc", r.PickerAddress), zap.String("nats_listen", r.NATSAddress),
+		zap.String("policy", options.Policy), zap.String("replica", r.Core.Replica()))
 	return r, nil
 }
 
@@ -97,7 +102,7 @@ func (r *Router) start(log *zap.Logger) error {
 		r.restoreState, r.startObservers,
 		r.startService,
 		func() error { return r.followWorkers(specs) },
-		r.startServers,
+		r.startServers, r.startPicker,
 	} {
 		if err := step(); err != nil {
 			return err
@@ -267,13 +272,16 @@ func (r *Router) Drain(pause time.Duration) {
 	wasReady, _ := r.Core.Ready()
 	r.Core.Leave()
 	r.grpcServer.SetLeaving()
+	if r.picker != nil {
+		r.picker.SetLeaving()
+	}
 	r.log.Info("draining", zap.Int("open_requests", r.Core.OpenReservations()), zap.Duration("timeout", r.options.DrainTimeout))
 	if wasReady {
 		time.Sleep(pause)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), r.options.DrainTimeout)
 	defer cancel()
-	if r.clientServer.Shutdown(ctx) != nil {
+	if r.finishRequests(ctx) != nil {
 		r.log.Warn("--drain-timeout has passed, so the open requests are cut off", zap.Int("open_requests", r.Core.OpenReservations()))
 	}
 	// A gRPC client may keep a health watch open for ever.

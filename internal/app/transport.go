@@ -15,6 +15,7 @@ import (
 type engineTransports struct {
 	pooled, fresh http.RoundTripper
 	client        *http.Client
+	authorize     func(http.RoundTripper) http.RoundTripper // gives another transport the workers' key
 	close         func()
 }
 
@@ -37,6 +38,7 @@ func newEngineTransports(options *CommonOptions, log *zap.Logger) (*engineTransp
 	fresh := pooled.Clone()
 	fresh.DisableKeepAlives = true
 	t := &engineTransports{pooled: keyed{pooled, key}, fresh: keyed{fresh, key}, close: pooled.CloseIdleConnections}
+	t.authorize = func(next http.RoundTripper) http.RoundTripper { return keyed{next, key} }
 	t.client = &http.Client{Transport: keyed{pooled, key}, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 	return t, nil
 }

@@ -35,6 +35,7 @@ type Request struct {
 
 	Header http.Header // may be nil
 	URL    *url.URL    // its path and query go to the worker; nil for the body's own endpoint
+	Via    *Via        // nil unless it came through a gateway
 
 	// Budget pays for what is kept of a long stream, so that it can be resumed. With nil, it is not.
 	Budget resume.Budget
@@ -76,6 +77,9 @@ func (c *Call) Admit(request Request) error {
 		Model: cmp.Or(request.Model, body.Model), Salt: c.tenant.Salt(cmp.Or(request.Salt, body.Salt)),
 		Body: request.Body, TokenIDs: request.TokenIDs, Workers: request.Workers, Tenant: c.tenant.Name(), Weight: c.tenant.Weight(),
 		Priority: body.Priority, Candidates: candidates[c.caller],
+	}
+	if request.Via != nil {
+		c.routed.Subset = request.Via.subset
 	}
 	if err := readPins(&c.routed, request.Header, body); err != nil {
 		return err

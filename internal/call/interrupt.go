@@ -63,7 +63,7 @@ func (i *interruption) close() { i.unlessDone(func() { i.closed = true }) }
 // allowInterruption is called whenever the attempt is about to wait for its worker.
 func (a *Attempt) allowInterruption() {
 	c := a.call
-	a.interruption.waiting.Store(!a.ended && c.mayRetry() && (!c.begun || c.transcript.CanResume()))
+	a.interruption.waiting.Store(!a.ended && !a.isCarried() && c.mayRetry() && (!c.begun || c.transcript.CanResume()))
 }
 
 func (a *Attempt) canGoOn(exactly bool) bool {

@@ -84,6 +84,7 @@ func (s *Server) serve(w http.ResponseWriter, request *http.Request) {
 	x := &exchange{server: s, writer: w, controller: http.NewResponseController(w), client: request}
 	x.endpoint = s.Routes[request.URL.Path]
 	x.call = s.Gate.Begin(call.Client, s.requestID(request), x.endpoint)
+	x.via = call.ViaOf(request.Context())
 	w.Header()[call.RequestIDHeader] = []string{x.call.ID()}
 	if x.api().IsAnthropic() {
 		w.Header()[anthropicIDHeader] = []string{x.call.ID()}
@@ -119,6 +120,7 @@ type exchange struct {
 
 	endpoint openai.Endpoint
 	call     *call.Call
+	via      *call.Via        // nil on the client port
 	decision *router.Decision // of the latest attempt
 	shares
 	follower intake.Share // the place of a background response, which outlasts the exchange

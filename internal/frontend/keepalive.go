@@ -16,7 +16,8 @@ type keepalive struct {
 
 func (x *exchange) startKeepalive() {
 	k, interval := &x.keepalive, x.server.StreamKeepalive
-	if interval <= 0 || x.call.HasBegun() {
+	// A gateway can pass nothing on before a worker has answered.
+	if interval <= 0 || x.call.HasBegun() || x.via != nil {
 		return
 	}
 	k.mu.Lock()

@@ -26,7 +26,7 @@ func (x *exchange) serveInference() error {
 	if err != nil {
 		return err
 	}
-	request := call.Request{Body: body, Header: x.client.Header, URL: x.client.URL, Budget: &x.extraShare, PayForPlan: x.payForDecoded}
+	request := call.Request{Body: body, Header: x.client.Header, URL: x.client.URL, Via: x.via, Budget: &x.extraShare, PayForPlan: x.payForDecoded}
 	if err := x.call.Admit(request); err != nil {
 		return err
 	}
@@ -64,7 +64,6 @@ func (x *exchange) relay(streamed bool) error {
 		if err != nil {
 			return err
 		}
-		x.decision = a.Decision()
 		if x.send(a, request, transport, streamed) {
 			return nil
 		}
@@ -90,7 +89,8 @@ func (x *exchange) passOnLast(reply *call.Reply) {
 
 func (x *exchange) send(a *call.Attempt, request *http.Request, transport http.RoundTripper, streamed bool) (final bool) {
 	defer a.Stop()
-	response, err := transport.RoundTrip(request)
+	response, err := x.via.RoundTrip(request, transport, a)
+	x.decision = a.Decision()
 	if err != nil {
 		return a.Close(err, nil)
 	}

@@ -32,7 +32,7 @@ func (x *exchange) storedResponse(path string) error {
 		return err
 	}
 	request.URL.RawQuery = x.client.URL.RawQuery
-	response, err := x.server.Fresh.RoundTrip(request)
+	response, err := x.via.RoundTrip(request, x.server.Fresh, nil)
 	if err != nil {
 		return apierror.New(apierror.UpstreamFailed, "worker_failed", "worker %s, which holds the response, did not answer", holder.ID)
 	}

@@ -86,6 +86,30 @@ service:
   port: 8080
   annotations: {}
 
+# For the client port, where there is no gateway. Its controller must allow large bodies and long, unbuffered answers.
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecretName: ""
+  annotations: {}
+
+# Makes the router the endpoint picker of an InferencePool. docs/gateway.md explains it.
+gateway:
+  enabled: false
+  # The Gateways that an HTTPRoute attaches the pool to. With none, write your own route.
+  parentRefs: []
+  hostnames: []
+  # The gateway's pods, as NetworkPolicy peers. Required: only they may reach the picker.
+  peers: []
+  # The labels and ports of the engines' pods, in the release's namespace. By default the release's own workers.
+  selector: {}
+  targetPorts: [8000]
+  # FailOpen serves without the router while it is away, and is refused with tenants.
+  failureMode: FailClose
+  # Without tls.secretName, the picker has a self-signed certificate, as gateways expect. true makes it plain text instead.
+  plaintext: false
+
 resources:
   requests: {cpu: "1", memory: 1Gi}
 extraArgs: []

@@ -76,6 +76,10 @@ spec:
             - --http=:8080
             - --admin=:8081
             - --grpc=:8082
+            {{- if (.Values.gateway).enabled }}
+            - --ext-proc=:9002
+            - --ext-proc-self-signed={{ not .Values.gateway.plaintext }}
+            {{- end }}
             {{- if $embedded }}
             - --nats-listen=:4222
             {{- else }}
@@ -104,6 +108,9 @@ spec:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 8081}
             - {name: grpc, containerPort: 8082}
+            {{- if (.Values.gateway).enabled }}
+            - {name: ext-proc, containerPort: 9002}
+            {{- end }}
             {{- if $embedded }}
             - {name: nats, containerPort: 4222}
             {{- end }}

@@ -1,0 +1,59 @@
+package app
+
+import (
+	"context"
+	"errors"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/extproc"
+)
+
+// PickerOptions are the flags of the endpoint picker.
+type PickerOptions struct {
+	ExtProc           string `group:"Gateway" placeholder:"ADDR" help:"Address for a gateway, to which the router is the endpoint picker. By default none."`
+	ExtProcSelfSigned bool   `group:"Gateway" help:"Serve --ext-proc with TLS and a certificate made at start, unless --tls-cert gives one."`
+}
+
+func (r *Router) startPicker() error {
+	o := &r.options
+	if o.ExtProc == "" {
+		if o.ExtProcSelfSigned {
+			return errors.New("--ext-proc-self-signed needs --ext-proc")
+		}
+		return nil
+	}
+	listener, err := r.listen("ext-proc", o.ExtProc)
+	if err != nil {
+		return err
+	}
+	config := extproc.Config{
+		Handler: r.Frontend, Authorize: r.engines.authorize, TLS: r.tls, BodyBytes: int64(o.MaxBodyBytes), Patience: o.SlowClientTimeout,
+	}
+	if config.TLS == nil && o.ExtProcSelfSigned {
+		if config.TLS, err = access.SelfSignedTLS(); err != nil {
+			return flagError("ext-proc-self-signed", err)
+		}
+	}
+	r.picker, r.PickerAddress = extproc.New(config), listener.Addr().String()
+	r.serve(func() error { return r.picker.Serve(listener) }, r.picker.Stop)
+	r.run(func(ctx context.Context) {
+		select {
+		case <-r.Core.Started():
+			r.picker.SetReady()
+		case <-ctx.Done():
+		}
+	})
+	return nil
+}
+
+// finishRequests closes both doors for clients, and waits for their open requests.
+func (r *Router) finishRequests(ctx context.Context) error {
+	var doors errgroup.Group
+	doors.Go(func() error { return r.clientServer.Shutdown(ctx) })
+	if r.picker != nil {
+		doors.Go(func() error { return r.picker.Shutdown(ctx) })
+	}
+	return doors.Wait()
+}

@@ -53,11 +53,15 @@ func (s *Scheduler) cost(now time.Time, demand *Demand, c *Candidate, load *load
 // that all prompts share would keep a light load on a few ranks, and the other caches would stay empty.
 func eviction(demand *Demand, c *Candidate) float64 {
 	const rate = 0.5 // not every token that is pushed out would have been used again
-	if c.Rank.cacheSize == 0 {
+	return rate * c.Rank.filled() * float64(demand.PromptTokens-c.CachedTokens)
+}
+
+// filled is the share of the rank's cache that holds anything; 0 if its size is unknown.
+func (s *Rank) filled() float64 {
+	if s.cacheSize == 0 {
 		return 0
 	}
-	filled := min(float64(c.Rank.cacheHeld)/float64(c.Rank.cacheSize), 1)
-	return rate * filled * float64(demand.PromptTokens-c.CachedTokens)
+	return min(float64(s.cacheHeld)/float64(s.cacheSize), 1)
 }
 
 // crowding charges for the tokens in flight as they near the size of the cache. An engine

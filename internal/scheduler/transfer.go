@@ -85,7 +85,7 @@ func (s *Scheduler) chooseWay(now time.Time, demand *Demand, c *Candidate, load 
 }
 
 func (s *Scheduler) considerPull(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) {
-	const copyPrice = 5 // a second copy takes cache from everyone
+	const copyRate = 4 // a second copy takes cache from everyone, but for what was empty
 	tokens, left := c.Sources.PullTokens, c.Sources.PrefillAfterPull
 	transfer := s.transferWork(now, c.Rank, Pull, tokens)
 	if transfer >= (c.Prefill-left)*c.Rank.prefill.slowness {
@@ -98,7 +98,7 @@ func (s *Scheduler) considerPull(now time.Time, demand *Demand, c *Candidate, lo
 		return
 	}
 	cost := s.costWithPrefill(now, demand, c, left, load)
-	cost.Transfer = copyPrice * transfer
+	cost.Transfer = (1 + copyRate*c.Rank.filled()) * transfer
 	if cost.Total() < c.Cost.Total() {
 		c.Cost = cost
 	}

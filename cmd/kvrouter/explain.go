@@ -74,6 +74,7 @@ func printExplanation(t *table, e *pb.ExplainRequestResponse) {
 			t.row("Prefill", fmt.Sprintf("%s (rank %d), whose tokens follow", e.PrefillWorkerId, e.PrefillDpRank))
 		}
 		describeAttempts(t, e.AttemptDetails)
+		describePulls(t, e.AttemptDetails)
 		t.row("Tokens", fmt.Sprintf("prompt %d, available %d, predicted %d, delivered %s", e.PromptTokens, e.AvailableTokens, e.PredictedTokens, delivered))
 	}
 	t.row("Time", timings(e))
@@ -148,5 +149,13 @@ func describeAttempts(t *table, attempts []*pb.ExplainedAttempt) {
 			text += "; the worker was ejected for it"
 		}
 		t.row(fmt.Sprint("Attempt ", i+1), text)
+	}
+}
+
+func describePulls(t *table, attempts []*pb.ExplainedAttempt) {
+	for _, a := range attempts {
+		if p := a.Pull; p != nil {
+			t.row("Pull", fmt.Sprintf("%s: %d of %d tokens, from %s to %s", p.Outcome, p.DeliveredTokens, p.Tokens, p.WorkerId, a.WorkerId))
+		}
 	}
 }

@@ -9,6 +9,7 @@ var advice = map[cause]string{
 	otherSalt:         "share a salt where sharing is safe",
 	workerProblem:     "apply the fix that kvrouter workers prints",
 	notDelivered:      "run kvrouter doctor, if it is frequent",
+	pullMissed:        "check the workers' peer addresses, if it is frequent",
 	outsideWindow:     "nothing is needed: the next request that forks there hits",
 	estimated:         "give the router the model's --tokenizer",
 }

@@ -27,6 +27,7 @@ const (
 	otherAdapter        cause = "other_adapter"
 	workerProblem       cause = "worker_problem"
 	notDelivered        cause = "not_delivered"
+	pullMissed          cause = "pull_missed"
 	cacheSkipped        cause = "cache_skipped"
 	outsideWindow       cause = "outside_window"
 	lastBlock           cause = "last_block"
@@ -161,6 +162,9 @@ func (t *attribution) blameWorkers() {
 		broken.note = "its mode is " + string(t.Mode) + ", so that was a guess"
 	}
 	t.blameUpTo(t.CachedTokens, broken)
+	if t.Pull != nil {
+		t.blameUpTo(t.PredictedTokens(), miss{cause: pullMissed, worker: t.Pull.Source.ID})
+	}
 	lost := miss{cause: lostOnLoad}
 	for _, c := range t.Candidates {
 		if c.CachedTokens == t.AvailableTokens {

@@ -46,6 +46,8 @@ func (e *entry) words(m miss) string {
 		return fmt.Sprintf("worker %s has the problem %s", m.worker, m.note)
 	case notDelivered:
 		return fmt.Sprintf("predicted on worker %s and not delivered: %s", m.worker, m.note)
+	case pullMissed:
+		return fmt.Sprintf("to be pulled from worker %s, which had lost them or could not be reached", m.worker)
 	case cacheSkipped:
 		return "the request asks for prompt logprobs or an echo, so the engine computed all of it"
 	case outsideWindow:

@@ -463,7 +463,9 @@ type ExplainedAttempt struct {
 	// Of a split, this is the decode leg, and prefill is the other.
 	Prefill *ExplainedAttempt `protobuf:"bytes,20,opt,name=prefill,proto3,oneof" json:"prefill,omitempty"`
 	// It is the prefill leg of a split, which ended there.
-	IsPrefill     bool `protobuf:"varint,21,opt,name=is_prefill,json=isPrefill,proto3" json:"is_prefill,omitempty"`
+	IsPrefill bool `protobuf:"varint,21,opt,name=is_prefill,json=isPrefill,proto3" json:"is_prefill,omitempty"`
+	// Absent unless the worker was to pull a prefix.
+	Pull          *ExplainedPull `protobuf:"bytes,30,opt,name=pull,proto3" json:"pull,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -582,11 +584,96 @@ func (x *ExplainedAttempt) GetIsPrefill() bool {
 	return false
 }
 
+func (x *ExplainedAttempt) GetPull() *ExplainedPull {
+	if x != nil {
+		return x.Pull
+	}
+	return nil
+}
+
+// ExplainedPull is a prefix that a worker was to copy from another.
+type ExplainedPull struct {
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	WorkerId        string                 `protobuf:"bytes,1,opt,name=worker_id,json=workerId,proto3" json:"worker_id,omitempty"`
+	DpRank          uint32                 `protobuf:"varint,2,opt,name=dp_rank,json=dpRank,proto3" json:"dp_rank,omitempty"`
+	Tokens          uint32                 `protobuf:"varint,3,opt,name=tokens,proto3" json:"tokens,omitempty"`
+	DeliveredTokens uint32                 `protobuf:"varint,4,opt,name=delivered_tokens,json=deliveredTokens,proto3" json:"delivered_tokens,omitempty"`
+	// delivered, missed, stalled or unknown.
+	Outcome       string `protobuf:"bytes,5,opt,name=outcome,proto3" json:"outcome,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExplainedPull) Reset() {
+	*x = ExplainedPull{}
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExplainedPull) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExplainedPull) ProtoMessage() {}
+
+func (x *ExplainedPull) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExplainedPull.ProtoReflect.Descriptor instead.
+func (*ExplainedPull) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ExplainedPull) GetWorkerId() string {
+	if x != nil {
+		return x.WorkerId
+	}
+	return ""
+}
+
+func (x *ExplainedPull) GetDpRank() uint32 {
+	if x != nil {
+		return x.DpRank
+	}
+	return 0
+}
+
+func (x *ExplainedPull) GetTokens() uint32 {
+	if x != nil {
+		return x.Tokens
+	}
+	return 0
+}
+
+func (x *ExplainedPull) GetDeliveredTokens() uint32 {
+	if x != nil {
+		return x.DeliveredTokens
+	}
+	return 0
+}
+
+func (x *ExplainedPull) GetOutcome() string {
+	if x != nil {
+		return x.Outcome
+	}
+	return ""
+}
+
 // Miss is a stretch of a prompt that the worker had to compute.
 type Miss struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// never_seen, diverged, evicted, lost_on_load, holder_unavailable, other_salt, other_adapter_version,
-	// other_adapter, worker_problem, not_delivered, cache_skipped, outside_window, last_block, not_tracked or estimated.
+	// other_adapter, worker_problem, not_delivered, pull_missed, cache_skipped, outside_window, last_block, not_tracked or estimated.
 	Cause string `protobuf:"bytes,1,opt,name=cause,proto3" json:"cause,omitempty"`
 	// Where it starts, counting from 0. A divergence lies within 16 tokens after it, or one block if that is longer.
 	FromToken uint32 `protobuf:"varint,2,opt,name=from_token,json=fromToken,proto3" json:"from_token,omitempty"`
@@ -605,7 +692,7 @@ type Miss struct {
 
 func (x *Miss) Reset() {
 	*x = Miss{}
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[4]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -617,7 +704,7 @@ func (x *Miss) String() string {
 func (*Miss) ProtoMessage() {}
 
 func (x *Miss) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[4]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -630,7 +717,7 @@ func (x *Miss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Miss.ProtoReflect.Descriptor instead.
 func (*Miss) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{4}
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Miss) GetCause() string {
@@ -705,7 +792,7 @@ type ExplainedCandidate struct {
 
 func (x *ExplainedCandidate) Reset() {
 	*x = ExplainedCandidate{}
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[5]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -717,7 +804,7 @@ func (x *ExplainedCandidate) String() string {
 func (*ExplainedCandidate) ProtoMessage() {}
 
 func (x *ExplainedCandidate) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[5]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -730,7 +817,7 @@ func (x *ExplainedCandidate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainedCandidate.ProtoReflect.Descriptor instead.
 func (*ExplainedCandidate) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{5}
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ExplainedCandidate) GetWorkerId() string {
@@ -804,7 +891,7 @@ type SummarizeMissesRequest struct {
 
 func (x *SummarizeMissesRequest) Reset() {
 	*x = SummarizeMissesRequest{}
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[6]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -816,7 +903,7 @@ func (x *SummarizeMissesRequest) String() string {
 func (*SummarizeMissesRequest) ProtoMessage() {}
 
 func (x *SummarizeMissesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[6]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -829,7 +916,7 @@ func (x *SummarizeMissesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SummarizeMissesRequest.ProtoReflect.Descriptor instead.
 func (*SummarizeMissesRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{6}
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{7}
 }
 
 // SummarizeMissesResponse has its counts as doubles, so that JSON has them as numbers.
@@ -851,7 +938,7 @@ type SummarizeMissesResponse struct {
 
 func (x *SummarizeMissesResponse) Reset() {
 	*x = SummarizeMissesResponse{}
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[7]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -863,7 +950,7 @@ func (x *SummarizeMissesResponse) String() string {
 func (*SummarizeMissesResponse) ProtoMessage() {}
 
 func (x *SummarizeMissesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[7]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -876,7 +963,7 @@ func (x *SummarizeMissesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SummarizeMissesResponse.ProtoReflect.Descriptor instead.
 func (*SummarizeMissesResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{7}
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *SummarizeMissesResponse) GetWindowSeconds() uint32 {
@@ -946,7 +1033,7 @@ type MissTotal struct {
 
 func (x *MissTotal) Reset() {
 	*x = MissTotal{}
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[8]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -958,7 +1045,7 @@ func (x *MissTotal) String() string {
 func (*MissTotal) ProtoMessage() {}
 
 func (x *MissTotal) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[8]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -971,7 +1058,7 @@ func (x *MissTotal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MissTotal.ProtoReflect.Descriptor instead.
 func (*MissTotal) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{8}
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *MissTotal) GetCause() string {
@@ -1033,7 +1120,7 @@ type DiagnoseRequest struct {
 
 func (x *DiagnoseRequest) Reset() {
 	*x = DiagnoseRequest{}
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[9]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1045,7 +1132,7 @@ func (x *DiagnoseRequest) String() string {
 func (*DiagnoseRequest) ProtoMessage() {}
 
 func (x *DiagnoseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[9]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1058,7 +1145,7 @@ func (x *DiagnoseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiagnoseRequest.ProtoReflect.Descriptor instead.
 func (*DiagnoseRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{9}
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DiagnoseRequest) GetWorkerIds() []string {
@@ -1079,7 +1166,7 @@ type DiagnoseResponse struct {
 
 func (x *DiagnoseResponse) Reset() {
 	*x = DiagnoseResponse{}
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[10]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1091,7 +1178,7 @@ func (x *DiagnoseResponse) String() string {
 func (*DiagnoseResponse) ProtoMessage() {}
 
 func (x *DiagnoseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[10]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1104,7 +1191,7 @@ func (x *DiagnoseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiagnoseResponse.ProtoReflect.Descriptor instead.
 func (*DiagnoseResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{10}
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *DiagnoseResponse) GetOk() bool {
@@ -1142,7 +1229,7 @@ type Diagnosis struct {
 
 func (x *Diagnosis) Reset() {
 	*x = Diagnosis{}
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[11]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1154,7 +1241,7 @@ func (x *Diagnosis) String() string {
 func (*Diagnosis) ProtoMessage() {}
 
 func (x *Diagnosis) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[11]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1167,7 +1254,7 @@ func (x *Diagnosis) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Diagnosis.ProtoReflect.Descriptor instead.
 func (*Diagnosis) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{11}
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Diagnosis) GetId() string {
@@ -1257,7 +1344,7 @@ type Probe struct {
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[12]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1269,7 +1356,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_explain_proto_msgTypes[12]
+	mi := &file_kvrouter_v1_explain_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1282,7 +1369,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{12}
+	return file_kvrouter_v1_explain_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Probe) GetName() string {
@@ -1371,7 +1458,7 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\x12prefill_candidates\x184 \x03(\v2\x1f.kvrouter.v1.ExplainedCandidateR\x11prefillCandidates\x12\x10\n" +
 	"\x03cut\x18( \x01(\bR\x03cut\x12\x16\n" +
 	"\x06advice\x18) \x01(\tR\x06adviceB\x13\n" +
-	"\x11_delivered_tokens\"\xa5\x03\n" +
+	"\x11_delivered_tokens\"\xd5\x03\n" +
 	"\x10ExplainedAttempt\x12\x1b\n" +
 	"\tworker_id\x18\x01 \x01(\tR\bworkerId\x12\x17\n" +
 	"\adp_rank\x18\x02 \x01(\rR\x06dpRank\x12\x18\n" +
@@ -1386,9 +1473,16 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	" \x01(\x01R\fendedSeconds\x12<\n" +
 	"\aprefill\x18\x14 \x01(\v2\x1d.kvrouter.v1.ExplainedAttemptH\x00R\aprefill\x88\x01\x01\x12\x1d\n" +
 	"\n" +
-	"is_prefill\x18\x15 \x01(\bR\tisPrefillB\n" +
+	"is_prefill\x18\x15 \x01(\bR\tisPrefill\x12.\n" +
+	"\x04pull\x18\x1e \x01(\v2\x1a.kvrouter.v1.ExplainedPullR\x04pullB\n" +
 	"\n" +
-	"\b_prefill\"\xed\x01\n" +
+	"\b_prefill\"\xa2\x01\n" +
+	"\rExplainedPull\x12\x1b\n" +
+	"\tworker_id\x18\x01 \x01(\tR\bworkerId\x12\x17\n" +
+	"\adp_rank\x18\x02 \x01(\rR\x06dpRank\x12\x16\n" +
+	"\x06tokens\x18\x03 \x01(\rR\x06tokens\x12)\n" +
+	"\x10delivered_tokens\x18\x04 \x01(\rR\x0fdeliveredTokens\x12\x18\n" +
+	"\aoutcome\x18\x05 \x01(\tR\aoutcome\"\xed\x01\n" +
 	"\x04Miss\x12\x14\n" +
 	"\x05cause\x18\x01 \x01(\tR\x05cause\x12\x1d\n" +
 	"\n" +
@@ -1466,40 +1560,42 @@ func file_kvrouter_v1_explain_proto_rawDescGZIP() []byte {
 	return file_kvrouter_v1_explain_proto_rawDescData
 }
 
-var file_kvrouter_v1_explain_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_kvrouter_v1_explain_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_kvrouter_v1_explain_proto_goTypes = []any{
 	(*Problem)(nil),                 // 0: kvrouter.v1.Problem
 	(*ExplainRequestRequest)(nil),   // 1: kvrouter.v1.ExplainRequestRequest
 	(*ExplainRequestResponse)(nil),  // 2: kvrouter.v1.ExplainRequestResponse
 	(*ExplainedAttempt)(nil),        // 3: kvrouter.v1.ExplainedAttempt
-	(*Miss)(nil),                    // 4: kvrouter.v1.Miss
-	(*ExplainedCandidate)(nil),      // 5: kvrouter.v1.ExplainedCandidate
-	(*SummarizeMissesRequest)(nil),  // 6: kvrouter.v1.SummarizeMissesRequest
-	(*SummarizeMissesResponse)(nil), // 7: kvrouter.v1.SummarizeMissesResponse
-	(*MissTotal)(nil),               // 8: kvrouter.v1.MissTotal
-	(*DiagnoseRequest)(nil),         // 9: kvrouter.v1.DiagnoseRequest
-	(*DiagnoseResponse)(nil),        // 10: kvrouter.v1.DiagnoseResponse
-	(*Diagnosis)(nil),               // 11: kvrouter.v1.Diagnosis
-	(*Probe)(nil),                   // 12: kvrouter.v1.Probe
-	(*timestamppb.Timestamp)(nil),   // 13: google.protobuf.Timestamp
+	(*ExplainedPull)(nil),           // 4: kvrouter.v1.ExplainedPull
+	(*Miss)(nil),                    // 5: kvrouter.v1.Miss
+	(*ExplainedCandidate)(nil),      // 6: kvrouter.v1.ExplainedCandidate
+	(*SummarizeMissesRequest)(nil),  // 7: kvrouter.v1.SummarizeMissesRequest
+	(*SummarizeMissesResponse)(nil), // 8: kvrouter.v1.SummarizeMissesResponse
+	(*MissTotal)(nil),               // 9: kvrouter.v1.MissTotal
+	(*DiagnoseRequest)(nil),         // 10: kvrouter.v1.DiagnoseRequest
+	(*DiagnoseResponse)(nil),        // 11: kvrouter.v1.DiagnoseResponse
+	(*Diagnosis)(nil),               // 12: kvrouter.v1.Diagnosis
+	(*Probe)(nil),                   // 13: kvrouter.v1.Probe
+	(*timestamppb.Timestamp)(nil),   // 14: google.protobuf.Timestamp
 }
 var file_kvrouter_v1_explain_proto_depIdxs = []int32{
-	13, // 0: kvrouter.v1.ExplainRequestResponse.received_at:type_name -> google.protobuf.Timestamp
+	14, // 0: kvrouter.v1.ExplainRequestResponse.received_at:type_name -> google.protobuf.Timestamp
 	0,  // 1: kvrouter.v1.ExplainRequestResponse.problems:type_name -> kvrouter.v1.Problem
-	4,  // 2: kvrouter.v1.ExplainRequestResponse.misses:type_name -> kvrouter.v1.Miss
-	5,  // 3: kvrouter.v1.ExplainRequestResponse.candidates:type_name -> kvrouter.v1.ExplainedCandidate
+	5,  // 2: kvrouter.v1.ExplainRequestResponse.misses:type_name -> kvrouter.v1.Miss
+	6,  // 3: kvrouter.v1.ExplainRequestResponse.candidates:type_name -> kvrouter.v1.ExplainedCandidate
 	3,  // 4: kvrouter.v1.ExplainRequestResponse.attempt_details:type_name -> kvrouter.v1.ExplainedAttempt
-	5,  // 5: kvrouter.v1.ExplainRequestResponse.prefill_candidates:type_name -> kvrouter.v1.ExplainedCandidate
+	6,  // 5: kvrouter.v1.ExplainRequestResponse.prefill_candidates:type_name -> kvrouter.v1.ExplainedCandidate
 	3,  // 6: kvrouter.v1.ExplainedAttempt.prefill:type_name -> kvrouter.v1.ExplainedAttempt
-	8,  // 7: kvrouter.v1.SummarizeMissesResponse.totals:type_name -> kvrouter.v1.MissTotal
-	11, // 8: kvrouter.v1.DiagnoseResponse.workers:type_name -> kvrouter.v1.Diagnosis
-	12, // 9: kvrouter.v1.Diagnosis.probes:type_name -> kvrouter.v1.Probe
-	0,  // 10: kvrouter.v1.Diagnosis.problems:type_name -> kvrouter.v1.Problem
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	4,  // 7: kvrouter.v1.ExplainedAttempt.pull:type_name -> kvrouter.v1.ExplainedPull
+	9,  // 8: kvrouter.v1.SummarizeMissesResponse.totals:type_name -> kvrouter.v1.MissTotal
+	12, // 9: kvrouter.v1.DiagnoseResponse.workers:type_name -> kvrouter.v1.Diagnosis
+	13, // 10: kvrouter.v1.Diagnosis.probes:type_name -> kvrouter.v1.Probe
+	0,  // 11: kvrouter.v1.Diagnosis.problems:type_name -> kvrouter.v1.Problem
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_v1_explain_proto_init() }
@@ -1509,14 +1605,14 @@ func file_kvrouter_v1_explain_proto_init() {
 	}
 	file_kvrouter_v1_explain_proto_msgTypes[2].OneofWrappers = []any{}
 	file_kvrouter_v1_explain_proto_msgTypes[3].OneofWrappers = []any{}
-	file_kvrouter_v1_explain_proto_msgTypes[4].OneofWrappers = []any{}
+	file_kvrouter_v1_explain_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvrouter_v1_explain_proto_rawDesc), len(file_kvrouter_v1_explain_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   13,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

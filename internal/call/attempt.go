@@ -246,6 +246,9 @@ func (a *Attempt) Close(err error, header http.Header) (final bool) {
 		return false
 	}
 	verdict, failure := explain(err, a.record.Worker, a.patience)
+	if a.split != nil && errors.Is(err, errAborted) { // one way in which SGLang reports a failed transfer
+		verdict = monitor.Failed
+	}
 	a.mismatched = errors.Is(err, resume.ErrMismatch)
 	a.fail(verdict, failure)
 	c.logFailure(verdict, a.record.Worker, err)

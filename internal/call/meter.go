@@ -74,7 +74,7 @@ func (m *meter) complete(paces *paces, r *Record) {
 		}
 	case served || r.ClientLeft && last.Verdict == monitor.Abandoned:
 		r.Estimated, r.Usage = true, openai.Usage{Prompt: size.prompt, HasPrompt: true, Output: r.streamedTokens}
-		if !size.streamed {
+		if !size.streamed && !last.IsPrefill {
 			r.Usage.Output = max(r.streamedTokens, m.outputIn(elapsed, paces, r))
 		}
 	}

@@ -118,7 +118,8 @@ func (c *Call) followFailure(leg failedLeg) {
 
 // mayRetry reports whether the call could have an attempt after one more failure.
 func (c *Call) mayRetry() bool {
-	return c.caller == Client && len(c.record.Attempts)+1 < maxAttempts && c.retry.resumes < maxResumes
+	return c.caller == Client && len(c.record.Attempts)+1 < maxAttempts && c.retry.resumes < maxResumes &&
+		c.retry.transferFailures+1 < maxTransferFailures
 }
 
 func (c *Call) mayAttempt(ctx context.Context) bool {

@@ -57,6 +57,7 @@ func (s *split) begin(ctx context.Context) bool {
 		return false
 	}
 	if c.caller == Scheduler {
+		v.Tokens = nil // as in Reserve
 		return true
 	}
 	edits := a.edits.Clone() // those of a resumed stream

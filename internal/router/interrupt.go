@@ -35,7 +35,9 @@ func (w *member) interruptAttempts(now time.Time) {
 		}
 	}
 	for _, attempt := range w.monitor.Tick(now) {
-		leave(w.sent[attempt], ErrStalled)
+		if v := w.sent[attempt]; !v.mayAwaitDecodeLeg(now) {
+			leave(v, ErrStalled)
+		}
 	}
 	w.act()
 	if w.moving {

@@ -56,6 +56,7 @@ type Reservation struct {
 	// The model's lock guards these.
 	member    *member
 	attempt   *monitor.Attempt // the monitor may keep it, and must not keep the prompt with it
+	decoder   *member          // of the other leg, if this is a prefill leg
 	holder    Holder
 	source    pullSource
 	result    monitor.Result

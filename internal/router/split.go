@@ -2,6 +2,7 @@ package router
 
 import (
 	"slices"
+	"time"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
 	"github.com/kvrouter/kvrouter/internal/engine"
@@ -95,7 +96,7 @@ func keepLegsAmong(ids []string, workers []*pool.Worker, request *pool.Request) 
 // newPrefillLeg makes the second reservation of a split that has just been booked. It needs the model's lock.
 func (v *Reservation) newPrefillLeg(m *model, booked *pool.Reservation) *Reservation {
 	leg := &Reservation{router: v.router, request: v.request, version: v.version, scope: v.scope, external: v.external, result: v.result}
-	leg.attempt = new(*v.attempt)
+	leg.attempt, leg.decoder = new(*v.attempt), v.member
 	leg.attempt.Prefill, leg.attempt.Pinned = true, v.request.PrefillWorker != "" && !v.Trial
 	// A prefill leg that is served says nothing of the workers that failed to answer.
 	leg.attempt.Earlier = slices.DeleteFunc(slices.Clone(v.attempt.Earlier), func(a *monitor.Attempt) bool { return !a.Prefill })
@@ -105,6 +106,17 @@ func (v *Reservation) newPrefillLeg(m *model, booked *pool.Reservation) *Reserva
 	leg.join(m, booked)
 	leg.result.Reservation = booked
 	return leg
+}
+
+// mayAwaitDecodeLeg is true of a prefill leg that can be idle with good reason: SGLang starts it only once
+// the decode worker has room for its KV. It needs the model's lock.
+func (v *Reservation) mayAwaitDecodeLeg(now time.Time) bool {
+	const longestWait = 30 * time.Second
+	d := v.decoder
+	if d == nil || v.member.Status.ServesAlone() || v.member.Health != pool.Healthy || now.Sub(v.result.Booked) > longestWait {
+		return false
+	}
+	return len(d.sent) > 1 || slices.ContainsFunc(d.Ranks, func(rank *pool.Rank) bool { return rank.Load().PeerRequests() > 0 })
 }
 
 // NoteTransfer says whether the KV of a split request came across.

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim"
@@ -244,4 +245,22 @@ func TestAStreamThatIsResumedIsSplitAgain(t *testing.T) {
 			f.Call(http.MethodPost, "/v1/router/workers/a/undrain", nil, nil)
 		}
 	})
+}
+
+// SGLang's prefill worker idles until the decode worker has room, which must not look like a stall.
+func TestAPrefillLegWaitsForABusyDecodeWorker(t *testing.T) {
+	t.Parallel()
+	f := startSplitFleet(t, sim.Config{Engine: sim.SGLang}, "p1 p2 d")
+	f.Served(openai.Chat, splitStream)
+	release := f.workers["d"].Hold(0)
+	bodies := []rig.Body{splitBody(openai.Chat, 2), splitBody(openai.Chat, 3)}
+	first, second := f.start(t.Context(), bodies[0].With("max_tokens", nil)), f.start(t.Context(), bodies[1].With("max_tokens", nil))
+	rig.Eventually(t, "both requests wait", func() bool { return f.workers["d"].Open() == 2 })
+	time.Sleep(3 * time.Second) // twice what a stall takes
+	release()
+	for _, reply := range []rig.Reply{<-first, <-second} {
+		if tries := outcomes(f.Router, reply.Header.Get("X-Request-Id")); tries != "[d served false]" {
+			t.Errorf("the attempts are %s", tries)
+		}
+	}
 }

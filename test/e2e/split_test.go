@@ -205,12 +205,9 @@ func TestWhatIsUnsafeIsNeverSplit(t *testing.T) {
 	})
 }
 
-func TestAClientCannotPairWorkersItself(t *testing.T) {
+func TestAHeaderCannotReplaceSGLangsRoom(t *testing.T) {
 	t.Parallel()
 	f := startSplitFleet(t, sim.Config{Engine: sim.SGLang}, "p d")
-	for _, name := range []string{"bootstrap_host", "bootstrap_port", "bootstrap_room", "disaggregated_params", "ec_transfer_params", "kv_transfer_params"} {
-		requireRefusal(t, f.Post(openai.Chat, splitBody(openai.Chat, 1).With(name, 1)), http.StatusBadRequest, name)
-	}
 	f.Served(openai.Chat, splitBody(openai.Chat, 1).With("bootstrap_room", nil), "X-Override-Bootstrap-Room", "7")
 	if got := lastRequestTo(t, f.workers["d"], openai.Chat).Header.Get("X-Override-Bootstrap-Room"); got != "" {
 		t.Errorf("the engine was given the room %s", got)

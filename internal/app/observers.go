@@ -20,6 +20,7 @@ func (r *Router) startObservers() error {
 	)
 	r.Registry.MustRegister(telemetry.AdapterRegistry{Store: r.adapterStore})
 	r.reloads = telemetry.NewReloads(r.Registry)
+	r.Core.WatchProblems(r.problems)
 	r.history = explain.New(r.Core, r.Registry)
 	r.run(r.history.Run)
 	r.requests = telemetry.NewRequests(r.Registry)

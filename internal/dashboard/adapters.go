@@ -18,12 +18,19 @@ type adapterRow struct {
 	Loading int    `json:"loading"`
 	Failed  int    `json:"failed"`
 	Error   string `json:"error"`
+
+	Canary     bool             `json:"canary"`
+	MinWorkers int              `json:"min_workers"`
+	Problem    lora.ProblemKind `json:"problem"`
 }
 
-func (s *state) addAdapters(registered []lora.Version, workers []router.WorkerState, filter explain.Filter) {
+func (s *state) addAdapters(registered []lora.Adapter, workers []router.WorkerState, filter explain.Filter) {
 	rows := map[string]*adapterRow{} // by engine-side name
-	for _, version := range registered {
-		rows[version.EngineName()] = &adapterRow{Name: version.Name, Model: version.BaseModel, Digest: version.Digest}
+	for _, a := range registered {
+		rows[a.EngineName()] = &adapterRow{Name: a.Name, Model: a.BaseModel, Digest: a.Digest, MinWorkers: a.MinWorkers, Problem: a.Problem.Kind}
+		if c := a.Canary; c != nil {
+			rows[c.Version.EngineName()] = &adapterRow{Name: a.Name, Model: a.BaseModel, Digest: c.Version.Digest, Canary: true}
+		}
 	}
 	for _, w := range workers {
 		for _, adapter := range w.Adapters {
@@ -43,7 +50,8 @@ func (s *state) addAdapters(registered []lora.Version, workers []router.WorkerSt
 		}
 	}
 	slices.SortFunc(s.Adapters, func(a, b adapterRow) int {
-		return cmp.Or(cmp.Compare(b.Failed, a.Failed), cmp.Compare(b.Ready, a.Ready), cmp.Compare(a.Name, b.Name))
+		return cmp.Or(cmp.Compare(b.Failed, a.Failed), cmp.Compare(b.Problem, a.Problem), cmp.Compare(b.Ready, a.Ready),
+			cmp.Compare(a.Name, b.Name), cmp.Compare(a.Digest, b.Digest))
 	})
 	s.AdapterCount, s.Adapters = len(s.Adapters), cut(s.Adapters, maxAdapters)
 }

@@ -19,6 +19,7 @@ const (
 	maxProblemGroups = 20
 	maxGroupWorkers  = 50
 	maxAdapters      = 100
+	maxSides         = 100
 	maxRequests      = 12
 	maxTenants       = 100
 	maxUsage         = 100
@@ -43,6 +44,7 @@ type state struct {
 	AdapterCount    int             `json:"adapter_count"`
 	Adapters        []adapterRow    `json:"adapters,omitempty"`
 
+	Sides       []sideRow        `json:"sides,omitempty"`
 	Timeline    explain.Timeline `json:"timeline"`
 	RateSeconds float64          `json:"rate_seconds"`
 	Models      []modelRow       `json:"models,omitempty"`
@@ -101,7 +103,9 @@ func (d Dashboard) state(ctx context.Context, now time.Time, choices url.Values)
 	workers := slices.DeleteFunc(listed.Workers, func(w *pb.Worker) bool { return !filter.PicksModel(w.Model) })
 	s.Problems = groupProblems(explain.PickWorkers(workers, "", "state"), listed.RouterProblems)
 	s.addWorkers(explain.PickWorkers(workers, choices.Get("workers"), choices.Get("sort")))
-	s.addAdapters(d.Catalog.List(), d.Router.Workers(), filter)
+	adapters := d.Catalog.Adapters()
+	s.addAdapters(adapters, d.Router.Workers(), filter)
+	s.Sides = sideRows(adapters, d.Catalog.Aliases(), d.Router.Sides.Totals())
 	s.addTraffic(d.History, now, filter)
 	s.addModels(byModel, filter)
 	s.addRequests(d.History.Recent(maxRequests, filter, choices.Get("requests") == "failed"))
@@ -155,6 +159,9 @@ func (s *state) addRequests(recent []*pb.ExplainRequestResponse) {
 			row.Notes = append(row.Notes, "resumed")
 		} else if r.Attempts > 1 {
 			row.Notes = append(row.Notes, "retried")
+		}
+		if r.PrefillWorkerId != "" {
+			row.Notes = append(row.Notes, "split")
 		}
 		s.Requests = append(s.Requests, row)
 	}

@@ -259,8 +259,9 @@ func (f *Follower) Specs() (specs []worker.Spec) {
 // SourceState is how one source is doing.
 type SourceState struct {
 	Name    string
-	Up      bool // its latest answer was a list, which may be empty
-	Workers int  // in that list, once they have been ready
+	Up      bool  // its latest answer was a list, which may be empty
+	Workers int   // in that list, once they have been ready
+	Failure error // why it is not up; nil before its first answer
 }
 
 // Sources describes each source that was configured.
@@ -269,7 +270,7 @@ func (f *Follower) Sources() (states []SourceState) {
 		for _, l := range f.discovered() {
 			state := SourceState{Name: l.name, Up: l.heard && (l.failure == nil || l.isEmpty())}
 			if !l.isEmpty() {
-				state.Workers = len(l.endpoints)
+				state.Workers, state.Failure = len(l.endpoints), l.failure
 			}
 			states = append(states, state)
 		}

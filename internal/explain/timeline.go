@@ -33,7 +33,7 @@ type Timeline struct {
 
 // Total is the requests that ended in the last Window.
 type Total struct {
-	Name string `json:"name"`
+	Name string `json:"name,omitempty"`
 	Point
 	Rate float64 `json:"rate"` // a second, over the last RateWindow
 }
@@ -44,6 +44,7 @@ type Point struct {
 	Errors          int `json:"errors"`  // status 500 and above, refused for overload, or cut
 	Cut             int `json:"cut"`     // their answer had begun
 	Resumed         int `json:"resumed"` // another worker took over their stream
+	Split           int `json:"split"`
 	PromptTokens    int `json:"prompt_tokens"`
 	AvailableTokens int `json:"available_tokens"` // never less than ReusedTokens
 	ReusedTokens    int `json:"reused_tokens"`    // as reported, or else as predicted
@@ -76,6 +77,9 @@ func tallyOf(e *entry) (t tally) {
 	if e.resumed {
 		t.Resumed = 1
 	}
+	if e.decode != nil {
+		t.Split = 1
+	}
 	if e.firstToken > 0 {
 		bin := binsPerDoubling * math.Log2(e.firstToken.Seconds()/shortestWait)
 		t.waits[int(min(max(bin, 0), bins-1))] = 1
@@ -92,6 +96,7 @@ func (t *tally) add(other *tally) {
 	t.Errors += other.Errors
 	t.Cut += other.Cut
 	t.Resumed += other.Resumed
+	t.Split += other.Split
 	t.PromptTokens += other.PromptTokens
 	t.AvailableTokens += other.AvailableTokens
 	t.ReusedTokens += other.ReusedTokens

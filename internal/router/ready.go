@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 const (
@@ -21,12 +23,25 @@ type readiness struct {
 	connectedAt time.Time
 	ready       chan struct{} // closed once
 	leaving     atomic.Bool
-	ownWorkers  func() string // may be nil
+	// These two may be nil.
+	ownWorkers func() string
+	problems   func() []worker.Problem
 }
 
 // ExpectWorkers has readiness wait until lacking, which names the router's own workers that have yet to join, returns "".
 // Call it before Run.
 func (r *Router) ExpectWorkers(lacking func() string) { r.readiness.ownWorkers = lacking }
+
+// WatchProblems names who knows what is wrong with the process around the router. Call it before anything asks for Problems.
+func (r *Router) WatchProblems(list func() []worker.Problem) { r.readiness.problems = list }
+
+// Problems lists what is wrong with this replica rather than with a worker. None of them makes it unready.
+func (r *Router) Problems() []worker.Problem {
+	if r.readiness.problems == nil {
+		return nil
+	}
+	return r.readiness.problems()
+}
 
 func (s *readiness) lackingWorkers() string {
 	if s.ownWorkers == nil {

@@ -12,7 +12,7 @@ import (
 
 // ListWorkers implements pb.RouterServer.
 func (s *Service) ListWorkers(context.Context, *pb.ListWorkersRequest) (*pb.ListWorkersResponse, error) {
-	out := &pb.ListWorkersResponse{}
+	out := &pb.ListWorkersResponse{RouterProblems: explain.Problems(s.Router.Problems())}
 	for _, state := range s.Router.KnownWorkers() {
 		out.Workers = append(out.Workers, describeWorker(&state))
 	}

@@ -42,6 +42,9 @@ var (
 
 	healthy        = declare(gauge, "kvrouter_worker_healthy", "1 while the worker is healthy. model is empty for one whose engine has never named it.", "model", "worker")
 	draining       = declare(gauge, "kvrouter_worker_draining", "1 while the worker is draining.", "model", "worker")
+	role           = declare(gauge, "kvrouter_worker_role", "1, with the worker's role: prefill, decode or both.", "model", "worker", "role")
+	prefillSpeed   = declare(gauge, "kvrouter_worker_prefill_tokens_per_second", "A rank's speed at the start of a prompt; 0 until this replica has seen it.", "model", "worker")
+	decodeSpeed    = declare(gauge, "kvrouter_worker_decode_tokens_per_second", "A rank's speed for one short sequence; 0 until this replica has seen it.", "model", "worker")
 	mode           = declare(gauge, "kvrouter_worker_mode", "1 for the worker's mode: exact, partial or predicted.", "model", "worker", "mode")
 	problem        = declare(gauge, "kvrouter_worker_problem", "1 while the worker has this problem.", "model", "worker", "kind")
 	workerRequests = declare(gauge, "kvrouter_worker_active_requests", "Requests that all replicas have booked on the worker.", "model", "worker")
@@ -90,6 +93,9 @@ func (f Fleet) Collect(out chan<- prometheus.Metric) {
 func collectWorker(w *router.WorkerState, emit func(m metric, value float64, labels ...string)) {
 	emit(healthy, one(w.Healthy))
 	emit(draining, one(w.Draining))
+	emit(role, 1, w.Role.String())
+	emit(prefillSpeed, w.Speeds.Prefill)
+	emit(decodeSpeed, w.Speeds.Decode)
 	for _, m := range []worker.Mode{worker.Exact, worker.Partial, worker.Predicted} {
 		emit(mode, one(w.Mode == m), string(m))
 	}

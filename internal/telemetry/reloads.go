@@ -1,6 +1,8 @@
 package telemetry
 
 import (
+	"sync/atomic"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 )
@@ -9,6 +11,7 @@ import (
 type Reloads struct {
 	succeeded, failed prometheus.Counter
 	lastSucceeded     prometheus.Gauge
+	lastFailure       atomic.Pointer[error]
 }
 
 // NewReloads registers their metrics. The start counts as a success for the gauge.
@@ -20,15 +23,24 @@ func NewReloads(registry prometheus.Registerer) *Reloads {
 		Name: "kvrouter_config_last_reload_successful", Help: "0 if the latest reload failed, so that older settings are in force.",
 	})
 	last.Set(1)
-	return &Reloads{total.WithLabelValues("success"), total.WithLabelValues("failure"), last}
+	return &Reloads{succeeded: total.WithLabelValues("success"), failed: total.WithLabelValues("failure"), lastSucceeded: last}
 }
 
 // Note takes a reload's outcome.
 func (r *Reloads) Note(failure error) {
+	r.lastFailure.Store(&failure)
 	r.lastSucceeded.Set(one(failure == nil))
 	if failure == nil {
 		r.succeeded.Inc()
 	} else {
 		r.failed.Inc()
 	}
+}
+
+// Failure is why the latest reload failed, or nil.
+func (r *Reloads) Failure() error {
+	if failure := r.lastFailure.Load(); failure != nil {
+		return *failure
+	}
+	return nil
 }

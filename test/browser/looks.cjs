@@ -35,4 +35,12 @@ function leastContrast() {
   return { least: Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio))), page: luminance(behind(document.body)) };
 }
 
-module.exports = { leastContrast, shows, visit };
+const screens = { laptop: { viewport: { width: 1280, height: 800 } }, phone: { viewport: { width: 390, height: 800 }, hasTouch: true } };
+const cell = (page, part, name, label) => page.locator(`${part} tbody tr`, { hasText: name }).locator(`[data-label="${label}"]`);
+
+// photograph saves the page into the folder that KVROUTER_PICTURES names, if any, for a person to look at.
+async function photograph(page, name, fullPage = true) {
+  if (process.env.KVROUTER_PICTURES) await page.screenshot({ path: `${process.env.KVROUTER_PICTURES}/${name}.png`, fullPage });
+}
+
+module.exports = { cell, leastContrast, photograph, screens, shows, visit };

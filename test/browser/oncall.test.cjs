@@ -8,13 +8,12 @@ const os = require('node:os');
 const path = require('node:path');
 const { after, before, test } = require('node:test');
 const { eventually, openBrowser, prose, startEngine, startRouter, stopAll } = require('./fleet.cjs');
-const { leastContrast, shows, visit } = require('./looks.cjs');
+const { cell, leastContrast, photograph, screens, shows, visit } = require('./looks.cjs');
 
 const folder = fs.mkdtempSync(path.join(os.tmpdir(), 'kvrouter-browser-'));
 const [warm, cold] = ['meta-llama/Llama-3.1-8B-Instruct', 'Qwen/Qwen3-32B'];
 const pod = (n) => `inference-prod-us-east-1-vllm-decode-h100-7c9d8f6b54-x${String(n).padStart(4, '0')}`;
 const [busiest, cutter, starting, locked] = [30, 37, 38, 39].map(pod);
-const screens = { laptop: { viewport: { width: 1280, height: 800 } }, phone: { viewport: { width: 390, height: 800 }, hasTouch: true } };
 let browser, router, refuser;
 
 const ask = (tenant, model, seed, headers) => router.chat(
@@ -49,7 +48,6 @@ after(async () => {
   fs.rmSync(folder, { recursive: true, force: true, maxRetries: 5 });
 });
 
-const cell = (page, part, name, label) => page.locator(`${part} tbody tr`, { hasText: name }).locator(`[data-label="${label}"]`);
 const names = (page) => page.locator('#workers td.name').allTextContents();
 const figure = (page, name) => page.locator('.figure', { hasText: name });
 
@@ -62,7 +60,7 @@ for (const [screen, options] of Object.entries(screens)) {
 
   test(`${screen}: workers that never came are counted, each with its own cause`, async (t) => {
     const page = await open(t);
-    if (process.env.KVROUTER_PICTURES) await page.screenshot({ path: path.join(process.env.KVROUTER_PICTURES, `${screen}.png`), fullPage: true });
+    await photograph(page, screen);
     await shows(page, '#link', '2 of 40 workers out of service');
     await shows(page, '.figure', '38 of 40');
     const card = page.locator('#problems .problem', { hasText: 'unreachable' });
@@ -121,7 +119,6 @@ for (const [screen, options] of Object.entries(screens)) {
     const link = page.locator('#requests a').first();
     await (options.hasTouch ? link.tap() : link.hover().then(() => shows(page, '#requests-note', 'paused')).then(() => link.press('Enter')));
     await shows(page, 'dialog[open]', 'Received');
-    if (process.env.KVROUTER_PICTURES) await page.screenshot({ path: path.join(process.env.KVROUTER_PICTURES, `${screen}-request.png`) });
     await page.keyboard.press('Escape');
     await shows(page, '#requests-note', 'choose one');
     const other = await router.chat({ model: warm, messages: [] }); // it has no key, so it counts for no model and no tenant

@@ -33,12 +33,12 @@ async function main(picture) {
   try {
     const flags = ['--model', 'llama-3.1-8b', '--cache-tokens', '64000', '--adapter', adapters.join()];
     const router = await startRouter(folder, await Promise.all([1, 2, 3, 4].map((n) => startWorker(`gpu-${n}`, ...flags))));
-    const page = await browser.newPage({ viewport: { width: 1280, height: 1000 } });
+    const page = await browser.newPage({ viewport: { width: 1280, height: 1100 } });
     await page.goto(router.page);
     const stop = new AbortController();
     const traffic = Promise.all(Array.from({ length: users }, (_, user) => converse(router, user, stop.signal)));
     await sleep(1000 * seconds);
-    const height = await page.evaluate(() => document.querySelector('#requests tr:nth-child(6)').getBoundingClientRect().bottom);
+    const height = await page.evaluate(() => document.querySelector('#requests tr:nth-child(4)').getBoundingClientRect().bottom);
     await page.screenshot({ path: picture, clip: { x: 0, y: 0, width: 1280, height } });
     stop.abort();
     await traffic;

@@ -37,11 +37,24 @@ func TestDashboardAndAlertsNameOnlyMetricsAndLabelsThatExist(t *testing.T) {
 	t.Parallel()
 	r := rig.Serve(t, rig.Workers(t, 1, sim.Config{}))
 	explanationOf(r, r.Served(openai.Chat, rig.Chat("demo", rig.Prose(1, 50)).With("stream", true)))
-	labelsOf, labelName := map[string][]string{}, regexp.MustCompile(`(\w+)=~?"`)
+	labelsOf, labelName := map[string][]string{}, regexp.MustCompile(`(\w+)!?=~?"`)
 	for _, series := range regexp.MustCompile(`(?m)^(kvrouter_\w+)(\{.*\})? `).FindAllStringSubmatch(r.Metrics(), -1) {
 		labelsOf[series[1]] = []string{"job"} // Prometheus adds it
 		for _, label := range labelName.FindAllStringSubmatch(series[2], -1) {
 			labelsOf[series[1]] = append(labelsOf[series[1]], label[1])
+		}
+	}
+	// Some series appear only after a fault. The reference lists them, and its own test keeps it true.
+	reference, err := os.ReadFile("../../docs/metrics.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, row := range regexp.MustCompile("(?m)^\\| `(kvrouter_\\w+)` \\| ([^|]*) \\|").FindAllStringSubmatch(string(reference), -1) {
+		if name := row[1]; labelsOf[name] == nil {
+			labelsOf[name] = append(strings.Split(row[2], ", "), "job")
+		}
+		if name := row[1] + "_bucket"; labelsOf[name] == nil && strings.HasSuffix(row[1], "_seconds") {
+			labelsOf[name] = append(strings.Split(row[2], ", "), "job", "le")
 		}
 	}
 	metricName, grouping := regexp.MustCompile(`kvrouter\w*`), regexp.MustCompile(`(?:by|on) \(([^)]*)\)`)

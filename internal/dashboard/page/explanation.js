@@ -4,7 +4,7 @@ import { element, meter, pill, quiet, table } from './elements.js';
 import { problemCard } from './fleet.js';
 import { causeOf, clock, duration, whole } from './format.js';
 
-const costTerms = [['queue', 'caution'], ['prefill', 'info'], ['decode', 'scope'], ['adapter', 'plain']];
+const costTerms = [['queue', 'caution'], ['prefill', 'info'], ['decode', 'scope'], ['adapter', 'plain'], ['transfer', 'good']];
 
 const section = (heading, keys, ...content) => element('section', element('div.heading', element('h3', heading), keys), content);
 
@@ -12,6 +12,7 @@ function facts(e) {
   return element('dl.facts', [
     ['Model', e.model || '–'], ['Tenant', e.tenant || '–'],
     ['Worker', e.worker_id ? `${e.worker_id} (${e.mode})` : '–'], ['Status', `${e.status} ${e.error_code}`],
+    ...(e.prefill_worker_id ? [['Prefill worker', e.prefill_worker_id]] : []),
     ['Prompt tokens', whole(e.prompt_tokens)], ['Available on any worker', whole(e.available_tokens)],
     ['Predicted', whole(e.predicted_tokens)], ['Delivered', e.delivered_tokens == null ? 'not reported' : whole(e.delivered_tokens)],
     ['Received', clock(e.received_at)], ['Queued', duration(e.queued_seconds >= 0.0001 && e.queued_seconds)],
@@ -22,7 +23,7 @@ function facts(e) {
 function promptSection(e) {
   const reused = e.prompt_tokens - e.missed_tokens;
   const stretches = [
-    { from_token: 0, tokens: reused, look: ['Reused', 'hit'], detail: `found in the cache of ${e.worker_id}` },
+    { from_token: 0, tokens: reused, look: ['Reused', 'hit'], detail: `found in the cache of ${e.prefill_worker_id || e.worker_id}` },
     ...e.misses.map((miss) => ({ ...miss, look: causeOf(miss.cause) })),
   ].filter((stretch) => stretch.tokens > 0);
   return section('The prompt, from first token to last', [],
@@ -43,10 +44,10 @@ function attemptSection(attempts) {
   ], attempts));
 }
 
-function candidateSection(candidates) {
+function candidateSection(heading, candidates) {
   const dearest = Math.max(...candidates.map((c) => c.cost));
   const ranked = candidates.some((c) => c.dp_rank > 0);
-  return section('Candidates, and what each would cost', costTerms.map(([term, tone]) => element(`span.key.${tone}`, term)),
+  return section(heading, costTerms.map(([term, tone]) => element(`span.key.${tone}`, term)),
     element('div.rows', table([
       ['Worker', (c, i) => [ranked ? `${c.worker_id}, rank ${c.dp_rank} ` : `${c.worker_id} `, i === 0 && pill('chosen', 'good')], 'name'],
       ['Cached', (c) => whole(c.cached_tokens), 'number'],
@@ -63,7 +64,8 @@ export function explanation(e) {
     facts(e),
     e.attempt_details.some((a) => a.outcome !== 'served') && attemptSection(e.attempt_details),
     e.cause !== 'not_served' && promptSection(e),
-    e.candidates.length > 0 && candidateSection(e.candidates),
-    ...e.problems.map((problem) => problemCard({ ...problem, causes: [{ cause: problem.cause, workers: [e.worker_id] }] })),
+    e.candidates.length > 0 && candidateSection('Candidates, and what each would cost', e.candidates),
+    e.prefill_candidates.length > 0 && candidateSection('Candidates for the prefill leg', e.prefill_candidates),
+    ...e.problems.map((problem) => problemCard({ ...problem, causes: [{ cause: problem.cause, workers: [e.prefill_worker_id || e.worker_id] }] })),
   ].filter(Boolean);
 }

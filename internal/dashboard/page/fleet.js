@@ -55,7 +55,8 @@ export function workerTable(listed, { sort, filtered, severalModels }) {
     [sorter('state', 'State'), statePills, 'pills'],
     [sorter('requests', 'Open requests'), ifJoined((w) => gauge(w.active_requests / busiest, 'info', whole(w.active_requests))), 'load'],
     severalModels && [sorter('model', 'Model'), (w) => w.model, 'prose'],
-    workers.some((w) => w.role !== 'both') && ['Role', ifJoined((w) => w.role)],
+    workers.some((w) => w.role !== 'both' || w.peer_address) &&
+      ['Role', ifJoined((w) => [w.role, w.peer_address && titled(`others pull from ${w.peer_address}`, quiet(' · peer'))])],
     [sorter('cached', 'Cached tokens'), ifJoined(cachedTokens)],
     [sorter('prefill', 'Prefill/s'), speed('prefill_tokens_per_second'), 'number'],
     [sorter('decode', 'Decode/s'), speed('decode_tokens_per_second'), 'number'],

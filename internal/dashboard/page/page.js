@@ -1,6 +1,6 @@
 // The status page: what the operator has chosen, the polling, and which part shows what.
 
-import { adapterTable } from './adapters.js';
+import { adapterTable, sideTable } from './adapters.js';
 import { byID, element, empty, hold, marked, show } from './elements.js';
 import { explanation } from './explanation.js';
 import { problemCard, workerTable } from './fleet.js';
@@ -53,7 +53,7 @@ function showCard(id, wanted, content) {
 }
 
 function render(state) {
-  const { problems = [], models = [], adapters = [], requests = [], usage = [], timeline } = state;
+  const { problems = [], models = [], adapters = [], sides = [], requests = [], usage = [], timeline } = state;
   const tenants = timeline.tenants ?? [];
   showHeadline(state.headline.text, state.headline.tone);
   showChoices(state);
@@ -67,6 +67,7 @@ function render(state) {
   show('wait-chart', waitChart(timeline));
   show('misses', misses(state.misses ?? []));
   showWorkers(state);
+  showCard('sides', sides.length > 0, sideTable(sides));
   showCard('adapters', adapters.length > 0, adapterTable(adapters));
   show('adapters-note', partOf(adapters.length, state.adapter_count));
   showCard('usage', usage.some((u) => u.tenant), usageTable(usage));

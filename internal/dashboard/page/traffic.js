@@ -11,6 +11,8 @@ function spread(models) {
   return rates.length > 1 && `${percent(Math.min(...rates), 1)} to ${percent(Math.max(...rates), 1)} by model`;
 }
 
+const transfers = (t) => ['split', 'pulled'].map((way) => t[way] && `${percent(t[way], t.requests)} ${way}`);
+
 export function figures(state) {
   const { total, models } = state.timeline;
   const { fleet } = state;
@@ -18,7 +20,7 @@ export function figures(state) {
     ['Cache hit rate', hitRate(total),
       total.prompt_tokens ? [spread(models ?? []), `${percent(total.available_tokens, total.prompt_tokens)} was available`] : ['no prompts']],
     ['Time to first token', duration(total.first_token_p50_seconds),
-      total.first_token_p50_seconds ? ['median', `p90 is ${duration(total.first_token_p90_seconds)}`] : ['no streams']],
+      total.first_token_p50_seconds ? ['median', `p90 is ${duration(total.first_token_p90_seconds)}`, ...transfers(total)] : ['no streams']],
     ['Requests per second', compact(total.rate), [`ended in the last ${state.rate_seconds} s`]],
     ['Failed requests', whole(total.errors),
       [`of ${whole(total.requests)}`, total.cut && `${whole(total.cut)} cut`, total.resumed && `${whole(total.resumed)} resumed`], total.errors > 0],
@@ -39,7 +41,8 @@ const trafficColumns = (rows) => [
   ['Per second', (t) => compact(t.rate), 'number'],
   ['Requests', (t) => whole(t.requests), 'number'],
   ['Failed', (t) => alarming(t.errors, whole(t.errors)), 'number'],
-  rows.some((t) => t.resumed) && ['Resumed', (t) => whole(t.resumed), 'number'],
+  ...[['Resumed', 'resumed'], ['Split', 'split'], ['Pulled', 'pulled']].map(([heading, key]) =>
+    rows.some((t) => t[key]) && [heading, (t) => whole(t[key]), 'number']),
 ];
 
 export const modelTable = (models) => table([

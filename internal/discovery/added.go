@@ -22,6 +22,8 @@ const (
 	maxStoredBytes = 512 << 10 // half of what NATS allows a message by default
 	storeInterval  = time.Second
 	storeTimeout   = 10 * time.Second
+	// For this long, an older revision is taken for the answer of a server that lags, and not of a new store.
+	storeLag = 5 * time.Second
 )
 
 // ErrConflict says that another replica wrote first.
@@ -82,9 +84,11 @@ type addedWorkers struct {
 	report report
 	log    *zap.Logger
 
-	turn    chan struct{} // held from a read of the store to the write that follows; it guards the rest
-	known   []string
-	unsaved bool // the copy is behind
+	turn     chan struct{} // held from a read of the store to the write that follows; it guards the rest
+	known    []string
+	revision uint64 // of known, or lower
+	revised  time.Time
+	unsaved  bool // the copy is behind
 }
 
 func newAddedWorkers(config Config, report report) *addedWorkers {
@@ -138,7 +142,7 @@ func (a *addedWorkers) change(ctx context.Context, edit func([]string) ([]string
 		}
 		err = a.store.Put(ctx, value, revision)
 		if err == nil {
-			a.adopt(texts)
+			a.adopt(texts, revision+1)
 			return nil
 		}
 		if !errors.Is(err, ErrConflict) {
@@ -164,11 +168,16 @@ func (a *addedWorkers) read(ctx context.Context) (revision uint64, lost bool, er
 		}
 		return revision, len(a.known) > 0, err
 	}
-	a.adopt(texts)
+	if revision >= a.revision || time.Since(a.revised) > storeLag {
+		a.adopt(texts, revision)
+	}
 	return revision, false, nil
 }
 
-func (a *addedWorkers) adopt(texts []string) {
+func (a *addedWorkers) adopt(texts []string, revision uint64) {
+	if revision != a.revision {
+		a.revision, a.revised = revision, time.Now()
+	}
 	changed := !slices.Equal(texts, a.known)
 	a.known = texts
 	a.report(parseStored(texts), nil)

@@ -9,6 +9,8 @@ http:
     - {selector: kvrouter.v1.Router.Renew, post: "/v1/router/reservations/{reservation_id}/renew"}
     - {selector: kvrouter.v1.Router.Release, delete: "/v1/router/reservations/{reservation_id}"}
     - {selector: kvrouter.v1.Router.ListWorkers, get: /v1/router/workers}
+    - {selector: kvrouter.v1.Router.AddWorker, post: /v1/router/workers, body: "*"}
+    - {selector: kvrouter.v1.Router.RemoveWorker, delete: "/v1/router/workers/{id=**}"}
     - {selector: kvrouter.v1.Router.DrainWorker, post: "/v1/router/workers/{id=**}/drain"}
     - {selector: kvrouter.v1.Router.UndrainWorker, post: "/v1/router/workers/{id=**}/undrain"}
     - {selector: kvrouter.v1.Router.ExplainRequest, get: "/v1/router/requests/{request_id}"}

@@ -18,7 +18,7 @@ type commands struct {
 	Demo     demoCommand     `cmd:"" help:"Try it: a router, simulated workers and some traffic, with nothing to download."`
 	Serve    serveCommand    `cmd:"" help:"Run a router."`
 	Agent    agentCommand    `cmd:"" help:"Run beside one engine, and report its cache to the routers."`
-	Workers  workersCommand  `cmd:"" help:"List, drain and undrain a router's workers."`
+	Workers  workersCommand  `cmd:"" help:"List, add, remove, drain and undrain a router's workers."`
 	Query    queryCommand    `cmd:"" help:"Ask a router where a prompt would go, without sending it."`
 	Lora     loraCommand     `cmd:"" help:"Add, list, canary, roll back and remove LoRA adapters."`
 	Alias    aliasCommand    `cmd:"" help:"Share a model name among models by weight."`

@@ -16,6 +16,8 @@ import (
 type workersCommand struct {
 	Flags   adminFlags            `embed:""`
 	List    workersListCommand    `cmd:"" default:"withargs" help:"List the workers, with their problems."`
+	Add     workersAddCommand     `cmd:"" help:"Add a worker to every replica, which then run its agent."`
+	Remove  workersRemoveCommand  `cmd:"" help:"Remove a worker that was added, or that is gone. Its open requests go on."`
 	Drain   workersDrainCommand   `cmd:"" help:"Stop new requests to a worker, on every replica."`
 	Undrain workersUndrainCommand `cmd:"" help:"Send requests to a drained worker again."`
 }
@@ -39,7 +41,7 @@ func (c *workersListCommand) Run(ctx context.Context, parent *workersCommand) er
 	return parent.Flags.print(&reply, func(t *table) {
 		switch {
 		case all == 0:
-			t.line("No worker has joined. Name one with serve --worker, or run kvrouter agent beside it.")
+			t.line("No worker has joined. Name one with serve --worker, --discover or workers add, or run kvrouter agent beside it.")
 		case len(reply.Workers) == 0:
 			t.line("None of the %d workers matches %q.", all, c.Filter)
 		default:

@@ -59,7 +59,7 @@ func (s *Members) ensureModel(name string, aliases []string) *model {
 	return m
 }
 
-// SetModels replaces the configured models and their aliases. A model that is already known keeps its tokenizer.
+// SetModels replaces the configured models and their aliases.
 func (s *Members) SetModels(models []ModelConfig) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -67,6 +67,7 @@ func (s *Members) SetModels(models []ModelConfig) {
 	for _, m := range s.byModel {
 		info, _ := m.anyWorker()
 		m.config = s.config.modelFor(m.name, info.Aliases)
+		m.tokenizer.SetSource(m.config.Source)
 	}
 	for _, configured := range models {
 		if configured.Name != "" {

@@ -65,8 +65,6 @@ type Config struct {
 	Models []ModelConfig
 	// ForwardUnknown sends a name that nobody knows to the engines, which resolve adapters themselves.
 	ForwardUnknown bool
-	// OwnWorkers is how many agents run inside this router. Readiness waits for them.
-	OwnWorkers int
 
 	MaxReservations int           // open at once, queued ones too; 0 means 65,536
 	BytesInFlight   int64         // the byte budget, which tokenizing is sized by

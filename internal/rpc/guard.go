@@ -30,6 +30,8 @@ var roles = map[string]access.Role{
 	pb.Router_Renew_FullMethodName:         access.Schedule,
 	pb.Router_Release_FullMethodName:       access.Schedule,
 	pb.Router_Diagnose_FullMethodName:      access.Admin,
+	pb.Router_AddWorker_FullMethodName:     access.Admin,
+	pb.Router_RemoveWorker_FullMethodName:  access.Admin,
 	pb.Router_DrainWorker_FullMethodName:   access.Admin,
 	pb.Router_UndrainWorker_FullMethodName: access.Admin,
 	pb.Router_AddLora_FullMethodName:       access.Admin,

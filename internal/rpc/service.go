@@ -15,6 +15,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/access"
 	"github.com/kvrouter/kvrouter/internal/apierror"
 	"github.com/kvrouter/kvrouter/internal/call"
+	"github.com/kvrouter/kvrouter/internal/discovery"
 	"github.com/kvrouter/kvrouter/internal/explain"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/router"
@@ -29,11 +30,14 @@ const (
 
 // Config configures a Service. Tokens may be nil.
 type Config struct {
-	Router   *router.Router
-	Gate     *call.Gate
-	Catalog  *lora.Catalog
-	Replicas Replicas
-	History  *explain.History
+	Router    *router.Router
+	Gate      *call.Gate
+	Catalog   *lora.Catalog
+	Replicas  Replicas
+	Discovery *discovery.Follower
+	// SayGoodbye has every replica forget the worker of an agent that has died.
+	SayGoodbye func(workerID, agent string)
+	History    *explain.History
 	// Doctor examines the workers with these ids, or all.
 	Doctor func(ctx context.Context, ids []string) (*pb.DiagnoseResponse, error)
 	Tokens *access.Tokens

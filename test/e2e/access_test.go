@@ -61,13 +61,16 @@ const tokenPerRole = `tokens:
 // leastRoles is the policy, stated apart from the code that enforces it. An RPC that is missing here fails the test.
 var leastRoles = map[string]access.Role{
 	"ListWorkers": access.Read, "ListLoras": access.Read, "GetLoraHistory": access.Read,
-	"ExplainRequest": access.Read, "SummarizeMisses": access.Read,
+	"ExplainRequest": access.Read, "SummarizeMisses": access.Read, "ListAliases": access.Read, "ListSides": access.Read,
 
 	"Query": access.Schedule, "Reserve": access.Schedule,
 	"PrefillDone": access.Schedule, "Renew": access.Schedule, "Release": access.Schedule,
 
+	"AddWorker": access.Admin, "RemoveWorker": access.Admin,
 	"DrainWorker": access.Admin, "UndrainWorker": access.Admin, "Diagnose": access.Admin,
 	"AddLora": access.Admin, "RemoveLora": access.Admin, "RollbackLora": access.Admin,
+	"SetLoraCanary": access.Admin, "PromoteLora": access.Admin, "AbortLora": access.Admin, "KeepLora": access.Admin,
+	"PruneLoras": access.Admin, "SetAlias": access.Admin, "RemoveAlias": access.Admin,
 }
 
 // tryEveryToken checks one door. call returns the HTTP status that a token gets.

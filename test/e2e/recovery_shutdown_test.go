@@ -32,6 +32,7 @@ func TestSIGTERM(t *testing.T) {
 		}
 		return r, open, release
 	}
+	t.Run("comes after a SIGHUP that ended nothing", func(t *testing.T) { reloadsOnSIGHUP(t, binary) })
 	isWhole := func(stream io.Reader) bool {
 		text, err := io.ReadAll(stream)
 		return err == nil && strings.HasSuffix(string(text), done)

@@ -1247,6 +1247,175 @@ func (x *Worker) GetPeerAddress() string {
 	return ""
 }
 
+type AddWorkerRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// URL[,key=value...], as for --worker.
+	Spec          string `protobuf:"bytes,1,opt,name=spec,proto3" json:"spec,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AddWorkerRequest) Reset() {
+	*x = AddWorkerRequest{}
+	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AddWorkerRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AddWorkerRequest) ProtoMessage() {}
+
+func (x *AddWorkerRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AddWorkerRequest.ProtoReflect.Descriptor instead.
+func (*AddWorkerRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *AddWorkerRequest) GetSpec() string {
+	if x != nil {
+		return x.Spec
+	}
+	return ""
+}
+
+type AddWorkerResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Worker        *Worker                `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AddWorkerResponse) Reset() {
+	*x = AddWorkerResponse{}
+	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AddWorkerResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AddWorkerResponse) ProtoMessage() {}
+
+func (x *AddWorkerResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AddWorkerResponse.ProtoReflect.Descriptor instead.
+func (*AddWorkerResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *AddWorkerResponse) GetWorker() *Worker {
+	if x != nil {
+		return x.Worker
+	}
+	return nil
+}
+
+type RemoveWorkerRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveWorkerRequest) Reset() {
+	*x = RemoveWorkerRequest{}
+	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveWorkerRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveWorkerRequest) ProtoMessage() {}
+
+func (x *RemoveWorkerRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveWorkerRequest.ProtoReflect.Descriptor instead.
+func (*RemoveWorkerRequest) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *RemoveWorkerRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type RemoveWorkerResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveWorkerResponse) Reset() {
+	*x = RemoveWorkerResponse{}
+	mi := &file_kvrouter_v1_router_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveWorkerResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveWorkerResponse) ProtoMessage() {}
+
+func (x *RemoveWorkerResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_kvrouter_v1_router_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveWorkerResponse.ProtoReflect.Descriptor instead.
+func (*RemoveWorkerResponse) Descriptor() ([]byte, []int) {
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{19}
+}
+
 type DrainWorkerRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1258,7 +1427,7 @@ type DrainWorkerRequest struct {
 
 func (x *DrainWorkerRequest) Reset() {
 	*x = DrainWorkerRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1270,7 +1439,7 @@ func (x *DrainWorkerRequest) String() string {
 func (*DrainWorkerRequest) ProtoMessage() {}
 
 func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[16]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1283,7 +1452,7 @@ func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*DrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{16}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *DrainWorkerRequest) GetId() string {
@@ -1309,7 +1478,7 @@ type DrainWorkerResponse struct {
 
 func (x *DrainWorkerResponse) Reset() {
 	*x = DrainWorkerResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1321,7 +1490,7 @@ func (x *DrainWorkerResponse) String() string {
 func (*DrainWorkerResponse) ProtoMessage() {}
 
 func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[17]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1334,7 +1503,7 @@ func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*DrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{17}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *DrainWorkerResponse) GetWorker() *Worker {
@@ -1353,7 +1522,7 @@ type UndrainWorkerRequest struct {
 
 func (x *UndrainWorkerRequest) Reset() {
 	*x = UndrainWorkerRequest{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1365,7 +1534,7 @@ func (x *UndrainWorkerRequest) String() string {
 func (*UndrainWorkerRequest) ProtoMessage() {}
 
 func (x *UndrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[18]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1378,7 +1547,7 @@ func (x *UndrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*UndrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{18}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *UndrainWorkerRequest) GetId() string {
@@ -1397,7 +1566,7 @@ type UndrainWorkerResponse struct {
 
 func (x *UndrainWorkerResponse) Reset() {
 	*x = UndrainWorkerResponse{}
-	mi := &file_kvrouter_v1_router_proto_msgTypes[19]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1409,7 +1578,7 @@ func (x *UndrainWorkerResponse) String() string {
 func (*UndrainWorkerResponse) ProtoMessage() {}
 
 func (x *UndrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_kvrouter_v1_router_proto_msgTypes[19]
+	mi := &file_kvrouter_v1_router_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1422,7 +1591,7 @@ func (x *UndrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*UndrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{19}
+	return file_kvrouter_v1_router_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *UndrainWorkerResponse) GetWorker() *Worker {
@@ -1554,7 +1723,14 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\tejections\x18\x13 \x01(\rR\tejections\x12\x12\n" +
 	"\x04role\x18\x1e \x01(\tR\x04role\x12\x1a\n" +
 	"\btransfer\x18\x1f \x01(\tR\btransfer\x12!\n" +
-	"\fpeer_address\x18  \x01(\tR\vpeerAddress\"8\n" +
+	"\fpeer_address\x18  \x01(\tR\vpeerAddress\"&\n" +
+	"\x10AddWorkerRequest\x12\x12\n" +
+	"\x04spec\x18\x01 \x01(\tR\x04spec\"@\n" +
+	"\x11AddWorkerResponse\x12+\n" +
+	"\x06worker\x18\x01 \x01(\v2\x13.kvrouter.v1.WorkerR\x06worker\"%\n" +
+	"\x13RemoveWorkerRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\x16\n" +
+	"\x14RemoveWorkerResponse\"8\n" +
 	"\x12DrainWorkerRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04move\x18\x02 \x01(\bR\x04move\"B\n" +
@@ -1563,14 +1739,16 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x14UndrainWorkerRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"D\n" +
 	"\x15UndrainWorkerResponse\x12+\n" +
-	"\x06worker\x18\x01 \x01(\v2\x13.kvrouter.v1.WorkerR\x06worker2\xbc\x0f\n" +
+	"\x06worker\x18\x01 \x01(\v2\x13.kvrouter.v1.WorkerR\x06worker2\xdd\x10\n" +
 	"\x06Router\x12>\n" +
 	"\x05Query\x12\x19.kvrouter.v1.QueryRequest\x1a\x1a.kvrouter.v1.QueryResponse\x12D\n" +
 	"\aReserve\x12\x1b.kvrouter.v1.ReserveRequest\x1a\x1c.kvrouter.v1.ReserveResponse\x12P\n" +
 	"\vPrefillDone\x12\x1f.kvrouter.v1.PrefillDoneRequest\x1a .kvrouter.v1.PrefillDoneResponse\x12>\n" +
 	"\x05Renew\x12\x19.kvrouter.v1.RenewRequest\x1a\x1a.kvrouter.v1.RenewResponse\x12D\n" +
 	"\aRelease\x12\x1b.kvrouter.v1.ReleaseRequest\x1a\x1c.kvrouter.v1.ReleaseResponse\x12P\n" +
-	"\vListWorkers\x12\x1f.kvrouter.v1.ListWorkersRequest\x1a .kvrouter.v1.ListWorkersResponse\x12P\n" +
+	"\vListWorkers\x12\x1f.kvrouter.v1.ListWorkersRequest\x1a .kvrouter.v1.ListWorkersResponse\x12J\n" +
+	"\tAddWorker\x12\x1d.kvrouter.v1.AddWorkerRequest\x1a\x1e.kvrouter.v1.AddWorkerResponse\x12S\n" +
+	"\fRemoveWorker\x12 .kvrouter.v1.RemoveWorkerRequest\x1a!.kvrouter.v1.RemoveWorkerResponse\x12P\n" +
 	"\vDrainWorker\x12\x1f.kvrouter.v1.DrainWorkerRequest\x1a .kvrouter.v1.DrainWorkerResponse\x12V\n" +
 	"\rUndrainWorker\x12!.kvrouter.v1.UndrainWorkerRequest\x1a\".kvrouter.v1.UndrainWorkerResponse\x12Y\n" +
 	"\x0eExplainRequest\x12\".kvrouter.v1.ExplainRequestRequest\x1a#.kvrouter.v1.ExplainRequestResponse\x12\\\n" +
@@ -1605,7 +1783,7 @@ func file_kvrouter_v1_router_proto_rawDescGZIP() []byte {
 	return file_kvrouter_v1_router_proto_rawDescData
 }
 
-var file_kvrouter_v1_router_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_kvrouter_v1_router_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_kvrouter_v1_router_proto_goTypes = []any{
 	(*QueryRequest)(nil),            // 0: kvrouter.v1.QueryRequest
 	(*QueryResponse)(nil),           // 1: kvrouter.v1.QueryResponse
@@ -1623,46 +1801,50 @@ var file_kvrouter_v1_router_proto_goTypes = []any{
 	(*ListWorkersRequest)(nil),      // 13: kvrouter.v1.ListWorkersRequest
 	(*ListWorkersResponse)(nil),     // 14: kvrouter.v1.ListWorkersResponse
 	(*Worker)(nil),                  // 15: kvrouter.v1.Worker
-	(*DrainWorkerRequest)(nil),      // 16: kvrouter.v1.DrainWorkerRequest
-	(*DrainWorkerResponse)(nil),     // 17: kvrouter.v1.DrainWorkerResponse
-	(*UndrainWorkerRequest)(nil),    // 18: kvrouter.v1.UndrainWorkerRequest
-	(*UndrainWorkerResponse)(nil),   // 19: kvrouter.v1.UndrainWorkerResponse
-	(*timestamppb.Timestamp)(nil),   // 20: google.protobuf.Timestamp
-	(*Problem)(nil),                 // 21: kvrouter.v1.Problem
-	(*ExplainRequestRequest)(nil),   // 22: kvrouter.v1.ExplainRequestRequest
-	(*SummarizeMissesRequest)(nil),  // 23: kvrouter.v1.SummarizeMissesRequest
-	(*DiagnoseRequest)(nil),         // 24: kvrouter.v1.DiagnoseRequest
-	(*AddLoraRequest)(nil),          // 25: kvrouter.v1.AddLoraRequest
-	(*ListLorasRequest)(nil),        // 26: kvrouter.v1.ListLorasRequest
-	(*RemoveLoraRequest)(nil),       // 27: kvrouter.v1.RemoveLoraRequest
-	(*GetLoraHistoryRequest)(nil),   // 28: kvrouter.v1.GetLoraHistoryRequest
-	(*RollbackLoraRequest)(nil),     // 29: kvrouter.v1.RollbackLoraRequest
-	(*SetLoraCanaryRequest)(nil),    // 30: kvrouter.v1.SetLoraCanaryRequest
-	(*PromoteLoraRequest)(nil),      // 31: kvrouter.v1.PromoteLoraRequest
-	(*AbortLoraRequest)(nil),        // 32: kvrouter.v1.AbortLoraRequest
-	(*KeepLoraRequest)(nil),         // 33: kvrouter.v1.KeepLoraRequest
-	(*PruneLorasRequest)(nil),       // 34: kvrouter.v1.PruneLorasRequest
-	(*SetAliasRequest)(nil),         // 35: kvrouter.v1.SetAliasRequest
-	(*ListAliasesRequest)(nil),      // 36: kvrouter.v1.ListAliasesRequest
-	(*RemoveAliasRequest)(nil),      // 37: kvrouter.v1.RemoveAliasRequest
-	(*ListSidesRequest)(nil),        // 38: kvrouter.v1.ListSidesRequest
-	(*ExplainRequestResponse)(nil),  // 39: kvrouter.v1.ExplainRequestResponse
-	(*SummarizeMissesResponse)(nil), // 40: kvrouter.v1.SummarizeMissesResponse
-	(*DiagnoseResponse)(nil),        // 41: kvrouter.v1.DiagnoseResponse
-	(*AddLoraResponse)(nil),         // 42: kvrouter.v1.AddLoraResponse
-	(*ListLorasResponse)(nil),       // 43: kvrouter.v1.ListLorasResponse
-	(*RemoveLoraResponse)(nil),      // 44: kvrouter.v1.RemoveLoraResponse
-	(*GetLoraHistoryResponse)(nil),  // 45: kvrouter.v1.GetLoraHistoryResponse
-	(*RollbackLoraResponse)(nil),    // 46: kvrouter.v1.RollbackLoraResponse
-	(*SetLoraCanaryResponse)(nil),   // 47: kvrouter.v1.SetLoraCanaryResponse
-	(*PromoteLoraResponse)(nil),     // 48: kvrouter.v1.PromoteLoraResponse
-	(*AbortLoraResponse)(nil),       // 49: kvrouter.v1.AbortLoraResponse
-	(*KeepLoraResponse)(nil),        // 50: kvrouter.v1.KeepLoraResponse
-	(*PruneLorasResponse)(nil),      // 51: kvrouter.v1.PruneLorasResponse
-	(*SetAliasResponse)(nil),        // 52: kvrouter.v1.SetAliasResponse
-	(*ListAliasesResponse)(nil),     // 53: kvrouter.v1.ListAliasesResponse
-	(*RemoveAliasResponse)(nil),     // 54: kvrouter.v1.RemoveAliasResponse
-	(*ListSidesResponse)(nil),       // 55: kvrouter.v1.ListSidesResponse
+	(*AddWorkerRequest)(nil),        // 16: kvrouter.v1.AddWorkerRequest
+	(*AddWorkerResponse)(nil),       // 17: kvrouter.v1.AddWorkerResponse
+	(*RemoveWorkerRequest)(nil),     // 18: kvrouter.v1.RemoveWorkerRequest
+	(*RemoveWorkerResponse)(nil),    // 19: kvrouter.v1.RemoveWorkerResponse
+	(*DrainWorkerRequest)(nil),      // 20: kvrouter.v1.DrainWorkerRequest
+	(*DrainWorkerResponse)(nil),     // 21: kvrouter.v1.DrainWorkerResponse
+	(*UndrainWorkerRequest)(nil),    // 22: kvrouter.v1.UndrainWorkerRequest
+	(*UndrainWorkerResponse)(nil),   // 23: kvrouter.v1.UndrainWorkerResponse
+	(*timestamppb.Timestamp)(nil),   // 24: google.protobuf.Timestamp
+	(*Problem)(nil),                 // 25: kvrouter.v1.Problem
+	(*ExplainRequestRequest)(nil),   // 26: kvrouter.v1.ExplainRequestRequest
+	(*SummarizeMissesRequest)(nil),  // 27: kvrouter.v1.SummarizeMissesRequest
+	(*DiagnoseRequest)(nil),         // 28: kvrouter.v1.DiagnoseRequest
+	(*AddLoraRequest)(nil),          // 29: kvrouter.v1.AddLoraRequest
+	(*ListLorasRequest)(nil),        // 30: kvrouter.v1.ListLorasRequest
+	(*RemoveLoraRequest)(nil),       // 31: kvrouter.v1.RemoveLoraRequest
+	(*GetLoraHistoryRequest)(nil),   // 32: kvrouter.v1.GetLoraHistoryRequest
+	(*RollbackLoraRequest)(nil),     // 33: kvrouter.v1.RollbackLoraRequest
+	(*SetLoraCanaryRequest)(nil),    // 34: kvrouter.v1.SetLoraCanaryRequest
+	(*PromoteLoraRequest)(nil),      // 35: kvrouter.v1.PromoteLoraRequest
+	(*AbortLoraRequest)(nil),        // 36: kvrouter.v1.AbortLoraRequest
+	(*KeepLoraRequest)(nil),         // 37: kvrouter.v1.KeepLoraRequest
+	(*PruneLorasRequest)(nil),       // 38: kvrouter.v1.PruneLorasRequest
+	(*SetAliasRequest)(nil),         // 39: kvrouter.v1.SetAliasRequest
+	(*ListAliasesRequest)(nil),      // 40: kvrouter.v1.ListAliasesRequest
+	(*RemoveAliasRequest)(nil),      // 41: kvrouter.v1.RemoveAliasRequest
+	(*ListSidesRequest)(nil),        // 42: kvrouter.v1.ListSidesRequest
+	(*ExplainRequestResponse)(nil),  // 43: kvrouter.v1.ExplainRequestResponse
+	(*SummarizeMissesResponse)(nil), // 44: kvrouter.v1.SummarizeMissesResponse
+	(*DiagnoseResponse)(nil),        // 45: kvrouter.v1.DiagnoseResponse
+	(*AddLoraResponse)(nil),         // 46: kvrouter.v1.AddLoraResponse
+	(*ListLorasResponse)(nil),       // 47: kvrouter.v1.ListLorasResponse
+	(*RemoveLoraResponse)(nil),      // 48: kvrouter.v1.RemoveLoraResponse
+	(*GetLoraHistoryResponse)(nil),  // 49: kvrouter.v1.GetLoraHistoryResponse
+	(*RollbackLoraResponse)(nil),    // 50: kvrouter.v1.RollbackLoraResponse
+	(*SetLoraCanaryResponse)(nil),   // 51: kvrouter.v1.SetLoraCanaryResponse
+	(*PromoteLoraResponse)(nil),     // 52: kvrouter.v1.PromoteLoraResponse
+	(*AbortLoraResponse)(nil),       // 53: kvrouter.v1.AbortLoraResponse
+	(*KeepLoraResponse)(nil),        // 54: kvrouter.v1.KeepLoraResponse
+	(*PruneLorasResponse)(nil),      // 55: kvrouter.v1.PruneLorasResponse
+	(*SetAliasResponse)(nil),        // 56: kvrouter.v1.SetAliasResponse
+	(*ListAliasesResponse)(nil),     // 57: kvrouter.v1.ListAliasesResponse
+	(*RemoveAliasResponse)(nil),     // 58: kvrouter.v1.RemoveAliasResponse
+	(*ListSidesResponse)(nil),       // 59: kvrouter.v1.ListSidesResponse
 }
 var file_kvrouter_v1_router_proto_depIdxs = []int32{
 	5,  // 0: kvrouter.v1.QueryResponse.worker:type_name -> kvrouter.v1.WorkerAddress
@@ -1671,70 +1853,75 @@ var file_kvrouter_v1_router_proto_depIdxs = []int32{
 	5,  // 3: kvrouter.v1.PrefillLeg.worker:type_name -> kvrouter.v1.WorkerAddress
 	5,  // 4: kvrouter.v1.ReserveResponse.worker:type_name -> kvrouter.v1.WorkerAddress
 	6,  // 5: kvrouter.v1.ReserveResponse.candidates:type_name -> kvrouter.v1.Candidate
-	20, // 6: kvrouter.v1.ReserveResponse.expires_at:type_name -> google.protobuf.Timestamp
+	24, // 6: kvrouter.v1.ReserveResponse.expires_at:type_name -> google.protobuf.Timestamp
 	2,  // 7: kvrouter.v1.ReserveResponse.prefill:type_name -> kvrouter.v1.PrefillLeg
 	5,  // 8: kvrouter.v1.Candidate.worker:type_name -> kvrouter.v1.WorkerAddress
-	20, // 9: kvrouter.v1.RenewResponse.expires_at:type_name -> google.protobuf.Timestamp
+	24, // 9: kvrouter.v1.RenewResponse.expires_at:type_name -> google.protobuf.Timestamp
 	15, // 10: kvrouter.v1.ListWorkersResponse.workers:type_name -> kvrouter.v1.Worker
-	21, // 11: kvrouter.v1.ListWorkersResponse.router_problems:type_name -> kvrouter.v1.Problem
-	21, // 12: kvrouter.v1.Worker.problems:type_name -> kvrouter.v1.Problem
-	15, // 13: kvrouter.v1.DrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
-	15, // 14: kvrouter.v1.UndrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
-	0,  // 15: kvrouter.v1.Router.Query:input_type -> kvrouter.v1.QueryRequest
-	3,  // 16: kvrouter.v1.Router.Reserve:input_type -> kvrouter.v1.ReserveRequest
-	7,  // 17: kvrouter.v1.Router.PrefillDone:input_type -> kvrouter.v1.PrefillDoneRequest
-	9,  // 18: kvrouter.v1.Router.Renew:input_type -> kvrouter.v1.RenewRequest
-	11, // 19: kvrouter.v1.Router.Release:input_type -> kvrouter.v1.ReleaseRequest
-	13, // 20: kvrouter.v1.Router.ListWorkers:input_type -> kvrouter.v1.ListWorkersRequest
-	16, // 21: kvrouter.v1.Router.DrainWorker:input_type -> kvrouter.v1.DrainWorkerRequest
-	18, // 22: kvrouter.v1.Router.UndrainWorker:input_type -> kvrouter.v1.UndrainWorkerRequest
-	22, // 23: kvrouter.v1.Router.ExplainRequest:input_type -> kvrouter.v1.ExplainRequestRequest
-	23, // 24: kvrouter.v1.Router.SummarizeMisses:input_type -> kvrouter.v1.SummarizeMissesRequest
-	24, // 25: kvrouter.v1.Router.Diagnose:input_type -> kvrouter.v1.DiagnoseRequest
-	25, // 26: kvrouter.v1.Router.AddLora:input_type -> kvrouter.v1.AddLoraRequest
-	26, // 27: kvrouter.v1.Router.ListLoras:input_type -> kvrouter.v1.ListLorasRequest
-	27, // 28: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
-	28, // 29: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
-	29, // 30: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
-	30, // 31: kvrouter.v1.Router.SetLoraCanary:input_type -> kvrouter.v1.SetLoraCanaryRequest
-	31, // 32: kvrouter.v1.Router.PromoteLora:input_type -> kvrouter.v1.PromoteLoraRequest
-	32, // 33: kvrouter.v1.Router.AbortLora:input_type -> kvrouter.v1.AbortLoraRequest
-	33, // 34: kvrouter.v1.Router.KeepLora:input_type -> kvrouter.v1.KeepLoraRequest
-	34, // 35: kvrouter.v1.Router.PruneLoras:input_type -> kvrouter.v1.PruneLorasRequest
-	35, // 36: kvrouter.v1.Router.SetAlias:input_type -> kvrouter.v1.SetAliasRequest
-	36, // 37: kvrouter.v1.Router.ListAliases:input_type -> kvrouter.v1.ListAliasesRequest
-	37, // 38: kvrouter.v1.Router.RemoveAlias:input_type -> kvrouter.v1.RemoveAliasRequest
-	38, // 39: kvrouter.v1.Router.ListSides:input_type -> kvrouter.v1.ListSidesRequest
-	1,  // 40: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
-	4,  // 41: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
-	8,  // 42: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
-	10, // 43: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
-	12, // 44: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
-	14, // 45: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
-	17, // 46: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
-	19, // 47: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
-	39, // 48: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
-	40, // 49: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
-	41, // 50: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
-	42, // 51: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
-	43, // 52: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
-	44, // 53: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
-	45, // 54: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
-	46, // 55: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
-	47, // 56: kvrouter.v1.Router.SetLoraCanary:output_type -> kvrouter.v1.SetLoraCanaryResponse
-	48, // 57: kvrouter.v1.Router.PromoteLora:output_type -> kvrouter.v1.PromoteLoraResponse
-	49, // 58: kvrouter.v1.Router.AbortLora:output_type -> kvrouter.v1.AbortLoraResponse
-	50, // 59: kvrouter.v1.Router.KeepLora:output_type -> kvrouter.v1.KeepLoraResponse
-	51, // 60: kvrouter.v1.Router.PruneLoras:output_type -> kvrouter.v1.PruneLorasResponse
-	52, // 61: kvrouter.v1.Router.SetAlias:output_type -> kvrouter.v1.SetAliasResponse
-	53, // 62: kvrouter.v1.Router.ListAliases:output_type -> kvrouter.v1.ListAliasesResponse
-	54, // 63: kvrouter.v1.Router.RemoveAlias:output_type -> kvrouter.v1.RemoveAliasResponse
-	55, // 64: kvrouter.v1.Router.ListSides:output_type -> kvrouter.v1.ListSidesResponse
-	40, // [40:65] is the sub-list for method output_type
-	15, // [15:40] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	25, // 11: kvrouter.v1.ListWorkersResponse.router_problems:type_name -> kvrouter.v1.Problem
+	25, // 12: kvrouter.v1.Worker.problems:type_name -> kvrouter.v1.Problem
+	15, // 13: kvrouter.v1.AddWorkerResponse.worker:type_name -> kvrouter.v1.Worker
+	15, // 14: kvrouter.v1.DrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
+	15, // 15: kvrouter.v1.UndrainWorkerResponse.worker:type_name -> kvrouter.v1.Worker
+	0,  // 16: kvrouter.v1.Router.Query:input_type -> kvrouter.v1.QueryRequest
+	3,  // 17: kvrouter.v1.Router.Reserve:input_type -> kvrouter.v1.ReserveRequest
+	7,  // 18: kvrouter.v1.Router.PrefillDone:input_type -> kvrouter.v1.PrefillDoneRequest
+	9,  // 19: kvrouter.v1.Router.Renew:input_type -> kvrouter.v1.RenewRequest
+	11, // 20: kvrouter.v1.Router.Release:input_type -> kvrouter.v1.ReleaseRequest
+	13, // 21: kvrouter.v1.Router.ListWorkers:input_type -> kvrouter.v1.ListWorkersRequest
+	16, // 22: kvrouter.v1.Router.AddWorker:input_type -> kvrouter.v1.AddWorkerRequest
+	18, // 23: kvrouter.v1.Router.RemoveWorker:input_type -> kvrouter.v1.RemoveWorkerRequest
+	20, // 24: kvrouter.v1.Router.DrainWorker:input_type -> kvrouter.v1.DrainWorkerRequest
+	22, // 25: kvrouter.v1.Router.UndrainWorker:input_type -> kvrouter.v1.UndrainWorkerRequest
+	26, // 26: kvrouter.v1.Router.ExplainRequest:input_type -> kvrouter.v1.ExplainRequestRequest
+	27, // 27: kvrouter.v1.Router.SummarizeMisses:input_type -> kvrouter.v1.SummarizeMissesRequest
+	28, // 28: kvrouter.v1.Router.Diagnose:input_type -> kvrouter.v1.DiagnoseRequest
+	29, // 29: kvrouter.v1.Router.AddLora:input_type -> kvrouter.v1.AddLoraRequest
+	30, // 30: kvrouter.v1.Router.ListLoras:input_type -> kvrouter.v1.ListLorasRequest
+	31, // 31: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
+	32, // 32: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
+	33, // 33: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
+	34, // 34: kvrouter.v1.Router.SetLoraCanary:input_type -> kvrouter.v1.SetLoraCanaryRequest
+	35, // 35: kvrouter.v1.Router.PromoteLora:input_type -> kvrouter.v1.PromoteLoraRequest
+	36, // 36: kvrouter.v1.Router.AbortLora:input_type -> kvrouter.v1.AbortLoraRequest
+	37, // 37: kvrouter.v1.Router.KeepLora:input_type -> kvrouter.v1.KeepLoraRequest
+	38, // 38: kvrouter.v1.Router.PruneLoras:input_type -> kvrouter.v1.PruneLorasRequest
+	39, // 39: kvrouter.v1.Router.SetAlias:input_type -> kvrouter.v1.SetAliasRequest
+	40, // 40: kvrouter.v1.Router.ListAliases:input_type -> kvrouter.v1.ListAliasesRequest
+	41, // 41: kvrouter.v1.Router.RemoveAlias:input_type -> kvrouter.v1.RemoveAliasRequest
+	42, // 42: kvrouter.v1.Router.ListSides:input_type -> kvrouter.v1.ListSidesRequest
+	1,  // 43: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
+	4,  // 44: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
+	8,  // 45: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
+	10, // 46: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
+	12, // 47: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
+	14, // 48: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
+	17, // 49: kvrouter.v1.Router.AddWorker:output_type -> kvrouter.v1.AddWorkerResponse
+	19, // 50: kvrouter.v1.Router.RemoveWorker:output_type -> kvrouter.v1.RemoveWorkerResponse
+	21, // 51: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
+	23, // 52: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
+	43, // 53: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
+	44, // 54: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
+	45, // 55: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
+	46, // 56: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
+	47, // 57: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
+	48, // 58: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
+	49, // 59: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
+	50, // 60: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
+	51, // 61: kvrouter.v1.Router.SetLoraCanary:output_type -> kvrouter.v1.SetLoraCanaryResponse
+	52, // 62: kvrouter.v1.Router.PromoteLora:output_type -> kvrouter.v1.PromoteLoraResponse
+	53, // 63: kvrouter.v1.Router.AbortLora:output_type -> kvrouter.v1.AbortLoraResponse
+	54, // 64: kvrouter.v1.Router.KeepLora:output_type -> kvrouter.v1.KeepLoraResponse
+	55, // 65: kvrouter.v1.Router.PruneLoras:output_type -> kvrouter.v1.PruneLorasResponse
+	56, // 66: kvrouter.v1.Router.SetAlias:output_type -> kvrouter.v1.SetAliasResponse
+	57, // 67: kvrouter.v1.Router.ListAliases:output_type -> kvrouter.v1.ListAliasesResponse
+	58, // 68: kvrouter.v1.Router.RemoveAlias:output_type -> kvrouter.v1.RemoveAliasResponse
+	59, // 69: kvrouter.v1.Router.ListSides:output_type -> kvrouter.v1.ListSidesResponse
+	43, // [43:70] is the sub-list for method output_type
+	16, // [16:43] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_v1_router_proto_init() }
@@ -1752,7 +1939,7 @@ func file_kvrouter_v1_router_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvrouter_v1_router_proto_rawDesc), len(file_kvrouter_v1_router_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

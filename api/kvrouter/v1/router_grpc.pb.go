@@ -25,6 +25,8 @@ const (
 	Router_Renew_FullMethodName           = "/kvrouter.v1.Router/Renew"
 	Router_Release_FullMethodName         = "/kvrouter.v1.Router/Release"
 	Router_ListWorkers_FullMethodName     = "/kvrouter.v1.Router/ListWorkers"
+	Router_AddWorker_FullMethodName       = "/kvrouter.v1.Router/AddWorker"
+	Router_RemoveWorker_FullMethodName    = "/kvrouter.v1.Router/RemoveWorker"
 	Router_DrainWorker_FullMethodName     = "/kvrouter.v1.Router/DrainWorker"
 	Router_UndrainWorker_FullMethodName   = "/kvrouter.v1.Router/UndrainWorker"
 	Router_ExplainRequest_FullMethodName  = "/kvrouter.v1.Router/ExplainRequest"
@@ -65,6 +67,10 @@ type RouterClient interface {
 	Release(ctx context.Context, in *ReleaseRequest, opts ...grpc.CallOption) (*ReleaseResponse, error)
 	// ListWorkers returns every worker, in order of id. Only those that are healthy get requests.
 	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
+	// AddWorker has every replica run an agent for an engine, which need not be up yet. It outlasts a restart, and may be repeated.
+	AddWorker(ctx context.Context, in *AddWorkerRequest, opts ...grpc.CallOption) (*AddWorkerResponse, error)
+	// RemoveWorker undoes AddWorker, or forgets a worker that nothing lists any more. Its open requests go on.
+	RemoveWorker(ctx context.Context, in *RemoveWorkerRequest, opts ...grpc.CallOption) (*RemoveWorkerResponse, error)
 	// DrainWorker stops new requests to a worker, on every replica.
 	DrainWorker(ctx context.Context, in *DrainWorkerRequest, opts ...grpc.CallOption) (*DrainWorkerResponse, error)
 	// UndrainWorker undoes DrainWorker.
@@ -168,6 +174,26 @@ func (c *routerClient) ListWorkers(ctx context.Context, in *ListWorkersRequest, 
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListWorkersResponse)
 	err := c.cc.Invoke(ctx, Router_ListWorkers_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) AddWorker(ctx context.Context, in *AddWorkerRequest, opts ...grpc.CallOption) (*AddWorkerResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AddWorkerResponse)
+	err := c.cc.Invoke(ctx, Router_AddWorker_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) RemoveWorker(ctx context.Context, in *RemoveWorkerRequest, opts ...grpc.CallOption) (*RemoveWorkerResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RemoveWorkerResponse)
+	err := c.cc.Invoke(ctx, Router_RemoveWorker_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -383,6 +409,10 @@ type RouterServer interface {
 	Release(context.Context, *ReleaseRequest) (*ReleaseResponse, error)
 	// ListWorkers returns every worker, in order of id. Only those that are healthy get requests.
 	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)
+	// AddWorker has every replica run an agent for an engine, which need not be up yet. It outlasts a restart, and may be repeated.
+	AddWorker(context.Context, *AddWorkerRequest) (*AddWorkerResponse, error)
+	// RemoveWorker undoes AddWorker, or forgets a worker that nothing lists any more. Its open requests go on.
+	RemoveWorker(context.Context, *RemoveWorkerRequest) (*RemoveWorkerResponse, error)
 	// DrainWorker stops new requests to a worker, on every replica.
 	DrainWorker(context.Context, *DrainWorkerRequest) (*DrainWorkerResponse, error)
 	// UndrainWorker undoes DrainWorker.
@@ -449,6 +479,12 @@ func (UnimplementedRouterServer) Release(context.Context, *ReleaseRequest) (*Rel
 }
 func (UnimplementedRouterServer) ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListWorkers not implemented")
+}
+func (UnimplementedRouterServer) AddWorker(context.Context, *AddWorkerRequest) (*AddWorkerResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method AddWorker not implemented")
+}
+func (UnimplementedRouterServer) RemoveWorker(context.Context, *RemoveWorkerRequest) (*RemoveWorkerResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RemoveWorker not implemented")
 }
 func (UnimplementedRouterServer) DrainWorker(context.Context, *DrainWorkerRequest) (*DrainWorkerResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DrainWorker not implemented")
@@ -632,6 +668,42 @@ func _Router_ListWorkers_Handler(srv interface{}, ctx context.Context, dec func(
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(RouterServer).ListWorkers(ctx, req.(*ListWorkersRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_AddWorker_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AddWorkerRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).AddWorker(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_AddWorker_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).AddWorker(ctx, req.(*AddWorkerRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_RemoveWorker_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveWorkerRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).RemoveWorker(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_RemoveWorker_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).RemoveWorker(ctx, req.(*RemoveWorkerRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1008,6 +1080,14 @@ var Router_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListWorkers",
 			Handler:    _Router_ListWorkers_Handler,
+		},
+		{
+			MethodName: "AddWorker",
+			Handler:    _Router_AddWorker_Handler,
+		},
+		{
+			MethodName: "RemoveWorker",
+			Handler:    _Router_RemoveWorker_Handler,
 		},
 		{
 			MethodName: "DrainWorker",

@@ -45,6 +45,10 @@ func (t *Tokenizer) schedule(w *Worker) {
 		return
 	}
 	t.due[w] = w.loadedAt.Add(w.pause)
+	t.wakeLoader()
+}
+
+func (t *Tokenizer) wakeLoader() {
 	select {
 	case t.wake <- struct{}{}:
 	default:
@@ -71,6 +75,7 @@ func (t *Tokenizer) keepLoading() {
 		t.untried.Add(-1)
 	}
 	for {
+		t.takeSource()
 		loads, wait := t.takeDue()
 		if len(loads) > 0 {
 			t.loadAll(loads)
@@ -83,6 +88,45 @@ func (t *Tokenizer) keepLoading() {
 		case <-time.After(wait):
 		}
 	}
+}
+
+// SetSource replaces what the operator has configured. Files that it names are read again, even under the same names.
+func (t *Tokenizer) SetSource(source prompt.Source) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.next = &source
+	t.wakeLoader()
+}
+
+func (t *Tokenizer) takeSource() {
+	t.mu.Lock()
+	next := t.next
+	t.next = nil
+	t.mu.Unlock()
+	if next == nil || isBlank(*next) && isBlank(t.config.Source) {
+		return
+	}
+	if next.Tokenizer != "" {
+		encoder, err := t.loadSource(*next)
+		if err != nil {
+			t.config.Log.Error("the configured tokenizer cannot be loaded, so the one in use stays", zap.Error(err))
+			return
+		}
+		t.adopt(encoder)
+	}
+	t.config.Source, t.places = *next, nil
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, g := range t.groups {
+		for w := range g.workers {
+			w.loaded, w.pause = false, 0
+			t.schedule(w)
+		}
+	}
+}
+
+func isBlank(source prompt.Source) bool {
+	return source.Tokenizer == "" && source.ChatTemplate == "" && len(source.Variables) == 0
 }
 
 // takeDue returns the loads whose time has come, and how long it is to the next.

@@ -71,6 +71,7 @@ type Tokenizer struct {
 	latest  *prompt.Encoder       // the last to be loaded
 	doubted []*prompt.Encoder     // those that some worker differs from
 	due     map[*Worker]time.Time // when each is to be loaded
+	next    *prompt.Source        // from SetSource, until the goroutine that loads takes it
 
 	// These belong to the goroutine that loads.
 	places []string

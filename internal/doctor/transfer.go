@@ -44,6 +44,18 @@ func (x *examination) pairs() (pairs []pair) {
 	return slices.Concat(pairs[first:], pairs[:first])[:min(len(pairs), maxPartners)]
 }
 
+// awaitPairs gives a partner time to join, since a router may have only just started.
+func (x *examination) awaitPairs(ctx context.Context) []pair {
+	ctx, cancel := context.WithTimeout(ctx, joinWait)
+	defer cancel()
+	isMissing := func(spec worker.Spec) bool {
+		_, joined := x.Router.Worker(spec.ID(spec.URL))
+		return !joined
+	}
+	await(ctx, func() bool { return len(x.pairs()) > 0 || !slices.ContainsFunc(x.Expected(), isMissing) })
+	return x.pairs()
+}
+
 // checkTransfer splits a new prompt between the worker and a partner. It returns the pins of a pair that works, or nil.
 func (x *examination) checkTransfer(ctx context.Context) http.Header {
 	splitter, splits := x.dialect.(engine.Splitter)
@@ -52,7 +64,7 @@ func (x *examination) checkTransfer(ctx context.Context) http.Header {
 	}
 	result := &pb.Probe{Name: "transfer", Tokens: skipped, Events: skipped, Reuse: skipped}
 	x.Probes = append(x.Probes, result)
-	pairs := x.pairs()
+	pairs := x.awaitPairs(ctx)
 	for _, p := range pairs {
 		start := time.Now()
 		err := x.transfer(ctx, p)

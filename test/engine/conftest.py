@@ -27,7 +27,8 @@ def start_router(tmp_path_factory):
             router = Router(specs, tmp_path_factory.mktemp("router"), flags)
             running.callback(router.stop)
             router.wait_until_ok(f"{router.admin_url}/readyz", 60)
-            router.wait_for_mode(mode, len(specs))
+            if mode:
+                router.wait_for_mode(mode, len(specs))
             return router
 
         yield start

@@ -29,6 +29,7 @@ const causes = {
   other_salt: ['Other salt', 'scope'],
   other_adapter: ['Other adapter', 'scope'],
   other_adapter_version: ['Other adapter version', 'scope'],
+  pull_missed: ['Pull missed', 'bad'],
   not_delivered: ['Not delivered', 'bad'],
   worker_problem: ['Worker problem', 'bad'],
   not_served: ['Not served', 'bad'],

@@ -30,6 +30,8 @@ func startManual(t *testing.T) manual {
 	t.Setenv("PATH", filepath.Dir(buildAsKvrouter(t))+":"+os.Getenv("PATH"))
 	s3, dir := loratest.NewS3(t), t.TempDir()
 	s3.Put("customers/acme", loratest.Files(sim.DefaultModel, "w"))
+	s3.Put("support/v1", loratest.Files(sim.DefaultModel, "1"))
+	s3.Put("support/v2", loratest.Files(sim.DefaultModel, "2"))
 	for name, value := range s3.Env() {
 		t.Setenv(name, value)
 	}
@@ -46,6 +48,7 @@ func startManual(t *testing.T) manual {
 		"0.0.0.0:4222", rig.AnyPort, "127.0.0.1:8080", router.Ports.HTTP, "127.0.0.1:8081", router.Ports.Admin,
 		"s3://adapters/", "s3://" + loratest.Bucket + "/", "/var/lib/kvrouter", "state",
 		"HuggingFaceTB/SmolLM2-135M-Instruct", "builtin", "[WORKER_ID...]", "gpu-7",
+		"Qwen/Qwen3-8B=", sim.DefaultModel + "=",
 		"--limit 2000", "--limit 3", "curl ", "curl --fail-with-body --noproxy '*' ",
 	}}
 }
@@ -111,7 +114,7 @@ func TestTheManualsCommandsRun(t *testing.T) {
 		t.Skip("curl is not installed")
 	}
 	text := read(t, root+"/README.md")
-	for _, page := range []string{"adapters", "configuration", "operations", "routing", "security", "tokenization", "troubleshooting"} {
+	for _, page := range []string{"adapters", "configuration", "operations", "rollouts", "routing", "security", "tokenization", "troubleshooting"} {
 		text += read(t, root+"/docs/"+page+".md")
 	}
 	m, ran := startManual(t), 0

@@ -12,6 +12,7 @@ import (
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router"
 	"github.com/kvrouter/kvrouter/internal/sim"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
@@ -230,6 +231,7 @@ func TestAnAliasSplitsBetweenModelsIsChangedLiveAndOutlivesARestart(t *testing.T
 	r := rig.Serve(t, workers, "--state-dir", state)
 	r.Call(http.MethodPost, "/v1/loras", adapterOrder("tuned", adapterFolder(t, "one")).With("base_model", "old"), nil)
 	r.Call(http.MethodPost, "/v1/loras", adapterOrder("tuned", adapterFolder(t, "two")).With("base_model", "old").With("canary_percent", 12.5), nil)
+	r.Core.Members.SetModels([]router.ModelConfig{{Name: "new", Aliases: []string{"chat"}}}) // which a live alias overrules
 	setAlias(r, "chat", map[string]float64{"old": 1})
 	stored := responseID(r.Served(openai.Responses, rig.Body{"model": "chat", "input": "Hello"}))
 	setAlias(r, "chat", map[string]float64{"old": 0, "new": 1})

@@ -61,7 +61,7 @@ func runCatalog(t *testing.T, store Store, sources *Sources, resolvers ...Resolv
 
 // resolve does what a request does: it has the version loaded too.
 func resolve(t *testing.T, catalog *Catalog, name string) Version {
-	v := resolve(t, catalog, name)
+	v := must(catalog.Resolve(t.Context(), name))
 	catalog.Loaded(v)
 	return v
 }

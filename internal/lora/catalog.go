@@ -33,35 +33,34 @@ const (
 // working while its Store is down, and it writes back what the Store has lost.
 // It is safe for concurrent use.
 type Catalog struct {
-	config  CatalogConfig
-	synced  chan struct{} // closed once the Store has been read
-	reads   chan struct{}
-	lookups *lookups
+	config CatalogConfig
+	synced chan struct{} // closed once the Store has been read
+	reads  chan struct{}
+	finder finder
+	watch  sourceWatch
 
-	mu       sync.RWMutex
-	records  map[string]Record
-	live     int                 // records that are in use
-	kept     map[string]struct{} // names with MinWorkers
-	unloaded map[string]upload   // what resolvers found for unregistered names, until a worker has loaded it
-	findings map[string]finding
-	unsaved  map[string]struct{} // names whose record the Store may lack
+	mu      sync.RWMutex
+	records map[string]Record
+	live    int                 // records that are in use
+	kept    map[string]struct{} // names with MinWorkers
+	unsaved map[string]struct{} // names whose record the Store may lack
 }
 
 // NewCatalog returns an empty catalog. Run fills it.
 func NewCatalog(config CatalogConfig) *Catalog {
 	config.Log = cmp.Or(config.Log, zap.NewNop())
 	config.Refresh = cmp.Or(config.Refresh, time.Minute)
-	return &Catalog{
-		config:   config,
-		synced:   make(chan struct{}),
-		reads:    make(chan struct{}, maxReads),
-		lookups:  newLookups(),
-		records:  map[string]Record{},
-		unsaved:  map[string]struct{}{},
-		kept:     map[string]struct{}{},
-		unloaded: map[string]upload{},
-		findings: map[string]finding{},
+	c := &Catalog{
+		config:  config,
+		synced:  make(chan struct{}),
+		reads:   make(chan struct{}, maxReads),
+		records: map[string]Record{},
+		unsaved: map[string]struct{}{},
+		kept:    map[string]struct{}{},
 	}
+	c.finder = finder{catalog: c, lookups: newLookups(), unloaded: map[string]upload{}}
+	c.watch = sourceWatch{catalog: c, findings: map[string]finding{}}
+	return c
 }
 
 func (c *Catalog) record(name string) Record {
@@ -77,8 +76,7 @@ func (c *Catalog) setLocked(record Record) {
 	if record.inUse() {
 		c.live++
 	}
-	c.lookups.forget(record.Name)
-	delete(c.unloaded, record.Name)
+	c.finder.forget(record.Name)
 	delete(c.kept, record.Name)
 	if _, ok := record.current(); ok && record.MinWorkers > 0 {
 		c.kept[record.Name] = struct{}{}
@@ -107,11 +105,7 @@ func (c *Catalog) Adapter(name string) (Adapter, bool) {
 func (c *Catalog) adapterLocked(name string) (Adapter, bool) {
 	record := c.records[name]
 	current, ok := record.current()
-	adapter := Adapter{Version: current, Canary: record.Canary, MinWorkers: record.MinWorkers}
-	if found := c.findings[name]; found.of.same(current) {
-		adapter.Problem = found.Problem
-	}
-	return adapter, ok
+	return Adapter{Version: current, Canary: record.Canary, MinWorkers: record.MinWorkers, Problem: c.watch.problemOf(current)}, ok
 }
 
 // Adapters returns every adapter, sorted by name.

@@ -52,7 +52,7 @@ func (l *lookups) close() {
 	l.running.Wait()
 }
 
-// forget drops the result of a name's look-up, which its record has made stale.
+// forget drops the result of a name's look-up.
 func (l *lookups) forget(name string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -62,49 +64,66 @@ func (c *Catalog) WatchSources(ctx context.Context, load Loader) {
 		for _, v := range c.List() {
 			record := c.record(v.Name)
 			_, registered := record.current()
-			if !registered || !c.follows(record) && !strings.HasPrefix(v.URI, "file:") && round%remoteCheckEvery != 0 {
+			if !registered || !c.watch.follows(record) && !strings.HasPrefix(v.URI, "file:") && round%remoteCheckEvery != 0 {
 				continue
 			}
 			if !sleep(ctx, time.Second/lookupsPerSecond) {
 				return
 			}
-			problem, err := c.refresh(ctx, record, uploads, load)
+			problem, err := c.watch.refresh(ctx, record, uploads, load)
 			switch {
 			case ctx.Err() != nil:
 			case err != nil:
 				c.config.Log.Warn("an adapter's source cannot be checked", zap.String("adapter", v.Name), zap.Error(err))
 			default:
-				c.report(record.Versions[0], problem)
+				c.watch.report(record.Versions[0], problem)
 			}
 		}
 	}
 }
 
-func (c *Catalog) follows(record Record) bool {
-	return record.Stamp != "" && len(c.config.Resolvers) > 0
+// sourceWatch compares adapters with their sources, and keeps what it finds wrong.
+type sourceWatch struct {
+	catalog *Catalog
+
+	mu       sync.RWMutex // taken after the catalog's
+	findings map[string]finding
 }
 
-func (c *Catalog) report(v Version, problem Problem) {
-	c.mu.Lock()
-	known := c.findings[v.Name].Problem
-	if problem.Kind == "" {
-		delete(c.findings, v.Name)
-	} else {
-		c.findings[v.Name] = finding{problem, v}
+func (w *sourceWatch) problemOf(current Version) Problem {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	if found := w.findings[current.Name]; found.of.same(current) {
+		return found.Problem
 	}
-	c.mu.Unlock()
+	return Problem{}
+}
+
+func (w *sourceWatch) follows(record Record) bool {
+	return record.Stamp != "" && len(w.catalog.config.Resolvers) > 0
+}
+
+func (w *sourceWatch) report(v Version, problem Problem) {
+	w.mu.Lock()
+	known := w.findings[v.Name].Problem
+	if problem.Kind == "" {
+		delete(w.findings, v.Name)
+	} else {
+		w.findings[v.Name] = finding{problem, v}
+	}
+	w.mu.Unlock()
 	if problem.Kind != "" && problem != known {
-		c.config.Log.Warn("an adapter has a problem, and keeps its version",
+		w.catalog.config.Log.Warn("an adapter has a problem, and keeps its version",
 			zap.String("adapter", v.Name), zap.String("problem", string(problem.Kind)), zap.String("cause", problem.Cause))
 	}
 }
 
 // source lists where a record's files are now, and says so if they are gone. An error means that it could not tell.
-func (c *Catalog) source(ctx context.Context, record Record) (location Location, found listing, gone Problem, err error) {
+func (w *sourceWatch) source(ctx context.Context, record Record) (location Location, found listing, gone Problem, err error) {
 	location = Location{URI: record.Versions[0].URI}
-	if c.follows(record) {
+	if w.follows(record) {
 		var sure bool
-		location, sure, err = c.find(ctx, record.Name)
+		location, sure, err = w.catalog.finder.find(ctx, record.Name)
 		switch {
 		case errors.Is(err, ErrUnknown) && ctx.Err() == nil:
 			return location, found, Problem{SourceMissing, "no resolver knows it any more; it came from " + record.Versions[0].URI}, nil
@@ -116,7 +135,7 @@ func (c *Catalog) source(ctx context.Context, record Record) (location Location,
 	}
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	found, err = c.config.Sources.list(ctx, location.URI)
+	found, err = w.catalog.config.Sources.list(ctx, location.URI)
 	hasWeights := slices.ContainsFunc(found.objects, func(o object) bool { return o.name == weightsFile || isPickle(o.name) })
 	if err == nil && !hasWeights {
 		gone = Problem{SourceMissing, "its weights are no longer at " + location.URI}
@@ -126,18 +145,18 @@ func (c *Catalog) source(ctx context.Context, record Record) (location Location,
 
 // refresh makes a resolver's new files current, once a worker has loaded them. Files that did not load
 // are tried again each time, since the fault may have been the worker's.
-func (c *Catalog) refresh(ctx context.Context, record Record, uploads map[string]upload, load Loader) (Problem, error) {
-	location, found, gone, err := c.source(ctx, record)
+func (w *sourceWatch) refresh(ctx context.Context, record Record, uploads map[string]upload, load Loader) (Problem, error) {
+	location, found, gone, err := w.source(ctx, record)
 	if err != nil || gone.Kind != "" {
 		return gone, err
 	}
 	latest := uploads[record.Name]
 	delete(uploads, record.Name)
-	if !c.follows(record) || found.stamp() == record.Stamp {
+	if !w.follows(record) || found.stamp() == record.Stamp {
 		return Problem{}, nil
 	}
 	if latest.stamp != found.stamp() {
-		latest = c.readUpload(ctx, record.Name, location, found)
+		latest = w.catalog.finder.readUpload(ctx, record.Name, location, found)
 		if latest.err != nil && apierror.From(latest.err).Kind != apierror.BadInput {
 			return Problem{}, latest.err
 		}
@@ -146,7 +165,7 @@ func (c *Catalog) refresh(ctx context.Context, record Record, uploads map[string
 	err = latest.err
 	if err == nil && !latest.version.same(record.Versions[0]) {
 		if err = load(ctx, latest.version); err == nil {
-			c.follow(latest.version, latest.stamp, record.Serial)
+			w.catalog.follow(latest.version, latest.stamp, record.Serial)
 		}
 	}
 	if err != nil {
@@ -155,24 +174,15 @@ func (c *Catalog) refresh(ctx context.Context, record Record, uploads map[string
 	return Problem{}, nil
 }
 
-func (c *Catalog) readUpload(ctx context.Context, name string, location Location, found listing) upload {
-	version, err := c.inTurn(ctx, func(ctx context.Context) (Version, error) {
-		return c.config.Sources.read(ctx, name, location.BaseModel, found)
-	})
-	return upload{found.stamp(), version, err}
-}
-
 // WithProblem returns the names of the adapters that were last seen with a kind of problem, sorted.
 func (c *Catalog) WithProblem(kind ProblemKind) (names []string) {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	for name := range c.findings {
-		if adapter, ok := c.adapterLocked(name); ok && adapter.Problem.Kind == kind {
-			names = append(names, name)
-		}
-	}
-	slices.Sort(names)
-	return names
+	c.watch.mu.RLock()
+	names = slices.Sorted(maps.Keys(c.watch.findings))
+	c.watch.mu.RUnlock()
+	return slices.DeleteFunc(names, func(name string) bool {
+		adapter, ok := c.Adapter(name)
+		return !ok || adapter.Problem.Kind != kind
+	})
 }
 
 // RemoveIfMissing removes an adapter if its files are gone from its source at this moment, and reports whether it did.
@@ -182,11 +192,11 @@ func (c *Catalog) RemoveIfMissing(ctx context.Context, name string) (removed boo
 	if _, ok := record.current(); !ok || record.Canary != nil { // a canary may be what is to replace it
 		return false, nil
 	}
-	_, _, gone, err := c.source(ctx, record)
+	_, _, gone, err := c.watch.source(ctx, record)
 	if err != nil {
 		return false, unreadable(record.Versions[0].URI, err)
 	}
-	c.report(record.Versions[0], gone)
+	c.watch.report(record.Versions[0], gone)
 	if gone.Kind == "" {
 		return false, nil
 	}

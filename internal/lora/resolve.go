@@ -3,6 +3,7 @@ package lora
 import (
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -29,7 +30,7 @@ func (c *Catalog) Resolve(ctx context.Context, name string) (Version, error) {
 	if len(c.config.Resolvers) == 0 || record.inUse() || record.closedToResolvers() || CheckName(name) != nil {
 		return Version{}, ErrUnknown
 	}
-	running, err := c.lookups.join(name, c.resolveNew)
+	running, err := c.finder.lookups.join(name, c.finder.resolveNew)
 	if err != nil {
 		return Version{}, err
 	}
@@ -41,51 +42,75 @@ func (c *Catalog) Resolve(ctx context.Context, name string) (Version, error) {
 	}
 }
 
-func (c *Catalog) resolveNew(ctx context.Context, name string) (Version, error) {
-	if err := c.checkRoom(name); err != nil {
+// finder asks the resolvers, and holds what they found for unregistered names until a worker has loaded it.
+type finder struct {
+	catalog *Catalog
+	lookups *lookups
+
+	mu       sync.RWMutex // taken after the catalog's
+	unloaded map[string]upload
+}
+
+// forget drops what was found for a name, which its record has made stale.
+func (f *finder) forget(name string) {
+	f.lookups.forget(name)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	delete(f.unloaded, name)
+}
+
+func (f *finder) resolveNew(ctx context.Context, name string) (Version, error) {
+	if err := f.catalog.checkRoom(name); err != nil {
 		return Version{}, err
 	}
-	location, _, err := c.find(ctx, name)
+	location, _, err := f.find(ctx, name)
 	if err != nil {
 		return Version{}, err
 	}
-	latest := c.readLocation(ctx, name, location)
+	latest := f.readLocation(ctx, name, location)
 	if latest.err != nil {
 		cause := apierror.From(latest.err)
 		return Version{}, apierror.New(cause.Kind, cause.Code, "adapter %q was found, but cannot be used: %s", name, cause.Message)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if len(c.unloaded) >= maxLookups {
-		clear(c.unloaded) // their next request finds them again
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if len(f.unloaded) >= maxLookups {
+		clear(f.unloaded) // their next request finds them again
 	}
-	c.unloaded[name] = latest
+	f.unloaded[name] = latest
 	return latest.version, nil
 }
 
 // readLocation does not read again the files of a version that has yet to load.
-func (c *Catalog) readLocation(ctx context.Context, name string, location Location) upload {
+func (f *finder) readLocation(ctx context.Context, name string, location Location) upload {
 	listCtx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	found, err := c.config.Sources.list(listCtx, location.URI)
+	found, err := f.catalog.config.Sources.list(listCtx, location.URI)
 	if err != nil {
 		return upload{err: err}
 	}
-	if known := c.awaitingLoad(name); known.stamp == found.stamp() {
+	if known := f.awaitingLoad(name); known.stamp == found.stamp() {
 		return known
 	}
-	return c.readUpload(ctx, name, location, found)
+	return f.readUpload(ctx, name, location, found)
 }
 
-func (c *Catalog) awaitingLoad(name string) upload {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	return c.unloaded[name]
+func (f *finder) readUpload(ctx context.Context, name string, location Location, found listing) upload {
+	version, err := f.catalog.inTurn(ctx, func(ctx context.Context) (Version, error) {
+		return f.catalog.config.Sources.read(ctx, name, location.BaseModel, found)
+	})
+	return upload{found.stamp(), version, err}
+}
+
+func (f *finder) awaitingLoad(name string) upload {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	return f.unloaded[name]
 }
 
 // Loaded takes the news that a worker has a version. If Resolve gave it for an unregistered name, that registers it.
 func (c *Catalog) Loaded(v Version) {
-	if found := c.awaitingLoad(v.Name); found.stamp != "" && found.version.Digest == v.Digest {
+	if found := c.finder.awaitingLoad(v.Name); found.stamp != "" && found.version.Digest == v.Digest {
 		if record := c.record(v.Name); !record.inUse() && !record.closedToResolvers() {
 			c.follow(found.version, found.stamp, record.Serial)
 		}
@@ -94,9 +119,9 @@ func (c *Catalog) Loaded(v Version) {
 
 // find asks the resolvers in order. One that fails does not hide the next, but
 // then the answer is not sure: it might have known the name too.
-func (c *Catalog) find(ctx context.Context, name string) (location Location, sure bool, err error) {
+func (f *finder) find(ctx context.Context, name string) (location Location, sure bool, err error) {
 	var failure error
-	for _, resolver := range c.config.Resolvers {
+	for _, resolver := range f.catalog.config.Resolvers {
 		findCtx, cancel := context.WithTimeout(ctx, findTimeout)
 		location, err := resolver.Find(findCtx, name)
 		cancel()
@@ -106,7 +131,7 @@ func (c *Catalog) find(ctx context.Context, name string) (location Location, sur
 		if errors.Is(err, ErrUnknown) || ctx.Err() != nil {
 			continue
 		}
-		c.config.Log.Warn("an adapter resolver failed", zap.Stringer("resolver", resolver), zap.String("adapter", name), zap.Error(err))
+		f.catalog.config.Log.Warn("an adapter resolver failed", zap.Stringer("resolver", resolver), zap.String("adapter", name), zap.Error(err))
 		if failure == nil {
 			failure = apierror.New(apierror.UpstreamFailed, "resolver_failed", "cannot tell whether %q is an adapter, because the resolver %s failed: %v", name, resolver, err)
 		}

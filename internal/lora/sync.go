@@ -23,7 +23,7 @@ const (
 func (c *Catalog) Run(ctx context.Context) {
 	var loops sync.WaitGroup
 	defer loops.Wait()
-	defer c.lookups.close()
+	defer c.finder.lookups.close()
 	loops.Go(func() {
 		for sleep(ctx, retryEvery) {
 			c.saveUnsaved(ctx)

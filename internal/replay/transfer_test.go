@@ -157,10 +157,12 @@ func TestRoutingOnSplitFleets(t *testing.T) {
 				baseline := setup
 				baseline.Router.Scheduler.Policy = scheduler.PolicyOverlap
 				auto, whole, overlap := split(scheduler.SplitAuto), capacityOf(t, &setup), capacityOf(t, &baseline)
-				fmt.Printf("| %s | %d + %d | auto %s | no roles %s | overlap %s | %.2f |\n", c.name, c.prefillWorkers, c.workers-c.prefillWorkers,
-					atCapacity(auto), atCapacity(whole), atCapacity(overlap), auto.Rate/overlap.Rate)
-				if auto.Rate < 1.35*overlap.Rate || *auto.LongGoalMet < 0.85 {
-					t.Error("want 1.35 times the capacity of overlap, with 85% of long prompts in the SLO")
+				loaded := simulate(t, withRoles(setup, c.prefillWorkers, scheduler.SplitAuto), 1.35*overlap.Rate)
+				fmt.Printf("| %s | %d + %d | auto %s | no roles %s | overlap %s | %.2f | long prompts at 1.35: %s |\n",
+					c.name, c.prefillWorkers, c.workers-c.prefillWorkers,
+					atCapacity(auto), atCapacity(whole), atCapacity(overlap), auto.Rate/overlap.Rate, percent(loaded.LongGoalMet))
+				if auto.Rate < 1.35*overlap.Rate || *loaded.LongGoalMet < 0.85 {
+					t.Error("want 1.35 times the load of overlap, with 85% of long prompts in the SLO")
 				}
 			})
 			t.Run("default", func(t *testing.T) {

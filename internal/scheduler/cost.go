@@ -83,7 +83,13 @@ func (s *Scheduler) slowdownSuffered(now time.Time, demand *Demand, rank *Rank) 
 	stalls := recentWork * sequences / (sequences + 4) // an idle rank's past does not count
 	// A slow rank's steps are also nearer to too long before anything is added to them.
 	decode := rank.decode.slowness * math.Sqrt(rank.decode.slowness)
-	return readRate*reads*decode + stallRate*stalls*rank.prefill.slowness
+	suffered := readRate*reads*decode + stallRate*stalls*rank.prefill.slowness
+	if demand.Senders > 0 {
+		// So are a long prompt's own. Where its prefill can go elsewhere, it is free to take the quietest rank.
+		const doublingTokens = 6000
+		suffered *= 1 + float64(demand.PromptTokens)/doublingTokens
+	}
+	return suffered
 }
 
 // slowdownCaused prices the stall that a prefill is to the rank's other sequences. Each counts once

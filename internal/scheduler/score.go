@@ -1,6 +1,9 @@
 package scheduler
 
-import "time"
+import (
+	"math"
+	"time"
+)
 
 // Demand is what a request asks of whichever worker gets it.
 type Demand struct {
@@ -68,7 +71,7 @@ type Scorer interface {
 // Score implements Scorer.
 func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate) int {
 	load, adapter := s.surveyLoad(demand, candidates), surveyAdapter(now, demand.Adapter, candidates)
-	best := 0
+	best, lowest := 0, math.Inf(1)
 	for i := range candidates {
 		c := &candidates[i]
 		c.tie = mix(demand.Hash ^ c.Rank.hash)
@@ -89,8 +92,8 @@ func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate)
 		case PolicyRoundRobin:
 			c.Cost, c.tie = Cost{Queue: float64(c.Rank.lastBooking)}, c.Rank.hash
 		}
-		if c.Before(&candidates[best]) {
-			best = i
+		if total := c.Cost.Total(); total < lowest || (total == lowest && c.tie < candidates[best].tie) {
+			best, lowest = i, total
 		}
 	}
 	if s.config.Policy == PolicyOverlap && s.config.Temperature > 0 {

@@ -98,7 +98,9 @@ func (v view) shortlist(request *Request, part leg, s *scratch) error {
 				continue
 			}
 			s.ranks = append(s.ranks, rank)
-			s.candidates = append(s.candidates, scheduler.Candidate{Rank: rank.load, NeedsFetch: state != worker.AdapterReady})
+			s.candidates = append(s.candidates, scheduler.Candidate{}) // filling it in place spares a copy
+			c := &s.candidates[len(s.candidates)-1]
+			c.Rank, c.NeedsFetch = rank.load, state != worker.AdapterReady
 		}
 	}
 	if len(s.ranks) == 0 {

@@ -52,7 +52,7 @@ func (s *Members) ensureModel(name string, aliases []string) *model {
 		Source: m.config.Source, Limit: s.tokenizing, RenderTimeout: 2 * time.Second,
 		HTTP: s.config.HTTP, Start: s.start, Now: s.now, Log: s.config.Log.With(zap.String("model", name)),
 		Renderer: func(workers []string, hash uint64) (pool.Decision, error) {
-			return m.query(s.now(), &pool.Request{Prompts: []pool.Prompt{{Length: 1}}, Workers: workers, Hash: hash})
+			return m.query(s.now(), &pool.Request{Prompts: []pool.Prompt{{Length: 1}}, Workers: workers, Hash: hash, AnyRole: true})
 		},
 	})
 	s.byModel[name] = m

@@ -99,7 +99,7 @@ func (r *Router) start(log *zap.Logger) error {
 		func() error { return r.open(&r.options.CommonOptions, log) },
 		r.loadAccess, r.openPorts, r.openRegistryCopy, r.joinNATS,
 		r.openDiscovery, r.startCore,
-		r.restoreState, r.startObservers,
+		r.restoreState, r.startObservers, r.startTraces,
 		r.startService,
 		func() error { return r.followWorkers(specs) },
 		r.startServers, r.startPicker,
@@ -192,6 +192,13 @@ func (r *Router) startCore() error {
 		Timeouts: call.Timeouts{FirstEvent: o.FirstByteTimeout, Response: o.ResponseTimeout, StreamIdle: o.StreamIdleTimeout},
 	}
 	return r.startLedger()
+}
+
+func (r *Router) startTraces() error {
+	traces := telemetry.StartTraces(r.Core.Replica(), r.Registry, r.log)
+	r.onClose(traces.Close)
+	r.gate.Tracer = traces.Tracer
+	return nil
 }
 
 // startLedger shares what tenants spend with the other replicas. The file may gain a limit at any time.

@@ -9,11 +9,11 @@ import (
 // book books the call's plan. If its model has no worker or no room, it plans again on another whose workers list the same name.
 func (c *Call) book(ctx context.Context) (*router.Reservation, error) {
 	for {
-		reservation, err := c.gate.Router.Book(ctx, c.plan, c.nextLeg())
+		reservation, err := c.bookLeg(ctx, c.nextLeg())
 		if err == nil || ctx.Err() != nil || c.begun || !c.plan.Elsewhere(&c.routed) {
 			return reservation, err
 		}
-		plan, planErr := c.gate.Router.Plan(ctx, c.routed)
+		plan, planErr := c.makePlan(ctx)
 		if planErr != nil {
 			return nil, err
 		}

@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/access"
@@ -33,7 +34,7 @@ type Timeouts struct {
 	StreamIdle time.Duration // between two reads of a stream
 }
 
-// Gate is where every call begins. Only Tenants and their Ledger may be nil.
+// Gate is where every call begins. Only Tenants, their Ledger and Tracer may be nil.
 type Gate struct {
 	Router   *router.Router
 	Tenants  *access.Tenants
@@ -45,6 +46,7 @@ type Gate struct {
 	ResumeStreams bool
 	// Observe is given the record of each client's request once it has ended. It must not block.
 	Observe func(*Record)
+	Tracer  trace.Tracer
 	Log     *zap.Logger
 
 	retries retryBudget
@@ -79,6 +81,7 @@ type Call struct {
 	running     *router.Reservation // of a background response, whose load is still booked
 	queuePinned bool                // see router.Leg
 	meter       meter
+	spans       *spans
 	record      Record
 }
 
@@ -94,12 +97,16 @@ func (c *Call) ID() string { return c.record.ID }
 func (c *Call) HasBegun() bool { return c.begun }
 
 // Query returns where an admitted request would go now, and writes nothing.
-func (c *Call) Query(ctx context.Context) (router.Decision, error) {
+func (c *Call) Query(ctx context.Context) (decision router.Decision, err error) {
+	if c.caller == Scheduler {
+		c.startPlacement(ctx)
+		defer func() { c.spans.endPlacement("query", &decision, err) }()
+	}
 	c.routed.QueryOnly = true
 	if err := c.meter.charge.take(ctx, demand{}); err != nil {
 		return router.Decision{}, err
 	}
-	plan, err := c.gate.Router.Plan(ctx, c.routed)
+	plan, err := c.makePlan(ctx)
 	if err != nil {
 		return router.Decision{}, err
 	}
@@ -109,8 +116,9 @@ func (c *Call) Query(ctx context.Context) (router.Decision, error) {
 // Next returns the next attempt, booked on a worker that is ready for it. It waits while the request is queued
 // or its adapter loads. When no further attempt is worth making, the error is the one to give the caller.
 func (c *Call) Next(ctx context.Context) (*Attempt, error) {
+	c.spans.endAttempt(c.attempt)
 	if c.plan == nil {
-		plan, err := c.gate.Router.Plan(ctx, c.routed)
+		plan, err := c.makePlan(ctx)
 		if err != nil {
 			return nil, err
 		}
@@ -125,7 +133,10 @@ func (c *Call) Next(ctx context.Context) (*Attempt, error) {
 		if err != nil {
 			return nil, cmp.Or(c.retry.failure, err)
 		}
-		if c.startAttempt(ctx, reservation) {
+		c.spans.startLoad(reservation, c.retry.avoid)
+		ready := c.startAttempt(ctx, reservation)
+		c.spans.endLoad(ready)
+		if ready {
 			return c.attempt, nil
 		}
 	}
@@ -134,10 +145,13 @@ func (c *Call) Next(ctx context.Context) (*Attempt, error) {
 
 // Reserve is Next for a scheduler. The attempt may last an hour, so the call lets go of the prompt.
 func (c *Call) Reserve(ctx context.Context) (*Attempt, error) {
+	c.startPlacement(ctx)
 	a, err := c.Next(ctx)
 	if err != nil {
+		c.spans.endPlacement("reserve", nil, err)
 		return nil, err
 	}
+	c.spans.endPlacement("reserve", a.Decision(), nil)
 	c.request, c.routed, c.plan, a.reservation.Tokens = Request{}, router.Request{}, nil, nil
 	return a, nil
 }
@@ -148,6 +162,7 @@ func (c *Call) Reserve(ctx context.Context) (*Attempt, error) {
 func (c *Call) End(status int, code string) *Background {
 	if c.attempt != nil {
 		c.attempt.end(monitor.Abandoned)
+		c.spans.endAttempt(c.attempt)
 	}
 	if c.leave != nil {
 		c.leave()
@@ -158,9 +173,11 @@ func (c *Call) End(status int, code string) *Background {
 		unfinished := len(record.Attempts) > 0 && record.Attempts[len(record.Attempts)-1].Verdict == monitor.Abandoned
 		record.ClientLeft = status == StatusClientClosed || (unfinished && code == "")
 		if running := c.background(record); running != nil {
+			c.spans.end(&running.record, &c.request)
 			return running
 		}
 		c.meter.close(c.gate, &record)
+		c.spans.end(&record, &c.request)
 	}
 	if c.running != nil {
 		c.running.ReleaseLoad(c.record.streamedTokens)

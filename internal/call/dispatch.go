@@ -81,6 +81,7 @@ func (a *Attempt) Request() (*http.Request, error) {
 		a.patience = c.gate.Timeouts.FirstEvent
 	}
 	a.watchdog = time.AfterFunc(a.patience, func() { a.interruption.cancel(errDeadline) })
+	c.spans.startAttempt(a, request)
 	a.record.Sent = time.Since(c.record.Start)
 	a.interruption.canGoOn = a.canGoOn
 	a.allowInterruption()

@@ -34,6 +34,7 @@ type prefillLeg struct {
 	call        *Call
 	reservation *router.Reservation
 	request     *http.Request
+	span        step
 	transport   http.RoundTripper
 	client      context.Context
 	cancel      context.CancelCauseFunc
@@ -78,6 +79,7 @@ func (l *prefillLeg) Leave(cause error) {
 
 func (l *prefillLeg) start() {
 	l.done, l.record.Sent = make(chan struct{}), time.Since(l.call.record.Start)
+	l.span = l.call.spans.startLeg(l.reservation, l.request, "prefill")
 	l.reservation.Sent(l)
 }
 
@@ -89,6 +91,7 @@ func (l *prefillLeg) run() {
 	defer watchdog.Stop()
 	verdict := l.judge(l.exchange())
 	l.record.Verdict, l.record.Ended = verdict, time.Since(c.record.Start)
+	l.span.endLeg(&l.record, c.record.Start)
 	if verdict == monitor.Served || l.needless.Load() {
 		v.FirstToken()
 	} else if errors.Is(l.failure, errDecodeEnded) {

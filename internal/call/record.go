@@ -16,6 +16,7 @@ import (
 // the prompt and no salt. Whoever observes it must not change it.
 type Record struct {
 	ID       string
+	TraceID  string // empty with tracing off
 	Endpoint openai.Endpoint
 	Tenant   string
 	Start    time.Time

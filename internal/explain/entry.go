@@ -19,6 +19,7 @@ import (
 // An entry is what is kept of one request. It never changes once it is in the history.
 type entry struct {
 	id, name, model, tenant, code      string
+	traceID                            string
 	endpoint                           openai.Endpoint
 	status                             int
 	cut, resumed                       bool
@@ -49,7 +50,7 @@ func newEntry(r *call.Record) *entry {
 	e := &entry{
 		id: r.ID, name: strings.Clone(r.Name), model: r.Model, tenant: r.Tenant, code: r.Code,
 		endpoint: r.Endpoint, status: r.Status, cut: r.IsCut(), resumed: r.Resumes() > 0, attempts: r.Attempts,
-		start: r.Start, queued: r.Queued, held: r.Held, firstToken: r.FirstToken, duration: r.Duration,
+		traceID: r.TraceID, start: r.Start, queued: r.Queued, held: r.Held, firstToken: r.FirstToken, duration: r.Duration,
 		chosen: r.Candidate, candidates: r.Candidates, mode: r.Mode, problems: r.Problems, tokenSource: r.TokenSource,
 		computed: r.Computed(), promptTokens: r.PromptTokens, availableTokens: r.AvailableTokens, scale: 1,
 	}

@@ -104,10 +104,17 @@ func (h *History) upToDate(read func()) {
 
 func (h *History) add(e *entry) {
 	slot := &h.entries[h.added%len(h.entries)]
-	if old := *slot; old != nil && h.byID[old.id] == old {
-		delete(h.byID, old.id)
+	if old := *slot; old != nil {
+		for _, id := range [...]string{old.id, old.traceID} {
+			if h.byID[id] == old {
+				delete(h.byID, id)
+			}
+		}
 	}
 	*slot, h.byID[e.id] = e, e
+	if e.traceID != "" {
+		h.byID[e.traceID] = e
+	}
 	h.added++
 	pair := h.totals.name(e)
 	h.timeline.add(e, pair)
@@ -120,7 +127,7 @@ func (h *History) add(e *entry) {
 	}
 }
 
-// Explain returns the account of the latest request with an id, or nil. It waits
+// Explain returns the account of the latest request with an id or a trace id, or nil. It waits
 // a moment for a request that has only just ended.
 func (h *History) Explain(ctx context.Context, id string) *pb.ExplainRequestResponse {
 	deadline := time.Now().Add(recordWait)

@@ -224,6 +224,7 @@ func (x *exchange) commit(status int) {
 // that has stopped reading is cut off, however long the answer.
 func (x *exchange) write(data []byte) error {
 	const pieceBytes = 256 << 10
+	x.call.TraceAnswer(data)
 	for patience := x.server.Limits.SlowClient; len(data) > 0; {
 		if now := time.Now(); x.writeDeadline.Sub(now) < patience {
 			x.writeDeadline = now.Add(patience + patience/4)

@@ -44,6 +44,7 @@ func isAnsweredHere(route string) bool {
 }
 
 func (x *exchange) route() error {
+	x.call.JoinTrace(x.client.Header)
 	path, method := x.client.URL.Path, x.client.Method
 	reads := method == http.MethodGet || method == http.MethodHead
 	if path == "/health" && reads {

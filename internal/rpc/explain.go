@@ -57,7 +57,7 @@ func (s *Service) ExplainRequest(ctx context.Context, in *pb.ExplainRequestReque
 			"request %.200q is unknown here, and another replica that may have served it does not answer", in.RequestId)
 	}
 	return nil, apierror.New(apierror.NotFound, "request_not_found",
-		"request %.200q is unknown; give the x-request-id of a response that has ended, among a replica's last %d", in.RequestId, explain.RequestsKept)
+		"request %.200q is unknown; give the x-request-id or trace id of a response that has ended, among a replica's last %d", in.RequestId, explain.RequestsKept)
 }
 
 // SummarizeMisses implements pb.RouterServer.

@@ -65,7 +65,7 @@ func (s *Service) NewGRPCServer(config *tls.Config) *GRPCServer {
 		grpc.MaxHeaderListSize(maxMetadataBytes), grpc.ConnectionTimeout(handshakeTimeout), grpc.InTapHandle(server.open),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 		grpc.UnaryInterceptor(func(ctx context.Context, in any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-			out, err := s.guard(ctx, grpcToken(ctx), info.FullMethod, in, handler)
+			out, err := s.guard(s.withMetadataSpan(ctx), grpcToken(ctx), info.FullMethod, in, handler)
 			return out, asStatus(err)
 		}),
 		grpc.StreamInterceptor(func(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {

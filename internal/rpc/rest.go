@@ -71,6 +71,7 @@ func (s *Service) REST() (http.Handler, error) {
 			writeError(w, err)
 			return
 		}
+		r = s.withHeaderSpan(r)
 		if !s.servePlainQuery(w, r, body) {
 			withBody := *r
 			withBody.Body = heldBody{bytes.NewBuffer(body)}

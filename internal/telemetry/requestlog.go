@@ -22,6 +22,7 @@ const requestLogBacklog = 1 << 14
 type requestLine struct {
 	Time           time.Time `json:"time"`
 	ID             string    `json:"id"`
+	TraceID        string    `json:"trace_id,omitempty"`
 	Tenant         string    `json:"tenant"`
 	Endpoint       string    `json:"endpoint"`
 	Model          string    `json:"model"`
@@ -103,7 +104,7 @@ func NewRequestLog(out io.Writer, registry prometheus.Registerer, log *zap.Logge
 func (l *RequestLog) Observe(record *call.Record) {
 	usage := record.Usage
 	line := &requestLine{
-		Time: record.Start.UTC(), ID: record.ID, Tenant: record.Tenant, Endpoint: string(record.Endpoint),
+		Time: record.Start.UTC(), ID: record.ID, TraceID: record.TraceID, Tenant: record.Tenant, Endpoint: string(record.Endpoint),
 		Model: record.Name, BaseModel: record.Model, AdapterVersion: record.Target.Adapter.Digest, Worker: record.Worker,
 		Status: record.FinalStatus(), Cut: record.IsCut(), Error: record.Code, Attempts: len(record.Attempts),
 		Resumes: record.Resumes(), AttemptDetails: attemptLines(record.Attempts),

@@ -71,6 +71,16 @@ tls:
   # Its key that holds the authority; empty if that is a public one.
   caKey: ca.crt
 
+tracing:
+  # An OTLP collector, such as http://collector.monitoring:4318. Empty for no traces.
+  endpoint: ""
+  # http/protobuf, http/json or grpc.
+  protocol: http/protobuf
+  # The share of new traces to keep. A request that is part of one already follows its traceparent.
+  sampleRatio: 1
+  # Holds the collector's headers, as name=value,name=value.
+  headersSecret: {}
+
 # For gated models, tokenizers and hf:// adapters.
 hfTokenSecret: {}
 

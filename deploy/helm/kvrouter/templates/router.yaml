@@ -100,6 +100,9 @@ spec:
             {{- include "kvrouter.more" (list 12 (toStrings .Values.extraArgs)) }}
           env:
             {{- include "kvrouter.hubEnv" . | nindent 12 }}
+            {{- if (.Values.tracing).endpoint }}
+            {{- include "kvrouter.tracingEnv" .Values.tracing | nindent 12 }}
+            {{- end }}
             {{- include "kvrouter.more" (list 12 .Values.extraEnv) }}
           {{- with .Values.adapters.envFrom }}
           envFrom: {{ toJson . }}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/zeebo/xxh3"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
@@ -71,6 +72,9 @@ func (s *Service) describeName(name string) *pb.Lora {
 	return describeAdapter(adapter, s.placements()[stemOf(adapter.Version)])
 }
 
+// loraID is the number that Dynamo's clients expect an adapter to have. Every replica gives the same.
+func loraID(name string) int32 { return max(int32(xxh3.HashString(name)>>33), 1) }
+
 // AddLora implements pb.RouterServer.
 func (s *Service) AddLora(ctx context.Context, in *pb.AddLoraRequest) (*pb.AddLoraResponse, error) {
 	if err := cmp.Or(lora.CheckPercent(in.GetCanaryPercent()), lora.CheckMinWorkers(int(in.GetMinWorkers()))); err != nil {
@@ -93,7 +97,7 @@ func (s *Service) AddLora(ctx context.Context, in *pb.AddLoraRequest) (*pb.AddLo
 	}
 	return &pb.AddLoraResponse{
 		Lora:   s.describeName(in.LoraName),
-		Status: "success", Message: fmt.Sprintf("adapter %q can be called", version.Name), LoraName: version.Name,
+		Status: "success", Message: fmt.Sprintf("adapter %q can be called", version.Name), LoraName: version.Name, LoraId: loraID(version.Name),
 	}, nil
 }
 
@@ -102,15 +106,16 @@ func (s *Service) ListLoras(ctx context.Context, _ *pb.ListLorasRequest) (*pb.Li
 	if s.Router.AwaitStart(ctx); !s.Catalog.Synced() {
 		return nil, errRegistryUnread
 	}
-	out, placements, totals := &pb.ListLorasResponse{}, s.placements(), sideTotals(ctx, s)
+	out, placements, totals := &pb.ListLorasResponse{Status: "success", LoraIds: map[string]int32{}}, s.placements(), sideTotals(ctx, s)
 	for _, adapter := range s.Catalog.Adapters() {
 		described := describeAdapter(adapter, placements[stemOf(adapter.Version)])
 		if canary := described.Canary; canary != nil {
 			canary.CurrentTotals = totals(adapter.Name, router.CurrentSide, adapter.Canary.Since)
 			canary.CanaryTotals = totals(adapter.Name, router.CanarySide, adapter.Canary.Since)
 		}
-		out.Loras = append(out.Loras, described)
+		out.Loras, out.LoraIds[adapter.Name] = append(out.Loras, described), loraID(adapter.Name)
 	}
+	out.Count = uint32(len(out.Loras))
 	return out, nil
 }
 
@@ -119,7 +124,9 @@ func (s *Service) RemoveLora(ctx context.Context, in *pb.RemoveLoraRequest) (*pb
 	if err := s.Catalog.Remove(ctx, in.LoraName); err != nil {
 		return nil, err
 	}
-	return &pb.RemoveLoraResponse{Status: "success", Message: fmt.Sprintf("adapter %q is removed", in.LoraName), LoraName: in.LoraName}, nil
+	return &pb.RemoveLoraResponse{
+		Status: "success", Message: fmt.Sprintf("adapter %q is removed", in.LoraName), LoraName: in.LoraName, LoraId: loraID(in.LoraName),
+	}, nil
 }
 
 // GetLoraHistory implements pb.RouterServer.

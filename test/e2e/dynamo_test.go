@@ -3,6 +3,7 @@ package e2e
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"testing"
@@ -115,4 +116,24 @@ func TestExtraFieldsAreAddedToAStream(t *testing.T) {
 	}
 	unknown := body.With("nvext", rig.Body{"extra_fields": []string{"routed_experts"}})
 	requireRefusal(t, router.Post(openai.Chat, unknown), http.StatusBadRequest, "routed_experts")
+}
+
+func TestAdapterRepliesHaveDynamosFields(t *testing.T) {
+	t.Parallel()
+	router := rig.Serve(t, rig.Workers(t, 1, sim.Config{}))
+	var added, listed, removed struct {
+		Status string
+		Count  int
+		ID     int            `json:"lora_id"`
+		IDs    map[string]int `json:"lora_ids"`
+	}
+	loras := router.AdminURL + "/v1/loras"
+	err := errors.Join(
+		json.Unmarshal(router.Do(http.MethodPost, loras, adapterOrder("sql", adapterFolder(t, "w"))).Body, &added),
+		json.Unmarshal(router.Do(http.MethodGet, loras, nil).Body, &listed),
+		json.Unmarshal(router.Do(http.MethodDelete, loras+"/sql", nil).Body, &removed),
+	)
+	if err != nil || added.ID <= 0 || removed.ID != added.ID || listed.IDs["sql"] != added.ID || listed.Count != 1 || listed.Status != "success" {
+		t.Errorf("added %+v, listed %+v, removed %+v: %v", added, listed, removed, err)
+	}
 }

@@ -501,10 +501,12 @@ func (x *AddLoraRequest) GetMinWorkers() uint32 {
 type AddLoraResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Lora  *Lora                  `protobuf:"bytes,1,opt,name=lora,proto3" json:"lora,omitempty"`
-	// These three are as in Dynamo's reply.
-	Status        string `protobuf:"bytes,2,opt,name=status,proto3" json:"status,omitempty"`
-	Message       string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
-	LoraName      string `protobuf:"bytes,4,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
+	// These four are as in Dynamo's reply.
+	Status   string `protobuf:"bytes,2,opt,name=status,proto3" json:"status,omitempty"`
+	Message  string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
+	LoraName string `protobuf:"bytes,4,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
+	// A positive number that depends only on the name. No engine knows the adapter by it.
+	LoraId        int32 `protobuf:"varint,5,opt,name=lora_id,json=loraId,proto3" json:"lora_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -567,6 +569,13 @@ func (x *AddLoraResponse) GetLoraName() string {
 	return ""
 }
 
+func (x *AddLoraResponse) GetLoraId() int32 {
+	if x != nil {
+		return x.LoraId
+	}
+	return 0
+}
+
 type ListLorasRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -604,8 +613,13 @@ func (*ListLorasRequest) Descriptor() ([]byte, []int) {
 }
 
 type ListLorasResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Loras         []*Lora                `protobuf:"bytes,1,rep,name=loras,proto3" json:"loras,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Loras []*Lora                `protobuf:"bytes,1,rep,name=loras,proto3" json:"loras,omitempty"`
+	// These two are as in Dynamo's reply.
+	Status string `protobuf:"bytes,2,opt,name=status,proto3" json:"status,omitempty"`
+	Count  uint32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
+	// What Dynamo's reply has in loras: the lora_id of each name.
+	LoraIds       map[string]int32 `protobuf:"bytes,4,rep,name=lora_ids,json=loraIds,proto3" json:"lora_ids,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -643,6 +657,27 @@ func (*ListLorasResponse) Descriptor() ([]byte, []int) {
 func (x *ListLorasResponse) GetLoras() []*Lora {
 	if x != nil {
 		return x.Loras
+	}
+	return nil
+}
+
+func (x *ListLorasResponse) GetStatus() string {
+	if x != nil {
+		return x.Status
+	}
+	return ""
+}
+
+func (x *ListLorasResponse) GetCount() uint32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+func (x *ListLorasResponse) GetLoraIds() map[string]int32 {
+	if x != nil {
+		return x.LoraIds
 	}
 	return nil
 }
@@ -693,10 +728,11 @@ func (x *RemoveLoraRequest) GetLoraName() string {
 
 type RemoveLoraResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// These three are as in Dynamo's reply.
+	// These four are as in Dynamo's reply.
 	Status        string `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
 	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
 	LoraName      string `protobuf:"bytes,3,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
+	LoraId        int32  `protobuf:"varint,4,opt,name=lora_id,json=loraId,proto3" json:"lora_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -750,6 +786,13 @@ func (x *RemoveLoraResponse) GetLoraName() string {
 		return x.LoraName
 	}
 	return ""
+}
+
+func (x *RemoveLoraResponse) GetLoraId() int32 {
+	if x != nil {
+		return x.LoraId
+	}
+	return 0
 }
 
 type GetLoraHistoryRequest struct {
@@ -1998,21 +2041,29 @@ const file_kvrouter_v1_loras_proto_rawDesc = "" +
 	"\vmin_workers\x18\x05 \x01(\rH\x01R\n" +
 	"minWorkers\x88\x01\x01B\x11\n" +
 	"\x0f_canary_percentB\x0e\n" +
-	"\f_min_workers\"\x87\x01\n" +
+	"\f_min_workers\"\xa0\x01\n" +
 	"\x0fAddLoraResponse\x12%\n" +
 	"\x04lora\x18\x01 \x01(\v2\x11.kvrouter.v1.LoraR\x04lora\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\tR\x06status\x12\x18\n" +
 	"\amessage\x18\x03 \x01(\tR\amessage\x12\x1b\n" +
-	"\tlora_name\x18\x04 \x01(\tR\bloraName\"\x12\n" +
-	"\x10ListLorasRequest\"<\n" +
+	"\tlora_name\x18\x04 \x01(\tR\bloraName\x12\x17\n" +
+	"\alora_id\x18\x05 \x01(\x05R\x06loraId\"\x12\n" +
+	"\x10ListLorasRequest\"\xee\x01\n" +
 	"\x11ListLorasResponse\x12'\n" +
-	"\x05loras\x18\x01 \x03(\v2\x11.kvrouter.v1.LoraR\x05loras\"0\n" +
+	"\x05loras\x18\x01 \x03(\v2\x11.kvrouter.v1.LoraR\x05loras\x12\x16\n" +
+	"\x06status\x18\x02 \x01(\tR\x06status\x12\x14\n" +
+	"\x05count\x18\x03 \x01(\rR\x05count\x12F\n" +
+	"\blora_ids\x18\x04 \x03(\v2+.kvrouter.v1.ListLorasResponse.LoraIdsEntryR\aloraIds\x1a:\n" +
+	"\fLoraIdsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"0\n" +
 	"\x11RemoveLoraRequest\x12\x1b\n" +
-	"\tlora_name\x18\x01 \x01(\tR\bloraName\"c\n" +
+	"\tlora_name\x18\x01 \x01(\tR\bloraName\"|\n" +
 	"\x12RemoveLoraResponse\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\tR\x06status\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1b\n" +
-	"\tlora_name\x18\x03 \x01(\tR\bloraName\"4\n" +
+	"\tlora_name\x18\x03 \x01(\tR\bloraName\x12\x17\n" +
+	"\alora_id\x18\x04 \x01(\x05R\x06loraId\"4\n" +
 	"\x15GetLoraHistoryRequest\x12\x1b\n" +
 	"\tlora_name\x18\x01 \x01(\tR\bloraName\"a\n" +
 	"\x16GetLoraHistoryResponse\x12-\n" +
@@ -2089,7 +2140,7 @@ func file_kvrouter_v1_loras_proto_rawDescGZIP() []byte {
 	return file_kvrouter_v1_loras_proto_rawDescData
 }
 
-var file_kvrouter_v1_loras_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
+var file_kvrouter_v1_loras_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_kvrouter_v1_loras_proto_goTypes = []any{
 	(*Lora)(nil),                   // 0: kvrouter.v1.Lora
 	(*LoraCanary)(nil),             // 1: kvrouter.v1.LoraCanary
@@ -2127,42 +2178,44 @@ var file_kvrouter_v1_loras_proto_goTypes = []any{
 	(*ListSidesRequest)(nil),       // 33: kvrouter.v1.ListSidesRequest
 	(*ListSidesResponse)(nil),      // 34: kvrouter.v1.ListSidesResponse
 	(*ReplicaSide)(nil),            // 35: kvrouter.v1.ReplicaSide
-	(*timestamppb.Timestamp)(nil),  // 36: google.protobuf.Timestamp
-	(*Problem)(nil),                // 37: kvrouter.v1.Problem
+	nil,                            // 36: kvrouter.v1.ListLorasResponse.LoraIdsEntry
+	(*timestamppb.Timestamp)(nil),  // 37: google.protobuf.Timestamp
+	(*Problem)(nil),                // 38: kvrouter.v1.Problem
 }
 var file_kvrouter_v1_loras_proto_depIdxs = []int32{
 	3,  // 0: kvrouter.v1.Lora.source:type_name -> kvrouter.v1.LoraSource
-	36, // 1: kvrouter.v1.Lora.created_at:type_name -> google.protobuf.Timestamp
+	37, // 1: kvrouter.v1.Lora.created_at:type_name -> google.protobuf.Timestamp
 	4,  // 2: kvrouter.v1.Lora.workers:type_name -> kvrouter.v1.LoraPlacement
 	1,  // 3: kvrouter.v1.Lora.canary:type_name -> kvrouter.v1.LoraCanary
-	37, // 4: kvrouter.v1.Lora.problem:type_name -> kvrouter.v1.Problem
+	38, // 4: kvrouter.v1.Lora.problem:type_name -> kvrouter.v1.Problem
 	0,  // 5: kvrouter.v1.LoraCanary.version:type_name -> kvrouter.v1.Lora
-	36, // 6: kvrouter.v1.LoraCanary.started_at:type_name -> google.protobuf.Timestamp
+	37, // 6: kvrouter.v1.LoraCanary.started_at:type_name -> google.protobuf.Timestamp
 	2,  // 7: kvrouter.v1.LoraCanary.current_totals:type_name -> kvrouter.v1.SideTotals
 	2,  // 8: kvrouter.v1.LoraCanary.canary_totals:type_name -> kvrouter.v1.SideTotals
 	3,  // 9: kvrouter.v1.AddLoraRequest.source:type_name -> kvrouter.v1.LoraSource
 	0,  // 10: kvrouter.v1.AddLoraResponse.lora:type_name -> kvrouter.v1.Lora
 	0,  // 11: kvrouter.v1.ListLorasResponse.loras:type_name -> kvrouter.v1.Lora
-	0,  // 12: kvrouter.v1.GetLoraHistoryResponse.versions:type_name -> kvrouter.v1.Lora
-	0,  // 13: kvrouter.v1.RollbackLoraResponse.lora:type_name -> kvrouter.v1.Lora
-	0,  // 14: kvrouter.v1.SetLoraCanaryResponse.lora:type_name -> kvrouter.v1.Lora
-	0,  // 15: kvrouter.v1.PromoteLoraResponse.lora:type_name -> kvrouter.v1.Lora
-	0,  // 16: kvrouter.v1.AbortLoraResponse.lora:type_name -> kvrouter.v1.Lora
-	0,  // 17: kvrouter.v1.KeepLoraResponse.lora:type_name -> kvrouter.v1.Lora
-	26, // 18: kvrouter.v1.Alias.targets:type_name -> kvrouter.v1.AliasTarget
-	36, // 19: kvrouter.v1.Alias.changed_at:type_name -> google.protobuf.Timestamp
-	2,  // 20: kvrouter.v1.AliasTarget.totals:type_name -> kvrouter.v1.SideTotals
-	26, // 21: kvrouter.v1.SetAliasRequest.targets:type_name -> kvrouter.v1.AliasTarget
-	25, // 22: kvrouter.v1.SetAliasResponse.alias:type_name -> kvrouter.v1.Alias
-	25, // 23: kvrouter.v1.ListAliasesResponse.aliases:type_name -> kvrouter.v1.Alias
-	35, // 24: kvrouter.v1.ListSidesResponse.sides:type_name -> kvrouter.v1.ReplicaSide
-	36, // 25: kvrouter.v1.ReplicaSide.since:type_name -> google.protobuf.Timestamp
-	2,  // 26: kvrouter.v1.ReplicaSide.totals:type_name -> kvrouter.v1.SideTotals
-	27, // [27:27] is the sub-list for method output_type
-	27, // [27:27] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	36, // 12: kvrouter.v1.ListLorasResponse.lora_ids:type_name -> kvrouter.v1.ListLorasResponse.LoraIdsEntry
+	0,  // 13: kvrouter.v1.GetLoraHistoryResponse.versions:type_name -> kvrouter.v1.Lora
+	0,  // 14: kvrouter.v1.RollbackLoraResponse.lora:type_name -> kvrouter.v1.Lora
+	0,  // 15: kvrouter.v1.SetLoraCanaryResponse.lora:type_name -> kvrouter.v1.Lora
+	0,  // 16: kvrouter.v1.PromoteLoraResponse.lora:type_name -> kvrouter.v1.Lora
+	0,  // 17: kvrouter.v1.AbortLoraResponse.lora:type_name -> kvrouter.v1.Lora
+	0,  // 18: kvrouter.v1.KeepLoraResponse.lora:type_name -> kvrouter.v1.Lora
+	26, // 19: kvrouter.v1.Alias.targets:type_name -> kvrouter.v1.AliasTarget
+	37, // 20: kvrouter.v1.Alias.changed_at:type_name -> google.protobuf.Timestamp
+	2,  // 21: kvrouter.v1.AliasTarget.totals:type_name -> kvrouter.v1.SideTotals
+	26, // 22: kvrouter.v1.SetAliasRequest.targets:type_name -> kvrouter.v1.AliasTarget
+	25, // 23: kvrouter.v1.SetAliasResponse.alias:type_name -> kvrouter.v1.Alias
+	25, // 24: kvrouter.v1.ListAliasesResponse.aliases:type_name -> kvrouter.v1.Alias
+	35, // 25: kvrouter.v1.ListSidesResponse.sides:type_name -> kvrouter.v1.ReplicaSide
+	37, // 26: kvrouter.v1.ReplicaSide.since:type_name -> google.protobuf.Timestamp
+	2,  // 27: kvrouter.v1.ReplicaSide.totals:type_name -> kvrouter.v1.SideTotals
+	28, // [28:28] is the sub-list for method output_type
+	28, // [28:28] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_v1_loras_proto_init() }
@@ -2179,7 +2232,7 @@ func file_kvrouter_v1_loras_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvrouter_v1_loras_proto_rawDesc), len(file_kvrouter_v1_loras_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   36,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -51,6 +51,16 @@ def test_query_finds_the_worker_that_a_request_was_pinned_to(router, worker):
     assert choice.cache_salt not in repr(choice)
 
 
+def test_best_worker_answers_as_dynamo_does(router):
+    tokens = list(range(300, 400))
+    router.send({"model": "demo", "prompt": tokens, "max_tokens": 1}, worker="b")
+    holder = {w.id: w.instance_id for w in router.workers()}["b"]
+    wait_for(lambda: router.best_worker(tokens, tenant="acme") == (holder, 0, 6))
+    assert router.best_worker(tokens, tenant="guest")[2] == 0
+    with pytest.raises(RouterError, match="no-such-adapter"):
+        router.best_worker(tokens, lora_name="no-such-adapter")
+
+
 def test_prompt_may_be_text_tokens_or_json(router):
     assert router.query(token_ids=range(1, 41), worker_ids=("b",)).worker.id == "b"
     assert router.query(token_ids=range(1, 41)).prompt_tokens == 40

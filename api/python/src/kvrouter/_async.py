@@ -1,7 +1,7 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self, Unpack
 
@@ -10,7 +10,7 @@ import httpx
 from kvrouter import _rollouts, _wire
 from kvrouter._base import BaseClient
 from kvrouter._rollouts import AliasTarget, Lora
-from kvrouter._types import Choice, Question, RouterError, Worker
+from kvrouter._types import Choice, Question, RouterError, Scope, Worker
 
 
 class AsyncClient(BaseClient[httpx.AsyncClient]):
@@ -85,6 +85,15 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         """Return the best worker for a prompt. This changes nothing in the router."""
         response = await self._admin.post(_wire.QUERY, json=_wire.question_body(question))
         return _wire.choice(_wire.reply(response))
+
+    async def best_worker(
+        self, token_ids: Sequence[int], *, lora_name: str | None = None, **scope: Unpack[Scope]
+    ) -> tuple[int, int, int]:
+        """Query as Dynamo does: return the worker's instance id, its rank, and the cached blocks."""
+        best = await self.query(**_wire.token_question(token_ids, lora_name, scope))
+        if self._block_sizes.lack(best):
+            self._block_sizes.learn(_wire.reply(await self._admin.get(_wire.WORKERS)))
+        return best.worker.instance_id, best.worker.dp_rank, self._block_sizes.cached_blocks(best)
 
     @asynccontextmanager
     async def reserve(

@@ -45,3 +45,4 @@ class BaseClient(Generic[Connection]):
         )
         self._http_url = http_url
         self._api_key = api_key
+        self._block_sizes = _wire.BlockSizes()

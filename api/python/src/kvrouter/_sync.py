@@ -1,7 +1,7 @@
 """The blocking client."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
@@ -10,7 +10,7 @@ import httpx
 from kvrouter import _rollouts, _wire
 from kvrouter._base import BaseClient
 from kvrouter._rollouts import AliasTarget, Lora
-from kvrouter._types import Choice, Question, RouterError, Worker
+from kvrouter._types import Choice, Question, RouterError, Scope, Worker
 
 
 class Client(BaseClient[httpx.Client]):
@@ -90,6 +90,15 @@ class Client(BaseClient[httpx.Client]):
         """Return the best worker for a prompt. This changes nothing in the router."""
         response = self._admin.post(_wire.QUERY, json=_wire.question_body(question))
         return _wire.choice(_wire.reply(response))
+
+    def best_worker(
+        self, token_ids: Sequence[int], *, lora_name: str | None = None, **scope: Unpack[Scope]
+    ) -> tuple[int, int, int]:
+        """Query as Dynamo does: return the worker's instance id, its rank, and the cached blocks."""
+        best = self.query(**_wire.token_question(token_ids, lora_name, scope))
+        if self._block_sizes.lack(best):
+            self._block_sizes.learn(_wire.reply(self._admin.get(_wire.WORKERS)))
+        return best.worker.instance_id, best.worker.dp_rank, self._block_sizes.cached_blocks(best)
 
     @contextmanager
     def reserve(

@@ -5,7 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 
-class Question(TypedDict, total=False):
+class Scope(TypedDict, total=False):
+    """Which caches a prompt is looked up in."""
+
+    model: str
+    """A base model or an adapter. Not needed if request names it, or only one is served."""
+    cache_salt: str
+    worker_ids: Sequence[str]
+    """Choose only among these workers."""
+    tenant: str
+
+
+class Question(Scope, total=False):
     """The arguments of query and reserve. Give exactly one of prompt, token_ids and request."""
 
     prompt: str
@@ -15,14 +26,6 @@ class Question(TypedDict, total=False):
     """A body for chat, completions, /v1/messages or /v1/responses, or its JSON."""
     endpoint: str
     """The route that request is for. If left out, it is told from the body's members."""
-    model: str
-    """A base model or an adapter. Not needed if request names it, or only one is served."""
-    cache_salt: str
-    worker_ids: Sequence[str]
-    """Choose only among these workers."""
-    tenant: str
-    session_id: str
-    """What the request will have in its header x-session-id."""
 
 
 class RouterError(Exception):

@@ -2,13 +2,23 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
 import httpx
 
-from kvrouter._types import Candidate, Choice, Problem, Question, RouterError, Worker, WorkerAddress
+from kvrouter._types import (
+    Candidate,
+    Choice,
+    Problem,
+    Question,
+    RouterError,
+    Scope,
+    Worker,
+    WorkerAddress,
+)
 
 log = logging.getLogger("kvrouter")
 
@@ -50,6 +60,35 @@ def question_body(question: Question) -> dict[str, Any]:
         request = body.pop("request")
         body["request_json"] = request if isinstance(request, str) else json.dumps(dict(request))
     return body
+
+
+def token_question(token_ids: Sequence[int], lora_name: str | None, scope: Scope) -> Question:
+    question: Question = {"token_ids": token_ids, **scope}
+    if lora_name:
+        question["model"] = lora_name
+    return question
+
+
+class BlockSizes:
+    """The workers' block sizes, which a query's answer lacks. A restart can change one, so they expire."""
+
+    _SECONDS = 10
+
+    def __init__(self) -> None:
+        self._by_worker: dict[str, int] = {}
+        self._expiry = 0.0
+
+    def lack(self, best: Choice) -> bool:
+        known = best.worker.id in self._by_worker and time.monotonic() < self._expiry
+        return best.cached_tokens > 0 and not known
+
+    def learn(self, data: Mapping[str, Any]) -> None:
+        self._by_worker = {worker["id"]: worker["block_size"] for worker in data["workers"]}
+        self._expiry = time.monotonic() + self._SECONDS
+
+    def cached_blocks(self, best: Choice) -> int:
+        size = self._by_worker.get(best.worker.id)  # None if it has just left, with its cache
+        return best.cached_tokens // size if size else 0
 
 
 def reservation_path(reservation_id: str) -> str:

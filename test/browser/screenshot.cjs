@@ -8,7 +8,8 @@ const { newRandom, openBrowser, prose, startRouter, startWorker, stopAll } = req
 
 const adapters = ['support-bot', 'sql-writer', 'legal-review'];
 const users = 14;
-const seconds = 58;
+// Past a minute, the charts change to steps of 10 seconds.
+const seconds = 42;
 
 // converse asks about one of a few dozen documents at a time, until told to stop.
 async function converse(router, user, stopped) {

@@ -8,10 +8,8 @@ const hitRate = (t) => percent(t.reused_tokens, t.prompt_tokens);
 // spread warns that one rate stands for models that differ.
 function spread(models) {
   const rates = models.filter((m) => m.prompt_tokens).map((m) => m.reused_tokens / m.prompt_tokens);
-  return rates.length > 1 && `${percent(Math.min(...rates), 1)} to ${percent(Math.max(...rates), 1)} by model`;
+  return Math.max(...rates) - Math.min(...rates) >= 0.01 && `${percent(Math.min(...rates), 1)} to ${percent(Math.max(...rates), 1)} by model`;
 }
-
-const transfers = (t) => ['split', 'pulled'].map((way) => t[way] && `${percent(t[way], t.requests)} ${way}`);
 
 export function figures(state) {
   const { total, models } = state.timeline;
@@ -20,7 +18,7 @@ export function figures(state) {
     ['Cache hit rate', hitRate(total),
       total.prompt_tokens ? [spread(models ?? []), `${percent(total.available_tokens, total.prompt_tokens)} was available`] : ['no prompts']],
     ['Time to first token', duration(total.first_token_p50_seconds),
-      total.first_token_p50_seconds ? ['median', `p90 is ${duration(total.first_token_p90_seconds)}`, ...transfers(total)] : ['no streams']],
+      total.first_token_p50_seconds ? ['median', `p90 is ${duration(total.first_token_p90_seconds)}`] : ['no streams']],
     ['Requests per second', compact(total.rate), [`ended in the last ${state.rate_seconds} s`]],
     ['Failed requests', whole(total.errors),
       [`of ${whole(total.requests)}`, total.cut && `${whole(total.cut)} cut`, total.resumed && `${whole(total.resumed)} resumed`], total.errors > 0],
@@ -41,7 +39,7 @@ const trafficColumns = (rows) => [
   ['Per second', (t) => compact(t.rate), 'number'],
   ['Requests', (t) => whole(t.requests), 'number'],
   ['Failed', (t) => alarming(t.errors, whole(t.errors)), 'number'],
-  ...[['Resumed', 'resumed'], ['Split', 'split'], ['Pulled', 'pulled']].map(([heading, key]) =>
+  ...[['Resumed', 'resumed'], ['Split', 'split']].map(([heading, key]) =>
     rows.some((t) => t[key]) && [heading, (t) => whole(t[key]), 'number']),
 ];
 

@@ -16,6 +16,8 @@ http:
     - {selector: kvrouter.v1.Router.ExplainRequest, get: "/v1/router/requests/{request_id}"}
     - {selector: kvrouter.v1.Router.SummarizeMisses, get: /v1/router/misses}
     - {selector: kvrouter.v1.Router.Diagnose, post: /v1/router/doctor, body: "*"}
+    - {selector: kvrouter.v1.Router.BackUpRegistry, get: /v1/router/registry}
+    - {selector: kvrouter.v1.Router.RestoreRegistry, post: /v1/router/registry, body: "*"}
     - {selector: kvrouter.v1.Router.AddLora, post: /v1/loras, body: "*"}
     - {selector: kvrouter.v1.Router.RemoveLora, delete: "/v1/loras/{lora_name=**}"}
     - {selector: kvrouter.v1.Router.ListLoras, get: /v1/loras}

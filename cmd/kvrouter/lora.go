@@ -26,6 +26,8 @@ type loraCommand struct {
 	Rollback loraRollbackCommand `cmd:"" help:"Make an earlier version current, or bring back a removed adapter."`
 	Apply    loraApplyCommand    `cmd:"" help:"Register every adapter in a file."`
 	Export   loraExportCommand   `cmd:"" help:"Print the adapters as a file for apply."`
+	Backup   loraBackupCommand   `cmd:"" help:"Print the whole registry, with every history, as a file for restore."`
+	Restore  loraRestoreCommand  `cmd:"" help:"Put every name in a backup back as it was."`
 }
 
 const lorasPath = "/v1/loras"

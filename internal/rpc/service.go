@@ -41,6 +41,8 @@ type Config struct {
 	// Doctor examines the workers with these ids, or all.
 	Doctor func(ctx context.Context, ids []string) (*pb.DiagnoseResponse, error)
 	Tokens *access.Tokens
+	// Restored is told when a whole backup has been restored.
+	Restored func()
 	// MaxBytes bounds one request, and BytesInFlight those of each door together.
 	MaxBytes, BytesInFlight int64
 	Log                     *zap.Logger

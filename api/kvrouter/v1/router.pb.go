@@ -1605,7 +1605,7 @@ var File_kvrouter_v1_router_proto protoreflect.FileDescriptor
 
 const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\n" +
-	"\x18kvrouter/v1/router.proto\x12\vkvrouter.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19kvrouter/v1/explain.proto\x1a\x17kvrouter/v1/loras.proto\"\x8d\x02\n" +
+	"\x18kvrouter/v1/router.proto\x12\vkvrouter.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19kvrouter/v1/explain.proto\x1a\x17kvrouter/v1/loras.proto\x1a\x1akvrouter/v1/registry.proto\"\x8d\x02\n" +
 	"\fQueryRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x1d\n" +
 	"\n" +
@@ -1739,7 +1739,7 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\x14UndrainWorkerRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"D\n" +
 	"\x15UndrainWorkerResponse\x12+\n" +
-	"\x06worker\x18\x01 \x01(\v2\x13.kvrouter.v1.WorkerR\x06worker2\xdd\x10\n" +
+	"\x06worker\x18\x01 \x01(\v2\x13.kvrouter.v1.WorkerR\x06worker2\x96\x12\n" +
 	"\x06Router\x12>\n" +
 	"\x05Query\x12\x19.kvrouter.v1.QueryRequest\x1a\x1a.kvrouter.v1.QueryResponse\x12D\n" +
 	"\aReserve\x12\x1b.kvrouter.v1.ReserveRequest\x1a\x1c.kvrouter.v1.ReserveResponse\x12P\n" +
@@ -1759,7 +1759,9 @@ const file_kvrouter_v1_router_proto_rawDesc = "" +
 	"\n" +
 	"RemoveLora\x12\x1e.kvrouter.v1.RemoveLoraRequest\x1a\x1f.kvrouter.v1.RemoveLoraResponse\x12Y\n" +
 	"\x0eGetLoraHistory\x12\".kvrouter.v1.GetLoraHistoryRequest\x1a#.kvrouter.v1.GetLoraHistoryResponse\x12S\n" +
-	"\fRollbackLora\x12 .kvrouter.v1.RollbackLoraRequest\x1a!.kvrouter.v1.RollbackLoraResponse\x12V\n" +
+	"\fRollbackLora\x12 .kvrouter.v1.RollbackLoraRequest\x1a!.kvrouter.v1.RollbackLoraResponse\x12Y\n" +
+	"\x0eBackUpRegistry\x12\".kvrouter.v1.BackUpRegistryRequest\x1a#.kvrouter.v1.BackUpRegistryResponse\x12\\\n" +
+	"\x0fRestoreRegistry\x12#.kvrouter.v1.RestoreRegistryRequest\x1a$.kvrouter.v1.RestoreRegistryResponse\x12V\n" +
 	"\rSetLoraCanary\x12!.kvrouter.v1.SetLoraCanaryRequest\x1a\".kvrouter.v1.SetLoraCanaryResponse\x12P\n" +
 	"\vPromoteLora\x12\x1f.kvrouter.v1.PromoteLoraRequest\x1a .kvrouter.v1.PromoteLoraResponse\x12J\n" +
 	"\tAbortLora\x12\x1d.kvrouter.v1.AbortLoraRequest\x1a\x1e.kvrouter.v1.AbortLoraResponse\x12G\n" +
@@ -1819,32 +1821,36 @@ var file_kvrouter_v1_router_proto_goTypes = []any{
 	(*RemoveLoraRequest)(nil),       // 31: kvrouter.v1.RemoveLoraRequest
 	(*GetLoraHistoryRequest)(nil),   // 32: kvrouter.v1.GetLoraHistoryRequest
 	(*RollbackLoraRequest)(nil),     // 33: kvrouter.v1.RollbackLoraRequest
-	(*SetLoraCanaryRequest)(nil),    // 34: kvrouter.v1.SetLoraCanaryRequest
-	(*PromoteLoraRequest)(nil),      // 35: kvrouter.v1.PromoteLoraRequest
-	(*AbortLoraRequest)(nil),        // 36: kvrouter.v1.AbortLoraRequest
-	(*KeepLoraRequest)(nil),         // 37: kvrouter.v1.KeepLoraRequest
-	(*PruneLorasRequest)(nil),       // 38: kvrouter.v1.PruneLorasRequest
-	(*SetAliasRequest)(nil),         // 39: kvrouter.v1.SetAliasRequest
-	(*ListAliasesRequest)(nil),      // 40: kvrouter.v1.ListAliasesRequest
-	(*RemoveAliasRequest)(nil),      // 41: kvrouter.v1.RemoveAliasRequest
-	(*ListSidesRequest)(nil),        // 42: kvrouter.v1.ListSidesRequest
-	(*ExplainRequestResponse)(nil),  // 43: kvrouter.v1.ExplainRequestResponse
-	(*SummarizeMissesResponse)(nil), // 44: kvrouter.v1.SummarizeMissesResponse
-	(*DiagnoseResponse)(nil),        // 45: kvrouter.v1.DiagnoseResponse
-	(*AddLoraResponse)(nil),         // 46: kvrouter.v1.AddLoraResponse
-	(*ListLorasResponse)(nil),       // 47: kvrouter.v1.ListLorasResponse
-	(*RemoveLoraResponse)(nil),      // 48: kvrouter.v1.RemoveLoraResponse
-	(*GetLoraHistoryResponse)(nil),  // 49: kvrouter.v1.GetLoraHistoryResponse
-	(*RollbackLoraResponse)(nil),    // 50: kvrouter.v1.RollbackLoraResponse
-	(*SetLoraCanaryResponse)(nil),   // 51: kvrouter.v1.SetLoraCanaryResponse
-	(*PromoteLoraResponse)(nil),     // 52: kvrouter.v1.PromoteLoraResponse
-	(*AbortLoraResponse)(nil),       // 53: kvrouter.v1.AbortLoraResponse
-	(*KeepLoraResponse)(nil),        // 54: kvrouter.v1.KeepLoraResponse
-	(*PruneLorasResponse)(nil),      // 55: kvrouter.v1.PruneLorasResponse
-	(*SetAliasResponse)(nil),        // 56: kvrouter.v1.SetAliasResponse
-	(*ListAliasesResponse)(nil),     // 57: kvrouter.v1.ListAliasesResponse
-	(*RemoveAliasResponse)(nil),     // 58: kvrouter.v1.RemoveAliasResponse
-	(*ListSidesResponse)(nil),       // 59: kvrouter.v1.ListSidesResponse
+	(*BackUpRegistryRequest)(nil),   // 34: kvrouter.v1.BackUpRegistryRequest
+	(*RestoreRegistryRequest)(nil),  // 35: kvrouter.v1.RestoreRegistryRequest
+	(*SetLoraCanaryRequest)(nil),    // 36: kvrouter.v1.SetLoraCanaryRequest
+	(*PromoteLoraRequest)(nil),      // 37: kvrouter.v1.PromoteLoraRequest
+	(*AbortLoraRequest)(nil),        // 38: kvrouter.v1.AbortLoraRequest
+	(*KeepLoraRequest)(nil),         // 39: kvrouter.v1.KeepLoraRequest
+	(*PruneLorasRequest)(nil),       // 40: kvrouter.v1.PruneLorasRequest
+	(*SetAliasRequest)(nil),         // 41: kvrouter.v1.SetAliasRequest
+	(*ListAliasesRequest)(nil),      // 42: kvrouter.v1.ListAliasesRequest
+	(*RemoveAliasRequest)(nil),      // 43: kvrouter.v1.RemoveAliasRequest
+	(*ListSidesRequest)(nil),        // 44: kvrouter.v1.ListSidesRequest
+	(*ExplainRequestResponse)(nil),  // 45: kvrouter.v1.ExplainRequestResponse
+	(*SummarizeMissesResponse)(nil), // 46: kvrouter.v1.SummarizeMissesResponse
+	(*DiagnoseResponse)(nil),        // 47: kvrouter.v1.DiagnoseResponse
+	(*AddLoraResponse)(nil),         // 48: kvrouter.v1.AddLoraResponse
+	(*ListLorasResponse)(nil),       // 49: kvrouter.v1.ListLorasResponse
+	(*RemoveLoraResponse)(nil),      // 50: kvrouter.v1.RemoveLoraResponse
+	(*GetLoraHistoryResponse)(nil),  // 51: kvrouter.v1.GetLoraHistoryResponse
+	(*RollbackLoraResponse)(nil),    // 52: kvrouter.v1.RollbackLoraResponse
+	(*BackUpRegistryResponse)(nil),  // 53: kvrouter.v1.BackUpRegistryResponse
+	(*RestoreRegistryResponse)(nil), // 54: kvrouter.v1.RestoreRegistryResponse
+	(*SetLoraCanaryResponse)(nil),   // 55: kvrouter.v1.SetLoraCanaryResponse
+	(*PromoteLoraResponse)(nil),     // 56: kvrouter.v1.PromoteLoraResponse
+	(*AbortLoraResponse)(nil),       // 57: kvrouter.v1.AbortLoraResponse
+	(*KeepLoraResponse)(nil),        // 58: kvrouter.v1.KeepLoraResponse
+	(*PruneLorasResponse)(nil),      // 59: kvrouter.v1.PruneLorasResponse
+	(*SetAliasResponse)(nil),        // 60: kvrouter.v1.SetAliasResponse
+	(*ListAliasesResponse)(nil),     // 61: kvrouter.v1.ListAliasesResponse
+	(*RemoveAliasResponse)(nil),     // 62: kvrouter.v1.RemoveAliasResponse
+	(*ListSidesResponse)(nil),       // 63: kvrouter.v1.ListSidesResponse
 }
 var file_kvrouter_v1_router_proto_depIdxs = []int32{
 	5,  // 0: kvrouter.v1.QueryResponse.worker:type_name -> kvrouter.v1.WorkerAddress
@@ -1881,44 +1887,48 @@ var file_kvrouter_v1_router_proto_depIdxs = []int32{
 	31, // 31: kvrouter.v1.Router.RemoveLora:input_type -> kvrouter.v1.RemoveLoraRequest
 	32, // 32: kvrouter.v1.Router.GetLoraHistory:input_type -> kvrouter.v1.GetLoraHistoryRequest
 	33, // 33: kvrouter.v1.Router.RollbackLora:input_type -> kvrouter.v1.RollbackLoraRequest
-	34, // 34: kvrouter.v1.Router.SetLoraCanary:input_type -> kvrouter.v1.SetLoraCanaryRequest
-	35, // 35: kvrouter.v1.Router.PromoteLora:input_type -> kvrouter.v1.PromoteLoraRequest
-	36, // 36: kvrouter.v1.Router.AbortLora:input_type -> kvrouter.v1.AbortLoraRequest
-	37, // 37: kvrouter.v1.Router.KeepLora:input_type -> kvrouter.v1.KeepLoraRequest
-	38, // 38: kvrouter.v1.Router.PruneLoras:input_type -> kvrouter.v1.PruneLorasRequest
-	39, // 39: kvrouter.v1.Router.SetAlias:input_type -> kvrouter.v1.SetAliasRequest
-	40, // 40: kvrouter.v1.Router.ListAliases:input_type -> kvrouter.v1.ListAliasesRequest
-	41, // 41: kvrouter.v1.Router.RemoveAlias:input_type -> kvrouter.v1.RemoveAliasRequest
-	42, // 42: kvrouter.v1.Router.ListSides:input_type -> kvrouter.v1.ListSidesRequest
-	1,  // 43: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
-	4,  // 44: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
-	8,  // 45: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
-	10, // 46: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
-	12, // 47: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
-	14, // 48: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
-	17, // 49: kvrouter.v1.Router.AddWorker:output_type -> kvrouter.v1.AddWorkerResponse
-	19, // 50: kvrouter.v1.Router.RemoveWorker:output_type -> kvrouter.v1.RemoveWorkerResponse
-	21, // 51: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
-	23, // 52: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
-	43, // 53: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
-	44, // 54: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
-	45, // 55: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
-	46, // 56: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
-	47, // 57: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
-	48, // 58: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
-	49, // 59: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
-	50, // 60: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
-	51, // 61: kvrouter.v1.Router.SetLoraCanary:output_type -> kvrouter.v1.SetLoraCanaryResponse
-	52, // 62: kvrouter.v1.Router.PromoteLora:output_type -> kvrouter.v1.PromoteLoraResponse
-	53, // 63: kvrouter.v1.Router.AbortLora:output_type -> kvrouter.v1.AbortLoraResponse
-	54, // 64: kvrouter.v1.Router.KeepLora:output_type -> kvrouter.v1.KeepLoraResponse
-	55, // 65: kvrouter.v1.Router.PruneLoras:output_type -> kvrouter.v1.PruneLorasResponse
-	56, // 66: kvrouter.v1.Router.SetAlias:output_type -> kvrouter.v1.SetAliasResponse
-	57, // 67: kvrouter.v1.Router.ListAliases:output_type -> kvrouter.v1.ListAliasesResponse
-	58, // 68: kvrouter.v1.Router.RemoveAlias:output_type -> kvrouter.v1.RemoveAliasResponse
-	59, // 69: kvrouter.v1.Router.ListSides:output_type -> kvrouter.v1.ListSidesResponse
-	43, // [43:70] is the sub-list for method output_type
-	16, // [16:43] is the sub-list for method input_type
+	34, // 34: kvrouter.v1.Router.BackUpRegistry:input_type -> kvrouter.v1.BackUpRegistryRequest
+	35, // 35: kvrouter.v1.Router.RestoreRegistry:input_type -> kvrouter.v1.RestoreRegistryRequest
+	36, // 36: kvrouter.v1.Router.SetLoraCanary:input_type -> kvrouter.v1.SetLoraCanaryRequest
+	37, // 37: kvrouter.v1.Router.PromoteLora:input_type -> kvrouter.v1.PromoteLoraRequest
+	38, // 38: kvrouter.v1.Router.AbortLora:input_type -> kvrouter.v1.AbortLoraRequest
+	39, // 39: kvrouter.v1.Router.KeepLora:input_type -> kvrouter.v1.KeepLoraRequest
+	40, // 40: kvrouter.v1.Router.PruneLoras:input_type -> kvrouter.v1.PruneLorasRequest
+	41, // 41: kvrouter.v1.Router.SetAlias:input_type -> kvrouter.v1.SetAliasRequest
+	42, // 42: kvrouter.v1.Router.ListAliases:input_type -> kvrouter.v1.ListAliasesRequest
+	43, // 43: kvrouter.v1.Router.RemoveAlias:input_type -> kvrouter.v1.RemoveAliasRequest
+	44, // 44: kvrouter.v1.Router.ListSides:input_type -> kvrouter.v1.ListSidesRequest
+	1,  // 45: kvrouter.v1.Router.Query:output_type -> kvrouter.v1.QueryResponse
+	4,  // 46: kvrouter.v1.Router.Reserve:output_type -> kvrouter.v1.ReserveResponse
+	8,  // 47: kvrouter.v1.Router.PrefillDone:output_type -> kvrouter.v1.PrefillDoneResponse
+	10, // 48: kvrouter.v1.Router.Renew:output_type -> kvrouter.v1.RenewResponse
+	12, // 49: kvrouter.v1.Router.Release:output_type -> kvrouter.v1.ReleaseResponse
+	14, // 50: kvrouter.v1.Router.ListWorkers:output_type -> kvrouter.v1.ListWorkersResponse
+	17, // 51: kvrouter.v1.Router.AddWorker:output_type -> kvrouter.v1.AddWorkerResponse
+	19, // 52: kvrouter.v1.Router.RemoveWorker:output_type -> kvrouter.v1.RemoveWorkerResponse
+	21, // 53: kvrouter.v1.Router.DrainWorker:output_type -> kvrouter.v1.DrainWorkerResponse
+	23, // 54: kvrouter.v1.Router.UndrainWorker:output_type -> kvrouter.v1.UndrainWorkerResponse
+	45, // 55: kvrouter.v1.Router.ExplainRequest:output_type -> kvrouter.v1.ExplainRequestResponse
+	46, // 56: kvrouter.v1.Router.SummarizeMisses:output_type -> kvrouter.v1.SummarizeMissesResponse
+	47, // 57: kvrouter.v1.Router.Diagnose:output_type -> kvrouter.v1.DiagnoseResponse
+	48, // 58: kvrouter.v1.Router.AddLora:output_type -> kvrouter.v1.AddLoraResponse
+	49, // 59: kvrouter.v1.Router.ListLoras:output_type -> kvrouter.v1.ListLorasResponse
+	50, // 60: kvrouter.v1.Router.RemoveLora:output_type -> kvrouter.v1.RemoveLoraResponse
+	51, // 61: kvrouter.v1.Router.GetLoraHistory:output_type -> kvrouter.v1.GetLoraHistoryResponse
+	52, // 62: kvrouter.v1.Router.RollbackLora:output_type -> kvrouter.v1.RollbackLoraResponse
+	53, // 63: kvrouter.v1.Router.BackUpRegistry:output_type -> kvrouter.v1.BackUpRegistryResponse
+	54, // 64: kvrouter.v1.Router.RestoreRegistry:output_type -> kvrouter.v1.RestoreRegistryResponse
+	55, // 65: kvrouter.v1.Router.SetLoraCanary:output_type -> kvrouter.v1.SetLoraCanaryResponse
+	56, // 66: kvrouter.v1.Router.PromoteLora:output_type -> kvrouter.v1.PromoteLoraResponse
+	57, // 67: kvrouter.v1.Router.AbortLora:output_type -> kvrouter.v1.AbortLoraResponse
+	58, // 68: kvrouter.v1.Router.KeepLora:output_type -> kvrouter.v1.KeepLoraResponse
+	59, // 69: kvrouter.v1.Router.PruneLoras:output_type -> kvrouter.v1.PruneLorasResponse
+	60, // 70: kvrouter.v1.Router.SetAlias:output_type -> kvrouter.v1.SetAliasResponse
+	61, // 71: kvrouter.v1.Router.ListAliases:output_type -> kvrouter.v1.ListAliasesResponse
+	62, // 72: kvrouter.v1.Router.RemoveAlias:output_type -> kvrouter.v1.RemoveAliasResponse
+	63, // 73: kvrouter.v1.Router.ListSides:output_type -> kvrouter.v1.ListSidesResponse
+	45, // [45:74] is the sub-list for method output_type
+	16, // [16:45] is the sub-list for method input_type
 	16, // [16:16] is the sub-list for extension type_name
 	16, // [16:16] is the sub-list for extension extendee
 	0,  // [0:16] is the sub-list for field type_name
@@ -1931,6 +1941,7 @@ func file_kvrouter_v1_router_proto_init() {
 	}
 	file_kvrouter_v1_explain_proto_init()
 	file_kvrouter_v1_loras_proto_init()
+	file_kvrouter_v1_registry_proto_init()
 	file_kvrouter_v1_router_proto_msgTypes[1].OneofWrappers = []any{}
 	file_kvrouter_v1_router_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}

@@ -37,6 +37,8 @@ const (
 	Router_RemoveLora_FullMethodName      = "/kvrouter.v1.Router/RemoveLora"
 	Router_GetLoraHistory_FullMethodName  = "/kvrouter.v1.Router/GetLoraHistory"
 	Router_RollbackLora_FullMethodName    = "/kvrouter.v1.Router/RollbackLora"
+	Router_BackUpRegistry_FullMethodName  = "/kvrouter.v1.Router/BackUpRegistry"
+	Router_RestoreRegistry_FullMethodName = "/kvrouter.v1.Router/RestoreRegistry"
 	Router_SetLoraCanary_FullMethodName   = "/kvrouter.v1.Router/SetLoraCanary"
 	Router_PromoteLora_FullMethodName     = "/kvrouter.v1.Router/PromoteLora"
 	Router_AbortLora_FullMethodName       = "/kvrouter.v1.Router/AbortLora"
@@ -92,6 +94,10 @@ type RouterClient interface {
 	GetLoraHistory(ctx context.Context, in *GetLoraHistoryRequest, opts ...grpc.CallOption) (*GetLoraHistoryResponse, error)
 	// RollbackLora makes an earlier version current.
 	RollbackLora(ctx context.Context, in *RollbackLoraRequest, opts ...grpc.CallOption) (*RollbackLoraResponse, error)
+	// BackUpRegistry returns all that the adapter registry holds.
+	BackUpRegistry(ctx context.Context, in *BackUpRegistryRequest, opts ...grpc.CallOption) (*BackUpRegistryResponse, error)
+	// RestoreRegistry puts names back as a backup has them, and leaves others alone.
+	RestoreRegistry(ctx context.Context, in *RestoreRegistryRequest, opts ...grpc.CallOption) (*RestoreRegistryResponse, error)
 	// SetLoraCanary changes the share of a canary that AddLora began.
 	SetLoraCanary(ctx context.Context, in *SetLoraCanaryRequest, opts ...grpc.CallOption) (*SetLoraCanaryResponse, error)
 	// PromoteLora makes a name's canary its current version, once a worker has it loaded.
@@ -300,6 +306,26 @@ func (c *routerClient) RollbackLora(ctx context.Context, in *RollbackLoraRequest
 	return out, nil
 }
 
+func (c *routerClient) BackUpRegistry(ctx context.Context, in *BackUpRegistryRequest, opts ...grpc.CallOption) (*BackUpRegistryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(BackUpRegistryResponse)
+	err := c.cc.Invoke(ctx, Router_BackUpRegistry_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *routerClient) RestoreRegistry(ctx context.Context, in *RestoreRegistryRequest, opts ...grpc.CallOption) (*RestoreRegistryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RestoreRegistryResponse)
+	err := c.cc.Invoke(ctx, Router_RestoreRegistry_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *routerClient) SetLoraCanary(ctx context.Context, in *SetLoraCanaryRequest, opts ...grpc.CallOption) (*SetLoraCanaryResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SetLoraCanaryResponse)
@@ -434,6 +460,10 @@ type RouterServer interface {
 	GetLoraHistory(context.Context, *GetLoraHistoryRequest) (*GetLoraHistoryResponse, error)
 	// RollbackLora makes an earlier version current.
 	RollbackLora(context.Context, *RollbackLoraRequest) (*RollbackLoraResponse, error)
+	// BackUpRegistry returns all that the adapter registry holds.
+	BackUpRegistry(context.Context, *BackUpRegistryRequest) (*BackUpRegistryResponse, error)
+	// RestoreRegistry puts names back as a backup has them, and leaves others alone.
+	RestoreRegistry(context.Context, *RestoreRegistryRequest) (*RestoreRegistryResponse, error)
 	// SetLoraCanary changes the share of a canary that AddLora began.
 	SetLoraCanary(context.Context, *SetLoraCanaryRequest) (*SetLoraCanaryResponse, error)
 	// PromoteLora makes a name's canary its current version, once a worker has it loaded.
@@ -515,6 +545,12 @@ func (UnimplementedRouterServer) GetLoraHistory(context.Context, *GetLoraHistory
 }
 func (UnimplementedRouterServer) RollbackLora(context.Context, *RollbackLoraRequest) (*RollbackLoraResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RollbackLora not implemented")
+}
+func (UnimplementedRouterServer) BackUpRegistry(context.Context, *BackUpRegistryRequest) (*BackUpRegistryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method BackUpRegistry not implemented")
+}
+func (UnimplementedRouterServer) RestoreRegistry(context.Context, *RestoreRegistryRequest) (*RestoreRegistryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RestoreRegistry not implemented")
 }
 func (UnimplementedRouterServer) SetLoraCanary(context.Context, *SetLoraCanaryRequest) (*SetLoraCanaryResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetLoraCanary not implemented")
@@ -888,6 +924,42 @@ func _Router_RollbackLora_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Router_BackUpRegistry_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(BackUpRegistryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).BackUpRegistry(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_BackUpRegistry_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).BackUpRegistry(ctx, req.(*BackUpRegistryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Router_RestoreRegistry_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RestoreRegistryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(RouterServer).RestoreRegistry(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Router_RestoreRegistry_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(RouterServer).RestoreRegistry(ctx, req.(*RestoreRegistryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Router_SetLoraCanary_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(SetLoraCanaryRequest)
 	if err := dec(in); err != nil {
@@ -1128,6 +1200,14 @@ var Router_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RollbackLora",
 			Handler:    _Router_RollbackLora_Handler,
+		},
+		{
+			MethodName: "BackUpRegistry",
+			Handler:    _Router_BackUpRegistry_Handler,
+		},
+		{
+			MethodName: "RestoreRegistry",
+			Handler:    _Router_RestoreRegistry_Handler,
 		},
 		{
 			MethodName: "SetLoraCanary",

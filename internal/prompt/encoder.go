@@ -45,6 +45,8 @@ const maxPooledBytes = 16 << 20
 type Encoder struct {
 	*sharedTokenizer
 	sglang bool
+	// specialInChats is set where SGLang tokenizes a rendered chat again as plain text, which can add a second BOS.
+	specialInChats bool
 
 	template, toolTemplate *chatTemplate // nil if absent
 	chatErr                error         // why no chat can be rendered, if so

@@ -92,13 +92,14 @@ func Load(ctx context.Context, source Source) (*Encoder, error) {
 // Equal reports whether two encoders make the same tokens of every request.
 func (e *Encoder) Equal(other *Encoder) bool {
 	return e.digest == other.digest && e.sglang == other.sglang && e.parsesReasoning == other.parsesReasoning &&
-		e.harmony == other.harmony && (e.chatErr == nil) == (other.chatErr == nil) &&
+		e.specialInChats == other.specialInChats && e.harmony == other.harmony && (e.chatErr == nil) == (other.chatErr == nil) &&
 		e.template.source() == other.template.source() && e.toolTemplate.source() == other.toolTemplate.source() &&
 		reflect.DeepEqual(e.variables, other.variables)
 }
 
 func (e *Encoder) configure(m *model) {
 	e.variables, e.harmony = m.specialTokens, m.config.At("model_type") == "gpt_oss"
+	e.specialInChats = m.sglang && m.multimodalInSGLang()
 	if m.renderedByCode() {
 		e.chatErr = errRenderedByCode
 		return

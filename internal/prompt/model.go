@@ -192,11 +192,23 @@ var codeRenderedInSGLang = regexp.MustCompile(`DeepseekV4|KimiK3|ErgoForCausalLM
 
 var mistralFamily = regexp.MustCompile(`^(mistral|ministral|mixtral|pixtral|voxtral)`)
 
-func (m *model) renderedByCode() bool {
-	var architecture string
+func (m *model) architecture() string {
 	if architectures := asList(m.config.At("architectures")); len(architectures) > 0 {
-		architecture = asString(architectures[0])
+		return asString(architectures[0])
 	}
+	return ""
+}
+
+// textOnlyInSGLang matches the multimodal architectures that SGLang serves as text models, unless it has --enable-multimodal.
+var textOnlyInSGLang = regexp.MustCompile(`^(Gemma3|Llama4|Step3VL)ForConditionalGeneration$`)
+
+func (m *model) multimodalInSGLang() bool {
+	hasPart := slices.ContainsFunc([]string{"text_config", "vision_config", "audio_config"}, func(part string) bool { return m.config.At(part) != nil })
+	return hasPart && !textOnlyInSGLang.MatchString(m.architecture())
+}
+
+func (m *model) renderedByCode() bool {
+	architecture := m.architecture()
 	if m.sglang {
 		return codeRenderedInSGLang.MatchString(architecture)
 	}

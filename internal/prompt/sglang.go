@@ -114,6 +114,7 @@ func (e *Encoder) renderSGLangChat(j *job, c chat) (input, error) {
 		return input{}, errNoTemplate
 	}
 	variables.Set("add_generation_prompt", true).Set("documents", variables.At("documents"))
+	c.special = c.special || e.specialInChats
 	r := &sglangRenderer{template: e.template, decoder: &j.decoder, chat: c, variables: variables}
 	in, err := j.renderWithMedia(c, &r.mediaLog, r.render)
 	in.answerStart = r.answerStart

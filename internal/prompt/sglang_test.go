@@ -43,11 +43,31 @@ func TestSGLangPutsBackTheStepsAndTheBOSThatTransformersDrops(t *testing.T) {
 	if got := count("sglang", split); got != len("the the") || plain >= got {
 		t.Errorf("SGLang has %d tokens, and vLLM %d", got, plain)
 	}
+	for architecture, want := range map[string]int{"Qwen2VL": plain, "Gemma3": len("the the")} { // it serves the second as a text model
+		split["config.json"] = `{"architectures":["` + architecture + `ForConditionalGeneration"],"vision_config":{}}`
+		if got := count("sglang", split); got != want {
+			t.Errorf("as %s, SGLang has %d tokens, want %d", architecture, got, want)
+		}
+	}
 	for setting, added := range map[string]int{``: 1, `"add_bos_token":true,`: 1, `"add_bos_token":false,`: 0} {
 		llama := files{"tokenizer_config.json": `{` + setting + `"tokenizer_class":"LlamaTokenizerFast","bos_token":"<|endoftext|>"}`}
 		if got := count("sglang", llama) - count("vllm", llama); got != added {
 			t.Errorf("with %q, SGLang adds %d tokens, want %d", setting, got, added)
 		}
+	}
+}
+
+func TestSGLangAddsABOSToTheChatsOfAMultimodalModel(t *testing.T) {
+	count := func(config string) int {
+		content := files{
+			"config.json": config, "chat_template.jinja": "{{ messages[0].content }}",
+			"tokenizer_config.json": `{"tokenizer_class":"LlamaTokenizerFast","bos_token":"<|endoftext|>"}`,
+		}
+		e := load(t, Source{Tokenizer: folder(t, content), Engine: "sglang"})
+		return encode(t, e, openai.Chat, `{"messages":[{"role":"user","content":"the"}]}`)[0].Length
+	}
+	if text, vision := count(`{}`), count(`{"vision_config":{}}`); vision != text+1 {
+		t.Errorf("a text model has %d tokens, and a vision model %d", text, vision)
 	}
 }
 

@@ -83,8 +83,11 @@ func (m *model) asLoaded(data []byte) ([]byte, error) {
 			return nil, err
 		}
 	}
-	if m.sglang {
+	// A multimodal model's tokenizer comes from its processor, and is loaded again only if it has no class.
+	if m.sglang && (class == "" || !m.multimodalInSGLang()) {
 		file.restoreSteps(original)
+	}
+	if m.sglang {
 		file.restoreBOS(m.tokenizerConfig, asString(m.specialTokens.At("bos_token")))
 	}
 	return json.Marshal(file, lenientJSON, json.Deterministic(true)) // equal tokenizers are told by their text

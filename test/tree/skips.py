@@ -5,6 +5,7 @@
 """
 
 import json
+import os
 import subprocess
 import sys
 from collections import defaultdict
@@ -21,7 +22,7 @@ def record(folder: Path, command: list[str]) -> int:
     output: defaultdict[str, list[str]] = defaultdict(list)
     with (
         subprocess.Popen([*command, "-json"], stdout=subprocess.PIPE, text=True) as go,
-        (folder / "go.jsonl").open("a") as results,
+        (folder / f"go-{os.getpid()}.jsonl").open("a") as results,
     ):
         for line in go.stdout or []:
             event = json.loads(line)

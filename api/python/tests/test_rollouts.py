@@ -46,4 +46,4 @@ def test_a_canary_and_an_alias_from_start_to_end(kind, fleet, router, tmp_path):
             done(admin.promote_lora(name))
         done(admin.add_lora(name, two, canary_percent=5))
         assert done(admin.promote_lora(name)).digest == canary.digest
-        done(admin.close())
+        done(admin.close() if kind is Client else admin.aclose())

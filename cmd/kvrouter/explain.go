@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/url"
+	"slices"
 	"time"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
@@ -62,6 +64,9 @@ func printExplanation(t *table, e *pb.ExplainRequestResponse) {
 	}
 	if e.Tenant != "" {
 		t.row("Tenant", e.Tenant)
+	}
+	for _, name := range slices.Sorted(maps.Keys(e.Sides)) {
+		t.row("Side", e.Sides[name]+", of "+name)
 	}
 	if e.Attempts > 0 {
 		delivered := "not reported"

@@ -27,6 +27,7 @@ type entry struct {
 	start                              time.Time
 	queued, held, firstToken, duration time.Duration
 
+	sides       map[string]string
 	chosen      pool.Candidate
 	candidates  []pool.Candidate
 	mode        worker.Mode
@@ -49,7 +50,7 @@ type decodeLeg struct {
 func newEntry(r *call.Record) *entry {
 	e := &entry{
 		id: r.ID, name: strings.Clone(r.Name), model: r.Model, tenant: r.Tenant, code: r.Code,
-		endpoint: r.Endpoint, status: r.Status, cut: r.IsCut(), resumed: r.Resumes() > 0, attempts: r.Attempts,
+		endpoint: r.Endpoint, status: r.Status, cut: r.IsCut(), resumed: r.Resumes() > 0, attempts: r.Attempts, sides: r.SidesByName(),
 		traceID: r.TraceID, start: r.Start, queued: r.Queued, held: r.Held, firstToken: r.FirstToken, duration: r.Duration,
 		chosen: r.Candidate, candidates: r.Candidates, mode: r.Mode, problems: r.Problems, tokenSource: r.TokenSource,
 		computed: r.Computed(), promptTokens: r.PromptTokens, availableTokens: r.AvailableTokens, scale: 1,
@@ -97,7 +98,7 @@ func (e *entry) describe() *pb.ExplainRequestResponse {
 		PromptTokens: uint32(e.promptTokens), AvailableTokens: uint32(e.inEngineTokens(e.availableTokens)),
 		PredictedTokens: uint32(e.inEngineTokens(e.chosen.CachedTokens)), Cut: e.cut,
 		QueuedSeconds: e.queued.Seconds(), FirstTokenSeconds: e.firstToken.Seconds(), DurationSeconds: e.duration.Seconds(),
-		HeldSeconds: e.held.Seconds(), Problems: Problems(e.problems),
+		HeldSeconds: e.held.Seconds(), Problems: Problems(e.problems), Sides: e.sides,
 	}
 	if e.reported {
 		out.DeliveredTokens = new(uint32(e.deliveredTokens))

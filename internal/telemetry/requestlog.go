@@ -35,6 +35,8 @@ type requestLine struct {
 	Error          string    `json:"error"`
 	Attempts       int       `json:"attempts"`
 	Resumes        int       `json:"resumes"`
+	// Sides is left out for a request that met no canary and no weighted alias.
+	Sides map[string]string `json:"sides,omitempty"`
 	// AttemptDetails is left out for a request whose one attempt was served.
 	AttemptDetails []attemptLine `json:"attempt_details,omitempty"`
 
@@ -107,7 +109,7 @@ func (l *RequestLog) Observe(record *call.Record) {
 		Time: record.Start.UTC(), ID: record.ID, TraceID: record.TraceID, Tenant: record.Tenant, Endpoint: string(record.Endpoint),
 		Model: record.Name, BaseModel: record.Model, AdapterVersion: record.Target.Adapter.Digest, Worker: record.Worker,
 		Status: record.FinalStatus(), Cut: record.IsCut(), Error: record.Code, Attempts: len(record.Attempts),
-		Resumes: record.Resumes(), AttemptDetails: attemptLines(record.Attempts),
+		Sides: record.SidesByName(), Resumes: record.Resumes(), AttemptDetails: attemptLines(record.Attempts),
 		QueueSeconds: record.Queued.Seconds(), DurationSeconds: record.Duration.Seconds(),
 		FirstTokenSeconds:     known(record.FirstToken.Seconds(), record.FirstToken > 0),
 		PredictedCachedTokens: record.PromptLeg().CachedTokens,

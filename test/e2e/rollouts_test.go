@@ -1,8 +1,10 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -176,7 +178,7 @@ func TestACanarysErrorsAreItsOwnAndAbortAndPromoteMoveEveryConversation(t *testi
 		return sessions
 	}
 	onCanary := served()[canary.EngineName]
-	r.Post(openai.Chat, rig.Chat("a", "Hello").With("max_tokens", 10_000_000), "X-Session-Id", onCanary[0])
+	refused := r.Post(openai.Chat, rig.Chat("a", "Hello").With("max_tokens", 10_000_000), "X-Session-Id", onCanary[0])
 	rig.Eventually(t, "the error is the canary's", func() bool {
 		sides := listedAdapter(r, "a").Canary
 		return sides.CanaryTotals.Errors == 1 && sides.CanaryTotals.Requests == float64(len(onCanary)+1) && sides.CurrentTotals.Errors == 0
@@ -187,6 +189,12 @@ func TestACanarysErrorsAreItsOwnAndAbortAndPromoteMoveEveryConversation(t *testi
 	} {
 		rig.Eventually(t, series, func() bool { return strings.Contains(r.Metrics(), series+"\n") })
 	}
+	rig.Eventually(t, "the log and the explanation name the side", func() bool {
+		lines, _ := os.ReadFile(log)
+		var explained struct{ Sides map[string]string }
+		_ = json.Unmarshal(r.Do(http.MethodGet, r.AdminURL+"/v1/router/requests/"+refused.Header.Get("X-Request-Id"), nil).Body, &explained)
+		return strings.Count(string(lines), `"sides":{"a":"canary"}`) == len(onCanary)+1 && explained.Sides["a"] == "canary"
+	})
 
 	r.Call(http.MethodPost, "/v1/loras/a/abort", nil, nil)
 	if got := served(); len(got[current.EngineName]) != 20 {

@@ -174,6 +174,8 @@ type ExplainRequestResponse struct {
 	AttemptDetails []*ExplainedAttempt `protobuf:"bytes,26,rep,name=attempt_details,json=attemptDetails,proto3" json:"attempt_details,omitempty"`
 	// The part of queued_seconds that it waited for a cache to have room for its run.
 	HeldSeconds float64 `protobuf:"fixed64,27,opt,name=held_seconds,json=heldSeconds,proto3" json:"held_seconds,omitempty"`
+	// By the name of an alias, its target; by that of an adapter with a canary, current or canary.
+	Sides map[string]string `protobuf:"bytes,70,rep,name=sides,proto3" json:"sides,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Set if the last attempt was split. worker_id and candidates are then the decode leg's,
 	// and the mode, problems, tokens and misses are this worker's, since it ran the prompt.
 	PrefillWorkerId   string                `protobuf:"bytes,50,opt,name=prefill_worker_id,json=prefillWorkerId,proto3" json:"prefill_worker_id,omitempty"`
@@ -404,6 +406,13 @@ func (x *ExplainRequestResponse) GetHeldSeconds() float64 {
 		return x.HeldSeconds
 	}
 	return 0
+}
+
+func (x *ExplainRequestResponse) GetSides() map[string]string {
+	if x != nil {
+		return x.Sides
+	}
+	return nil
 }
 
 func (x *ExplainRequestResponse) GetPrefillWorkerId() string {
@@ -1418,7 +1427,8 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\x03fix\x18\x03 \x01(\tR\x03fix\"6\n" +
 	"\x15ExplainRequestRequest\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x01 \x01(\tR\trequestId\"\xec\t\n" +
+	"request_id\x18\x01 \x01(\tR\trequestId\"\xec\n" +
+	"\n" +
 	"\x16ExplainRequestResponse\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12;\n" +
@@ -1452,12 +1462,17 @@ const file_kvrouter_v1_explain_proto_rawDesc = "" +
 	"\x13first_token_seconds\x18\x18 \x01(\x01R\x11firstTokenSeconds\x12)\n" +
 	"\x10duration_seconds\x18\x19 \x01(\x01R\x0fdurationSeconds\x12F\n" +
 	"\x0fattempt_details\x18\x1a \x03(\v2\x1d.kvrouter.v1.ExplainedAttemptR\x0eattemptDetails\x12!\n" +
-	"\fheld_seconds\x18\x1b \x01(\x01R\vheldSeconds\x12*\n" +
+	"\fheld_seconds\x18\x1b \x01(\x01R\vheldSeconds\x12D\n" +
+	"\x05sides\x18F \x03(\v2..kvrouter.v1.ExplainRequestResponse.SidesEntryR\x05sides\x12*\n" +
 	"\x11prefill_worker_id\x182 \x01(\tR\x0fprefillWorkerId\x12&\n" +
 	"\x0fprefill_dp_rank\x183 \x01(\rR\rprefillDpRank\x12N\n" +
 	"\x12prefill_candidates\x184 \x03(\v2\x1f.kvrouter.v1.ExplainedCandidateR\x11prefillCandidates\x12\x10\n" +
 	"\x03cut\x18( \x01(\bR\x03cut\x12\x16\n" +
-	"\x06advice\x18) \x01(\tR\x06adviceB\x13\n" +
+	"\x06advice\x18) \x01(\tR\x06advice\x1a8\n" +
+	"\n" +
+	"SidesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x13\n" +
 	"\x11_delivered_tokens\"\xd5\x03\n" +
 	"\x10ExplainedAttempt\x12\x1b\n" +
 	"\tworker_id\x18\x01 \x01(\tR\bworkerId\x12\x17\n" +
@@ -1560,7 +1575,7 @@ func file_kvrouter_v1_explain_proto_rawDescGZIP() []byte {
 	return file_kvrouter_v1_explain_proto_rawDescData
 }
 
-var file_kvrouter_v1_explain_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_kvrouter_v1_explain_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_kvrouter_v1_explain_proto_goTypes = []any{
 	(*Problem)(nil),                 // 0: kvrouter.v1.Problem
 	(*ExplainRequestRequest)(nil),   // 1: kvrouter.v1.ExplainRequestRequest
@@ -1576,26 +1591,28 @@ var file_kvrouter_v1_explain_proto_goTypes = []any{
 	(*DiagnoseResponse)(nil),        // 11: kvrouter.v1.DiagnoseResponse
 	(*Diagnosis)(nil),               // 12: kvrouter.v1.Diagnosis
 	(*Probe)(nil),                   // 13: kvrouter.v1.Probe
-	(*timestamppb.Timestamp)(nil),   // 14: google.protobuf.Timestamp
+	nil,                             // 14: kvrouter.v1.ExplainRequestResponse.SidesEntry
+	(*timestamppb.Timestamp)(nil),   // 15: google.protobuf.Timestamp
 }
 var file_kvrouter_v1_explain_proto_depIdxs = []int32{
-	14, // 0: kvrouter.v1.ExplainRequestResponse.received_at:type_name -> google.protobuf.Timestamp
+	15, // 0: kvrouter.v1.ExplainRequestResponse.received_at:type_name -> google.protobuf.Timestamp
 	0,  // 1: kvrouter.v1.ExplainRequestResponse.problems:type_name -> kvrouter.v1.Problem
 	5,  // 2: kvrouter.v1.ExplainRequestResponse.misses:type_name -> kvrouter.v1.Miss
 	6,  // 3: kvrouter.v1.ExplainRequestResponse.candidates:type_name -> kvrouter.v1.ExplainedCandidate
 	3,  // 4: kvrouter.v1.ExplainRequestResponse.attempt_details:type_name -> kvrouter.v1.ExplainedAttempt
-	6,  // 5: kvrouter.v1.ExplainRequestResponse.prefill_candidates:type_name -> kvrouter.v1.ExplainedCandidate
-	3,  // 6: kvrouter.v1.ExplainedAttempt.prefill:type_name -> kvrouter.v1.ExplainedAttempt
-	4,  // 7: kvrouter.v1.ExplainedAttempt.pull:type_name -> kvrouter.v1.ExplainedPull
-	9,  // 8: kvrouter.v1.SummarizeMissesResponse.totals:type_name -> kvrouter.v1.MissTotal
-	12, // 9: kvrouter.v1.DiagnoseResponse.workers:type_name -> kvrouter.v1.Diagnosis
-	13, // 10: kvrouter.v1.Diagnosis.probes:type_name -> kvrouter.v1.Probe
-	0,  // 11: kvrouter.v1.Diagnosis.problems:type_name -> kvrouter.v1.Problem
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	14, // 5: kvrouter.v1.ExplainRequestResponse.sides:type_name -> kvrouter.v1.ExplainRequestResponse.SidesEntry
+	6,  // 6: kvrouter.v1.ExplainRequestResponse.prefill_candidates:type_name -> kvrouter.v1.ExplainedCandidate
+	3,  // 7: kvrouter.v1.ExplainedAttempt.prefill:type_name -> kvrouter.v1.ExplainedAttempt
+	4,  // 8: kvrouter.v1.ExplainedAttempt.pull:type_name -> kvrouter.v1.ExplainedPull
+	9,  // 9: kvrouter.v1.SummarizeMissesResponse.totals:type_name -> kvrouter.v1.MissTotal
+	12, // 10: kvrouter.v1.DiagnoseResponse.workers:type_name -> kvrouter.v1.Diagnosis
+	13, // 11: kvrouter.v1.Diagnosis.probes:type_name -> kvrouter.v1.Probe
+	0,  // 12: kvrouter.v1.Diagnosis.problems:type_name -> kvrouter.v1.Problem
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_kvrouter_v1_explain_proto_init() }
@@ -1612,7 +1629,7 @@ func file_kvrouter_v1_explain_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_kvrouter_v1_explain_proto_rawDesc), len(file_kvrouter_v1_explain_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

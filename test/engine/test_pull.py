@@ -5,8 +5,11 @@ import pytest
 from adapters import write_adapter
 from connectors import PEER_TIER, running
 from interrupting import Stream, long_chat, wait_for_open
-from servers import MODEL, wait_for
+from servers import BLOCK_SIZE, MODEL, wait_for
 from traffic import chat, next_turn, reusable, send
+
+# Every chat starts with this much of the template, which a puller may have computed itself.
+SHARED = BLOCK_SIZE
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +30,7 @@ def link(start_router):
             def pulls(puller=puller):
                 request = long_chat(next(seeds))
                 warm(router, source, request)
-                return send(router, request, pin=puller.name).cached_tokens > 0
+                return send(router, request, pin=puller.name).cached_tokens > SHARED
 
             wait_for(f"a link to {puller.name}", pulls, 120)
         return router
@@ -63,7 +66,7 @@ def test_a_prefix_moves_within_its_salt_and_adapter_and_no_further(peers, link, 
         assert (stranger.cached_tokens, b.reused_from(a)) == (0, 0)
         pulled = send(router, request, pin="b")
         assert pulled.agrees and pulled.text == computed.text, pulled
-        assert b.reused_from(a) == pulled.cached_tokens == reusable(pulled.prompt_tokens)
+        assert b.reused_from(a) + SHARED >= pulled.cached_tokens == reusable(pulled.prompt_tokens)
     assert router.problems() == []
 
 
@@ -83,7 +86,7 @@ def test_a_draining_server_hands_over_its_conversations_and_streams(peers, link)
     drain(router, a)
     second = send(router, next_turn(first_turn, answered.text, "And then?"))
     assert second.worker == "b" and second.agrees, second
-    assert b.reused_from(a) == second.cached_tokens >= reusable(answered.prompt_tokens)
+    assert b.reused_from(a) + SHARED >= second.cached_tokens >= reusable(answered.prompt_tokens)
 
     # This comes last: a stream teaches the router that here, computing is faster than any link.
     drain(router, a, how="undrain")
@@ -94,7 +97,7 @@ def test_a_draining_server_hands_over_its_conversations_and_streams(peers, link)
     drain(router, a, how="drain?move=true")
     left, resumed = stream.finish()
     assert (left["outcome"], resumed["pull"]["outcome"]) == ("moved", "delivered")
-    assert b.reused_from(a) >= reusable(prompt_tokens)
+    assert b.reused_from(a) + SHARED >= reusable(prompt_tokens)
     assert router.problems() == []
 
 
@@ -106,7 +109,7 @@ def pull_at_each_stage(router, source, puller, others, victim):
     drain(router, source, *others)
     decoding = Stream(router, requests[0])
     decoding.wait_for_output()
-    assert puller.reused_from(source) > 0
+    assert puller.reused_from(source) > SHARED
     with source.frozen():
         asking = Stream(router, requests[1])
         wait_for_open(router, puller, 2)
@@ -121,7 +124,7 @@ def test_a_puller_that_is_killed_leaves_its_requests_to_another(peers, link):
     router = link(a, b, c)
     for attempts in pull_at_each_stage(router, a, c, [b], victim=c):
         assert attempts[-1]["worker_id"] == "b"
-    assert b.reused_from(a) > 0
+    assert b.reused_from(a) > SHARED
     assert router.workers()["a"]["problems"] == router.workers()["b"]["problems"] == []
 
 

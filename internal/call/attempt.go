@@ -300,7 +300,7 @@ func (a *Attempt) end(verdict monitor.Verdict) (worthRetrying bool) {
 	a.split.end(verdict)
 	c, usage := a.call, a.split.correct(a.stream.usage)
 	a.record.Verdict, a.record.Ended = verdict, time.Since(c.record.Start)
-	a.reservation.EndPull(verdict, usage)
+	a.record.Pull = a.reservation.EndPull(verdict, usage)
 	if record, v, sent := a.split.describe(a.record, a.reservation); sent || a.watchdog != nil {
 		c.record.addAttempt(record, v, usage, a.stream.tokens)
 	}

@@ -62,6 +62,8 @@ type AttemptRecord struct {
 	Prefill   *AttemptRecord
 	IsPrefill bool
 
+	Pull router.PullResult
+
 	Booked, Sent, Ended time.Duration // between the first two, its adapter was loaded
 	FirstToken          time.Duration // 0 if none was seen
 

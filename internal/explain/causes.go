@@ -120,7 +120,7 @@ func promptLegOf(record *call.Record) (*call.Record, *decodeLeg) {
 func (c *classifier) explain(record *call.Record) *entry {
 	record, decode := promptLegOf(record)
 	e := newEntry(record)
-	e.decode = decode
+	e.decode, e.chosen.CachedTokens = decode, record.PredictedTokens()
 	if !e.computed {
 		return e
 	}

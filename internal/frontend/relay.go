@@ -165,7 +165,7 @@ func (x *exchange) describeChoice(decision *router.Decision) {
 	header := x.writer.Header()
 	header[call.WorkerHeader] = []string{decision.Worker}
 	if x.call.Tenant().May(access.SeeCache) {
-		header[cachedHeader] = []string{strconv.Itoa(decision.PromptLeg().CachedTokens)}
+		header[cachedHeader] = []string{strconv.Itoa(decision.PredictedTokens())}
 	}
 }
 

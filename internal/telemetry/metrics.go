@@ -18,6 +18,7 @@ import (
 type Requests struct {
 	total, errors, retries, tokenized *prometheus.CounterVec
 	attempts, resumes, splits         *prometheus.CounterVec
+	pulls, pulledTokens               *prometheus.CounterVec
 	prompt, available, predicted      *prometheus.CounterVec
 	reportedPrompt, reportedCached    *prometheus.CounterVec
 	firstToken, duration, queued      *prometheus.HistogramVec
@@ -46,6 +47,9 @@ func NewRequests(registry prometheus.Registerer) *Requests {
 		prompt:    counter("kvrouter_prompt_tokens_total", "Prompt tokens of served requests, as the router counts them.", "model", "tenant"),
 		available: counter("kvrouter_available_cached_tokens_total", "Prompt tokens of served requests that the best-stocked worker had cached.", "model", "tenant"),
 		predicted: counter("kvrouter_predicted_cached_tokens_total", "Prompt tokens of served requests that the chosen worker was predicted to have cached.", "model", "tenant"),
+
+		pulls:        counter("kvrouter_pulls_total", "Prefixes that a worker was to copy from another: delivered, missed, stalled or unknown.", "model", "outcome"),
+		pulledTokens: counter("kvrouter_pulled_tokens_total", "Prompt tokens that were pulled, going by the engines' counts of cached tokens.", "model"),
 
 		reportedPrompt: counter("kvrouter_reported_prompt_tokens_total", "Prompt tokens of the responses that report cached tokens.", "model", "tenant"),
 		reportedCached: counter("kvrouter_reported_cached_tokens_total", "Cached tokens that the engines reported.", "model", "tenant", "adapter"),
@@ -83,6 +87,10 @@ func (m *Requests) Observe(record *call.Record) {
 		} else if a.Prefill != nil {
 			m.splits.WithLabelValues(model, "decode", a.Verdict.String()).Inc()
 		}
+		if a.Pull.Source != "" {
+			m.pulls.WithLabelValues(model, string(a.Pull.Outcome)).Inc()
+			m.pulledTokens.WithLabelValues(model).Add(float64(a.Pull.Delivered))
+		}
 		if a.Resumed {
 			m.resumes.WithLabelValues(model, a.Verdict.String()).Inc()
 		}
@@ -98,7 +106,7 @@ func (m *Requests) Observe(record *call.Record) {
 	m.tokenized.WithLabelValues(model, string(record.TokenSource)).Inc()
 	m.prompt.WithLabelValues(model, tenant).Add(float64(record.PromptTokens))
 	m.available.WithLabelValues(model, tenant).Add(float64(record.AvailableTokens))
-	m.predicted.WithLabelValues(model, tenant).Add(float64(record.PromptLeg().CachedTokens))
+	m.predicted.WithLabelValues(model, tenant).Add(float64(record.PredictedTokens()))
 	if usage := record.Usage; usage.HasPrompt && usage.HasCached {
 		m.reportedPrompt.WithLabelValues(model, tenant).Add(float64(usage.Prompt))
 		m.reportedCached.WithLabelValues(model, tenant, account.Adapter).Add(float64(usage.Cached))

@@ -112,7 +112,7 @@ func (l *RequestLog) Observe(record *call.Record) {
 		Sides: record.SidesByName(), Resumes: record.Resumes(), AttemptDetails: attemptLines(record.Attempts),
 		QueueSeconds: record.Queued.Seconds(), DurationSeconds: record.Duration.Seconds(),
 		FirstTokenSeconds:     known(record.FirstToken.Seconds(), record.FirstToken > 0),
-		PredictedCachedTokens: record.PromptLeg().CachedTokens,
+		PredictedCachedTokens: record.PredictedTokens(),
 		PromptTokens:          known(usage.Prompt, usage.HasPrompt),
 		CachedTokens:          known(usage.Cached, usage.HasCached),
 		CompletionTokens:      known(usage.Output, usage.HasPrompt),

@@ -44,7 +44,6 @@ func (r *Router) openDiscovery() (err error) {
 }
 
 func (r *Router) followWorkers(specs []worker.Spec) error {
-	r.service.Discovery, r.service.SayGoodbye = r.Discovery, r.conn.SayGoodbye
 	r.Discovery.Start(r.Agents, r.Core.Members.Has, specs)
 	r.run(r.Discovery.Run)
 	return nil

@@ -227,6 +227,7 @@ func (r *Router) startService() error {
 	r.Doctor = doctor.New(doctor.Config{Router: r.Core, Gate: r.gate, Catalog: r.catalog, HTTP: r.engines.client, Expected: r.Discovery.Specs})
 	r.service = rpc.New(rpc.Config{
 		Router: r.Core, Catalog: r.catalog, Replicas: r.link, Gate: r.gate, Tokens: r.tokens,
+		Discovery: r.Discovery, SayGoodbye: r.conn.SayGoodbye,
 		History: r.history, Doctor: r.Doctor.Examine, Restored: r.adapterStore.ForgetLoss, Log: r.log,
 		MaxBytes: int64(r.options.MaxBodyBytes), BytesInFlight: int64(r.options.MaxBytesInFlight),
 	})

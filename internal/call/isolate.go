@@ -16,24 +16,17 @@ var conversationHeaders = []string{"X-Session-Id", "X-Session-Affinity", "X-Mult
 // conversation, or another worker. All that follows, from tokenizing to dispatch, sees only the result.
 func (c *Call) isolate(request *Request) error {
 	body := request.Body
-	if body == nil {
-		return nil
-	}
-	if c.caller == Client { // a scheduler may pair workers itself
-		if err := body.RefusePeers(c.tenant != nil); err != nil {
-			return err
-		}
-	}
-	if c.tenant == nil {
+	if c.tenant == nil || body == nil {
 		return nil
 	}
 	if err := body.ScopeNames(c.tenant.Scope); err != nil {
 		return err
 	}
-	if c.caller == Client {
-		c.sent, request.Header = body.Body, isolateHeader(request.Header, c.tenant)
+	if c.caller != Client { // a scheduler pairs workers itself
+		return nil
 	}
-	return nil
+	c.sent, request.Header = body.Body, isolateHeader(request.Header, c.tenant)
+	return body.RefusePeers()
 }
 
 func isolateHeader(sent http.Header, tenant *access.Tenant) http.Header {

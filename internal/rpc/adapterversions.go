@@ -10,7 +10,7 @@ import (
 )
 
 // inspectAdapter reads the files at uri as a version of a name.
-func (s *Service) inspectAdapter(ctx context.Context, name, uri, baseModel string) (lora.Version, error) {
+func (s *adapterCalls) inspectAdapter(ctx context.Context, name, uri, baseModel string) (lora.Version, error) {
 	if err := s.Router.CheckAdapter(ctx, name, baseModel); err != nil {
 		return lora.Version{}, err
 	}
@@ -27,7 +27,7 @@ func (s *Service) inspectAdapter(ctx context.Context, name, uri, baseModel strin
 
 // rollBackAdapter makes an earlier version current: the one whose digest starts
 // with digest, or else the last one that is not current.
-func (s *Service) rollBackAdapter(ctx context.Context, name, digest string) (lora.Version, error) {
+func (s *adapterCalls) rollBackAdapter(ctx context.Context, name, digest string) (lora.Version, error) {
 	history, err := s.Catalog.History(ctx, name)
 	if err != nil {
 		return lora.Version{}, err
@@ -48,14 +48,14 @@ func (s *Service) rollBackAdapter(ctx context.Context, name, digest string) (lor
 }
 
 // makeCurrent returns only once a worker has loaded the version, and until then the one before keeps serving.
-func (s *Service) makeCurrent(ctx context.Context, version lora.Version) (_ lora.Version, err error) {
+func (s *adapterCalls) makeCurrent(ctx context.Context, version lora.Version) (_ lora.Version, err error) {
 	if version.BaseModel, err = s.Gate.LoadAdapter(ctx, version); err != nil {
 		return lora.Version{}, err
 	}
 	return version, s.Catalog.Commit(ctx, version)
 }
 
-func (s *Service) makeCanary(ctx context.Context, version lora.Version, percent float64) (err error) {
+func (s *adapterCalls) makeCanary(ctx context.Context, version lora.Version, percent float64) (err error) {
 	if err := s.Catalog.CheckCanary(version); err != nil {
 		return err
 	}

@@ -10,7 +10,7 @@ import (
 )
 
 // BackUpRegistry implements pb.RouterServer.
-func (s *Service) BackUpRegistry(ctx context.Context, _ *pb.BackUpRegistryRequest) (*pb.BackUpRegistryResponse, error) {
+func (s *adapterCalls) BackUpRegistry(ctx context.Context, _ *pb.BackUpRegistryRequest) (*pb.BackUpRegistryResponse, error) {
 	records, err := s.Catalog.Backup(ctx)
 	if err != nil {
 		return nil, err
@@ -27,7 +27,7 @@ func (s *Service) BackUpRegistry(ctx context.Context, _ *pb.BackUpRegistryReques
 }
 
 // RestoreRegistry implements pb.RouterServer.
-func (s *Service) RestoreRegistry(ctx context.Context, in *pb.RestoreRegistryRequest) (*pb.RestoreRegistryResponse, error) {
+func (s *adapterCalls) RestoreRegistry(ctx context.Context, in *pb.RestoreRegistryRequest) (*pb.RestoreRegistryResponse, error) {
 	out := &pb.RestoreRegistryResponse{}
 	for i, text := range in.Records {
 		var record lora.Record

@@ -19,10 +19,17 @@ import (
 var errRegistryUnread = apierror.New(apierror.Unavailable, "registry_unavailable",
 	"the adapter registry has not been read yet; NATS must be up, with JetStream")
 
+// adapterCalls is the part of Service that reads and changes the registry.
+type adapterCalls struct {
+	pb.UnimplementedRouterServer // here, so that the methods of both types come before it
+	*Config
+	listSides func(context.Context, *pb.ListSidesRequest) (*pb.ListSidesResponse, error)
+}
+
 func stemOf(version lora.Version) string { return lora.Stem(version.EngineName()) }
 
 // placements lists where each version is, by its stem.
-func (s *Service) placements() map[string][]*pb.LoraPlacement {
+func (s *adapterCalls) placements() map[string][]*pb.LoraPlacement {
 	byName := map[string][]*pb.LoraPlacement{}
 	for _, w := range s.Router.Workers() {
 		for _, adapter := range w.Adapters {
@@ -64,7 +71,7 @@ func placementsOf(version lora.Version, all []*pb.LoraPlacement) []*pb.LoraPlace
 }
 
 // describeName is nil for a name that has no adapter.
-func (s *Service) describeName(name string) *pb.Lora {
+func (s *adapterCalls) describeName(name string) *pb.Lora {
 	adapter, ok := s.Catalog.Adapter(name)
 	if !ok {
 		return nil
@@ -76,7 +83,7 @@ func (s *Service) describeName(name string) *pb.Lora {
 func loraID(name string) int32 { return max(int32(xxh3.HashString(name)>>33), 1) }
 
 // AddLora implements pb.RouterServer.
-func (s *Service) AddLora(ctx context.Context, in *pb.AddLoraRequest) (*pb.AddLoraResponse, error) {
+func (s *adapterCalls) AddLora(ctx context.Context, in *pb.AddLoraRequest) (*pb.AddLoraResponse, error) {
 	if err := cmp.Or(lora.CheckPercent(in.GetCanaryPercent()), lora.CheckMinWorkers(int(in.GetMinWorkers()))); err != nil {
 		return nil, err
 	}
@@ -102,11 +109,11 @@ func (s *Service) AddLora(ctx context.Context, in *pb.AddLoraRequest) (*pb.AddLo
 }
 
 // ListLoras implements pb.RouterServer.
-func (s *Service) ListLoras(ctx context.Context, _ *pb.ListLorasRequest) (*pb.ListLorasResponse, error) {
+func (s *adapterCalls) ListLoras(ctx context.Context, _ *pb.ListLorasRequest) (*pb.ListLorasResponse, error) {
 	if s.Router.AwaitStart(ctx); !s.Catalog.Synced() {
 		return nil, errRegistryUnread
 	}
-	out, placements, totals := &pb.ListLorasResponse{Status: "success", LoraIds: map[string]int32{}}, s.placements(), sideTotals(ctx, s)
+	out, placements, totals := &pb.ListLorasResponse{Status: "success", LoraIds: map[string]int32{}}, s.placements(), s.sideTotals(ctx)
 	for _, adapter := range s.Catalog.Adapters() {
 		described := describeAdapter(adapter, placements[stemOf(adapter.Version)])
 		if canary := described.Canary; canary != nil {
@@ -120,7 +127,7 @@ func (s *Service) ListLoras(ctx context.Context, _ *pb.ListLorasRequest) (*pb.Li
 }
 
 // RemoveLora implements pb.RouterServer.
-func (s *Service) RemoveLora(ctx context.Context, in *pb.RemoveLoraRequest) (*pb.RemoveLoraResponse, error) {
+func (s *adapterCalls) RemoveLora(ctx context.Context, in *pb.RemoveLoraRequest) (*pb.RemoveLoraResponse, error) {
 	if err := s.Catalog.Remove(ctx, in.LoraName); err != nil {
 		return nil, err
 	}
@@ -130,7 +137,7 @@ func (s *Service) RemoveLora(ctx context.Context, in *pb.RemoveLoraRequest) (*pb
 }
 
 // GetLoraHistory implements pb.RouterServer.
-func (s *Service) GetLoraHistory(ctx context.Context, in *pb.GetLoraHistoryRequest) (*pb.GetLoraHistoryResponse, error) {
+func (s *adapterCalls) GetLoraHistory(ctx context.Context, in *pb.GetLoraHistoryRequest) (*pb.GetLoraHistoryResponse, error) {
 	history, err := s.Catalog.History(ctx, in.LoraName)
 	if err != nil {
 		return nil, err
@@ -143,7 +150,7 @@ func (s *Service) GetLoraHistory(ctx context.Context, in *pb.GetLoraHistoryReque
 }
 
 // RollbackLora implements pb.RouterServer.
-func (s *Service) RollbackLora(ctx context.Context, in *pb.RollbackLoraRequest) (*pb.RollbackLoraResponse, error) {
+func (s *adapterCalls) RollbackLora(ctx context.Context, in *pb.RollbackLoraRequest) (*pb.RollbackLoraResponse, error) {
 	version, err := s.rollBackAdapter(ctx, in.LoraName, in.Digest)
 	if err != nil {
 		return nil, err

@@ -11,7 +11,7 @@ import (
 )
 
 // SetLoraCanary implements pb.RouterServer.
-func (s *Service) SetLoraCanary(ctx context.Context, in *pb.SetLoraCanaryRequest) (*pb.SetLoraCanaryResponse, error) {
+func (s *adapterCalls) SetLoraCanary(ctx context.Context, in *pb.SetLoraCanaryRequest) (*pb.SetLoraCanaryResponse, error) {
 	if in.CanaryPercent == nil {
 		return nil, apierror.Invalid("canary_percent", "canary_percent is required")
 	}
@@ -22,7 +22,7 @@ func (s *Service) SetLoraCanary(ctx context.Context, in *pb.SetLoraCanaryRequest
 }
 
 // PromoteLora implements pb.RouterServer. An idle canary may have been unloaded, and its files lost, so it is loaded again.
-func (s *Service) PromoteLora(ctx context.Context, in *pb.PromoteLoraRequest) (*pb.PromoteLoraResponse, error) {
+func (s *adapterCalls) PromoteLora(ctx context.Context, in *pb.PromoteLoraRequest) (*pb.PromoteLoraResponse, error) {
 	canary, err := s.Catalog.CanaryOf(ctx, in.LoraName)
 	if err != nil {
 		return nil, err
@@ -37,7 +37,7 @@ func (s *Service) PromoteLora(ctx context.Context, in *pb.PromoteLoraRequest) (*
 }
 
 // AbortLora implements pb.RouterServer.
-func (s *Service) AbortLora(ctx context.Context, in *pb.AbortLoraRequest) (*pb.AbortLoraResponse, error) {
+func (s *adapterCalls) AbortLora(ctx context.Context, in *pb.AbortLoraRequest) (*pb.AbortLoraResponse, error) {
 	if err := s.Catalog.Abort(ctx, in.LoraName); err != nil {
 		return nil, err
 	}
@@ -45,7 +45,7 @@ func (s *Service) AbortLora(ctx context.Context, in *pb.AbortLoraRequest) (*pb.A
 }
 
 // KeepLora implements pb.RouterServer.
-func (s *Service) KeepLora(ctx context.Context, in *pb.KeepLoraRequest) (*pb.KeepLoraResponse, error) {
+func (s *adapterCalls) KeepLora(ctx context.Context, in *pb.KeepLoraRequest) (*pb.KeepLoraResponse, error) {
 	if err := s.Catalog.Keep(ctx, in.LoraName, int(in.MinWorkers)); err != nil {
 		return nil, err
 	}
@@ -53,7 +53,7 @@ func (s *Service) KeepLora(ctx context.Context, in *pb.KeepLoraRequest) (*pb.Kee
 }
 
 // PruneLoras implements pb.RouterServer.
-func (s *Service) PruneLoras(ctx context.Context, _ *pb.PruneLorasRequest) (*pb.PruneLorasResponse, error) {
+func (s *adapterCalls) PruneLoras(ctx context.Context, _ *pb.PruneLorasRequest) (*pb.PruneLorasResponse, error) {
 	out := &pb.PruneLorasResponse{}
 	for _, name := range s.Catalog.WithProblem(lora.SourceMissing) {
 		removed, err := s.Catalog.RemoveIfMissing(ctx, name)
@@ -69,7 +69,7 @@ func (s *Service) PruneLoras(ctx context.Context, _ *pb.PruneLorasRequest) (*pb.
 }
 
 // SetAlias implements pb.RouterServer.
-func (s *Service) SetAlias(ctx context.Context, in *pb.SetAliasRequest) (*pb.SetAliasResponse, error) {
+func (s *adapterCalls) SetAlias(ctx context.Context, in *pb.SetAliasRequest) (*pb.SetAliasResponse, error) {
 	alias := lora.Alias{Name: in.Name}
 	for _, target := range in.Targets {
 		alias.Targets = append(alias.Targets, lora.Target{Model: target.Model, Weight: target.Weight})
@@ -87,7 +87,7 @@ func (s *Service) SetAlias(ctx context.Context, in *pb.SetAliasRequest) (*pb.Set
 	return &pb.SetAliasResponse{Alias: s.describeAlias(alias)}, nil
 }
 
-func (s *Service) describeAlias(alias lora.Alias) *pb.Alias {
+func (s *adapterCalls) describeAlias(alias lora.Alias) *pb.Alias {
 	out := &pb.Alias{Name: alias.Name, ChangedAt: timestamppb.New(alias.Since)}
 	for _, target := range alias.Targets {
 		out.Targets = append(out.Targets, &pb.AliasTarget{Model: target.Model, Weight: target.Weight, Served: s.Router.Serves(target.Model)})
@@ -96,11 +96,11 @@ func (s *Service) describeAlias(alias lora.Alias) *pb.Alias {
 }
 
 // ListAliases implements pb.RouterServer.
-func (s *Service) ListAliases(ctx context.Context, _ *pb.ListAliasesRequest) (*pb.ListAliasesResponse, error) {
+func (s *adapterCalls) ListAliases(ctx context.Context, _ *pb.ListAliasesRequest) (*pb.ListAliasesResponse, error) {
 	if s.Router.AwaitStart(ctx); !s.Catalog.Synced() {
 		return nil, errRegistryUnread
 	}
-	out, totals := &pb.ListAliasesResponse{}, sideTotals(ctx, s)
+	out, totals := &pb.ListAliasesResponse{}, s.sideTotals(ctx)
 	for _, alias := range s.Catalog.Aliases() {
 		described := s.describeAlias(alias)
 		for _, target := range described.Targets {
@@ -112,6 +112,6 @@ func (s *Service) ListAliases(ctx context.Context, _ *pb.ListAliasesRequest) (*p
 }
 
 // RemoveAlias implements pb.RouterServer.
-func (s *Service) RemoveAlias(ctx context.Context, in *pb.RemoveAliasRequest) (*pb.RemoveAliasResponse, error) {
+func (s *adapterCalls) RemoveAlias(ctx context.Context, in *pb.RemoveAliasRequest) (*pb.RemoveAliasResponse, error) {
 	return &pb.RemoveAliasResponse{}, s.Catalog.RemoveAlias(ctx, in.Name)
 }

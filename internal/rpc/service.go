@@ -50,13 +50,17 @@ type Config struct {
 
 // Service implements kvrouter.v1.Router. Its errors are *apierror.Error, which each door translates.
 type Service struct {
-	pb.UnimplementedRouterServer
 	Config
+	adapterCalls
 	reservations reservations
 }
 
 // New returns a Service.
-func New(config Config) *Service { return &Service{Config: config} }
+func New(config Config) *Service {
+	s := &Service{Config: config}
+	s.adapterCalls = adapterCalls{Config: &s.Config, listSides: s.ListSides}
+	return s
+}
 
 // Query implements pb.RouterServer.
 func (s *Service) Query(ctx context.Context, in *pb.QueryRequest) (*pb.QueryResponse, error) {

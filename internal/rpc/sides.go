@@ -38,8 +38,8 @@ func (s *Service) ListSides(ctx context.Context, in *pb.ListSidesRequest) (*pb.L
 }
 
 // sideTotals returns a function that sums a side's figures over the replicas. They are asked at its first call.
-func sideTotals(ctx context.Context, s *Service) func(name, side string, since time.Time) *pb.SideTotals {
-	ask := sync.OnceValues(func() (*pb.ListSidesResponse, error) { return s.ListSides(ctx, &pb.ListSidesRequest{}) })
+func (s *adapterCalls) sideTotals(ctx context.Context) func(name, side string, since time.Time) *pb.SideTotals {
+	ask := sync.OnceValues(func() (*pb.ListSidesResponse, error) { return s.listSides(ctx, &pb.ListSidesRequest{}) })
 	return func(name, side string, since time.Time) *pb.SideTotals {
 		all, _ := ask() // it does not fail
 		sum := &pb.SideTotals{}

@@ -39,7 +39,7 @@ func TestNamesReachTheEngineScopedByTenant(t *testing.T) {
 	}
 }
 
-func TestNoRequestMayNameAPeerAndNoTenantASession(t *testing.T) {
+func TestOnlyWithoutTenantsMayARequestNameAPeer(t *testing.T) {
 	t.Parallel()
 	engines := []*mock{startMock(t, "a", answerOK)}
 	shared, open := serveMocks(t, engines, "--tenants", keyFile(t, twoTenants)), serveMocks(t, engines)
@@ -49,15 +49,11 @@ func TestNoRequestMayNameAPeerAndNoTenantASession(t *testing.T) {
 		"vllm_xargs": rig.Body{"ec_transfer_params": "x"}, "custom_params": rig.Body{"supernode_peer": "peer"},
 	} {
 		reply := shared.Post(openai.Chat, hello.With(field, value), bearer("a")...)
-		if reply.Status != http.StatusBadRequest || !strings.Contains(string(reply.Body), "is not accepted") {
+		if reply.Status != http.StatusBadRequest || !strings.Contains(string(reply.Body), "not accepted from a tenant") {
 			t.Errorf("%s: %v", field, reply)
 		}
 		shared.Served(openai.Chat, hello.With(field, nil), bearer("a")...)
-		if field == "session_params" || field == "custom_params" {
-			open.Served(openai.Chat, hello.With(field, value))
-		} else {
-			requireRefusal(t, open.Post(openai.Chat, hello.With(field, value)), http.StatusBadRequest, "pairs workers itself")
-		}
+		open.Served(openai.Chat, hello.With(field, value))
 	}
 }
 

@@ -18,7 +18,7 @@ const (
 // Each is a top-level member, or a member of the object named first.
 var peerFields = []struct {
 	parent, name string
-	splits       bool // the router alone sets it
+	splits       bool // it makes the request one leg of a split
 }{
 	{"", "ec_transfer_params", true}, {"vllm_xargs", "ec_transfer_params", true}, // vLLM
 	{"", "bootstrap_host", true}, {"", "bootstrap_port", true}, {"", "bootstrap_room", true}, // SGLang
@@ -26,20 +26,27 @@ var peerFields = []struct {
 	{"", "disaggregated_params", true}, // TensorRT-LLM
 }
 
-// RefusePeers returns an error if the request names another worker or, from a tenant, a session of the engine's.
-func (r *Request) RefusePeers(fromTenant bool) error {
+// peerField returns the name of a member of peerFields that the request has, or "".
+func (r *Request) peerField(splitsOnly bool) string {
 	for _, f := range peerFields {
 		value := r.Field(f.name)
 		if f.parent != "" {
 			value = Member(r.Field(f.parent), f.name)
 		}
-		switch {
-		case isNull(value):
-		case f.splits:
-			return apierror.Invalid(f.name, "%s is not accepted: it names another worker, and the router pairs workers itself", f.name)
-		case fromTenant:
-			return apierror.Invalid(f.name, "%s is not accepted from a tenant: it names another worker or another request's state", f.name)
+		if !isNull(value) && (f.splits || !splitsOnly) {
+			return f.name
 		}
+	}
+	return ""
+}
+
+// IsLeg reports whether the request is one leg of a split that its client makes itself.
+func (r *Request) IsLeg() bool { return r.peerField(true) != "" }
+
+// RefusePeers returns an error if the request names another worker, or a session of the engine's. A tenant's may not.
+func (r *Request) RefusePeers() error {
+	if name := r.peerField(false); name != "" {
+		return apierror.Invalid(name, "%s is not accepted from a tenant: it names another worker or another request's state", name)
 	}
 	return nil
 }

@@ -21,6 +21,10 @@ func (p *Plan) planSplit(given *Request, mode scheduler.SplitMode) error {
 	if request.AnyRole || (!m.pool.HasRoles() && given.PrefillPin == "") {
 		return nil
 	}
+	if given.Body != nil && given.PrefillPin == "" && given.Body.IsLeg() {
+		request.AnyRole = true
+		return nil
+	}
 	if given.PrefillPin == "" && given.Pin == "" && len(given.Workers) > 0 {
 		keepLegsAmong(given.Workers, m.pool.Workers(), request)
 	}
@@ -60,6 +64,8 @@ func (p *Plan) obstacle(given *Request, mode scheduler.SplitMode) string {
 		return ""
 	case !given.Body.Endpoint.Generates():
 		return "the route " + string(given.Body.Endpoint)
+	case given.Body.IsLeg():
+		return "its naming another worker itself"
 	case p.Batch:
 		return "a batch of prompts"
 	}

@@ -205,6 +205,22 @@ func TestWhatIsUnsafeIsNeverSplit(t *testing.T) {
 	})
 }
 
+func TestAClientCanStillPairSGLangWorkersItself(t *testing.T) {
+	t.Parallel()
+	f := startSplitFleet(t, sim.Config{Engine: sim.SGLang}, "p d")
+	body := splitBody(openai.Chat, 1).With("bootstrap_host", "127.0.0.1").With("bootstrap_room", 7)
+	body = body.With("bootstrap_port", f.State("p").BootstrapPort)
+	prefilled := make(chan rig.Reply, 1)
+	go func() {
+		reply, _ := f.Try(t.Context(), http.MethodPost, f.URL+string(openai.Chat), body, "X-Kvrouter-Worker", "p")
+		prefilled <- reply
+	}()
+	f.Served(openai.Chat, body, "X-Kvrouter-Worker", "d")
+	if reply := <-prefilled; reply.Status != http.StatusOK || f.workers["p"].Stats().Received != 1 {
+		t.Errorf("the prefill worker got %d requests, and answered %v", f.workers["p"].Stats().Received, reply)
+	}
+}
+
 func TestAHeaderCannotReplaceSGLangsRoom(t *testing.T) {
 	t.Parallel()
 	f := startSplitFleet(t, sim.Config{Engine: sim.SGLang}, "p d")

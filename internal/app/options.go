@@ -92,7 +92,7 @@ type ServeOptions struct {
 	TLSKey        string `group:"Security" name:"tls-key" placeholder:"FILE" help:"Key of --tls-cert."`
 
 	LoraResolver       []string      `group:"Adapters" sep:"none" placeholder:"WHERE" help:"Folder, s3:// prefix or HTTP endpoint to ask for an unknown model name; repeatable, and tried in order."`
-	LoraRefresh        time.Duration `group:"Adapters" default:"1m" placeholder:"TIME" help:"How often adapters that a resolver found are checked for new files; a negative time means never."`
+	LoraRefresh        time.Duration `group:"Adapters" default:"1m" placeholder:"TIME" help:"How often adapters' sources are checked, and new files of those that a resolver found are taken; a negative time means never."`
 	LoraLoadTimeout    time.Duration `group:"Adapters" default:"2m" placeholder:"TIME" help:"How long a request waits for its adapter."`
 	LoraForwardUnknown bool          `group:"Adapters" help:"Send unknown model names to the engines, which run their own resolver."`
 

@@ -122,7 +122,7 @@ func (c *Call) Next(ctx context.Context) (*Attempt, error) {
 		if err != nil {
 			return nil, err
 		}
-		c.plan, c.record.Sides = plan, plan.Sides()
+		c.plan, c.record.Sides, c.record.PlannedModel = plan, plan.Sides(), plan.BaseModel()
 		if err := c.startMeter(ctx); err != nil {
 			return nil, err
 		}

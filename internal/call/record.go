@@ -25,6 +25,8 @@ type Record struct {
 	Attempts []AttemptRecord // those that were sent to a worker
 
 	Sides []router.Side // those that it took, of an alias and then of a canary
+	// PlannedModel is its base model, which is known even if no worker could take it. It is empty if it was refused before that.
+	PlannedModel string
 
 	// These are of the last attempt, and zero if there was none.
 	Name string // the model or adapter, as the client named it

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"math"
 	"net/http"
 	"strings"
@@ -49,7 +50,7 @@ type decodeLeg struct {
 
 func newEntry(r *call.Record) *entry {
 	e := &entry{
-		id: r.ID, name: strings.Clone(r.Name), model: r.Model, tenant: r.Tenant, code: r.Code,
+		id: r.ID, name: strings.Clone(r.Name), model: cmp.Or(r.Model, r.PlannedModel), tenant: r.Tenant, code: r.Code,
 		endpoint: r.Endpoint, status: r.Status, cut: r.IsCut(), resumed: r.Resumes() > 0, attempts: r.Attempts, sides: r.SidesByName(),
 		traceID: r.TraceID, start: r.Start, queued: r.Queued, held: r.Held, firstToken: r.FirstToken, duration: r.Duration,
 		chosen: r.Candidate, candidates: r.Candidates, mode: r.Mode, problems: r.Problems, tokenSource: r.TokenSource,

@@ -5,6 +5,8 @@ import (
 	"math"
 	"slices"
 	"time"
+
+	"github.com/kvrouter/kvrouter/internal/call"
 )
 
 // RateWindow is the span that a rate of requests is taken over.
@@ -45,6 +47,7 @@ type Point struct {
 	Cut             int `json:"cut"`     // their answer had begun
 	Resumed         int `json:"resumed"` // another worker took over their stream
 	Split           int `json:"split"`
+	Pulled          int `json:"pulled"` // their worker was told to copy a prefix
 	PromptTokens    int `json:"prompt_tokens"`
 	AvailableTokens int `json:"available_tokens"` // never less than ReusedTokens
 	ReusedTokens    int `json:"reused_tokens"`    // as reported, or else as predicted
@@ -80,6 +83,9 @@ func tallyOf(e *entry) (t tally) {
 	if e.decode != nil {
 		t.Split = 1
 	}
+	if slices.ContainsFunc(e.attempts, func(a call.AttemptRecord) bool { return a.Pull.Source != "" }) {
+		t.Pulled = 1
+	}
 	if e.firstToken > 0 {
 		bin := binsPerDoubling * math.Log2(e.firstToken.Seconds()/shortestWait)
 		t.waits[int(min(max(bin, 0), bins-1))] = 1
@@ -97,6 +103,7 @@ func (t *tally) add(other *tally) {
 	t.Cut += other.Cut
 	t.Resumed += other.Resumed
 	t.Split += other.Split
+	t.Pulled += other.Pulled
 	t.PromptTokens += other.PromptTokens
 	t.AvailableTokens += other.AvailableTokens
 	t.ReusedTokens += other.ReusedTokens

@@ -156,3 +156,15 @@ func TestProfilesNeedTheAdminRoleAndKeepTheCommandLine(t *testing.T) {
 		t.Errorf("a long profile got %v, and the command line %v", long, line)
 	}
 }
+
+func TestRequestsThatFindNoWorkerCountAgainstTheirModel(t *testing.T) {
+	t.Parallel()
+	r := rig.Serve(t, []*sim.Server{rig.Worker(t, sim.Config{Name: "a", Model: "one"}), rig.Worker(t, sim.Config{Name: "b", Model: "two"})})
+	r.Agents.Remove("b")
+	explanationOf(r, r.Served(openai.Chat, rig.Chat("one", "Hello")))
+	explanationOf(r, r.Post(openai.Chat, rig.Chat("two", "Hello")))
+	one, two := stateOfPage(t, r, "model=one"), stateOfPage(t, r, "model=two")
+	if one.Timeline.Total.Errors != 0 || two.Timeline.Total.Errors != 1 || !strings.HasPrefix(one.Headline.Text, "down for two") {
+		t.Errorf("under %v, one has %+v and two has %+v", one.Headline, one.Timeline.Total, two.Timeline.Total)
+	}
+}

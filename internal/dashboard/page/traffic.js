@@ -39,7 +39,7 @@ const trafficColumns = (rows) => [
   ['Per second', (t) => compact(t.rate), 'number'],
   ['Requests', (t) => whole(t.requests), 'number'],
   ['Failed', (t) => alarming(t.errors, whole(t.errors)), 'number'],
-  ...[['Resumed', 'resumed'], ['Split', 'split']].map(([heading, key]) =>
+  ...[['Resumed', 'resumed'], ['Split', 'split'], ['Pulled', 'pulled']].map(([heading, key]) =>
     rows.some((t) => t[key]) && [heading, (t) => whole(t[key]), 'number']),
 ];
 

@@ -71,6 +71,8 @@ class Choice:
     engine_model: str
     cache_salt: str = field(repr=False)
     candidates: tuple[Candidate, ...]
+    prefill: WorkerAddress | None = None
+    """Set if the request should be split. `worker` then runs the decode leg."""
 
     def engine_request(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of an OpenAI body to send straight to the worker.
@@ -113,3 +115,5 @@ class Worker:
     prefill_tokens_per_second: float = 0.0
     """As the router has learned it; 0 until it has."""
     decode_tokens_per_second: float = 0.0
+    role: str = "both"
+    """prefill, decode or both."""

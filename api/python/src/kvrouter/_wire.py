@@ -183,6 +183,7 @@ def choice(data: Mapping[str, Any]) -> Choice:
             Candidate(_address(each["worker"]), each["cached_tokens"], float(each["cost"]))
             for each in data["candidates"]
         ),
+        prefill=_address(data["prefill"]["worker"]) if data.get("prefill") else None,
     )
 
 
@@ -206,6 +207,7 @@ def workers(data: Mapping[str, Any]) -> list[Worker]:
             problems=tuple(Problem(p["kind"], p["cause"], p["fix"]) for p in each["problems"]),
             prefill_tokens_per_second=each.get("prefill_tokens_per_second", 0.0),
             decode_tokens_per_second=each.get("decode_tokens_per_second", 0.0),
+            role=each.get("role") or "both",
         )
         for each in data["workers"]
     ]

@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 import zmq
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 from servers import (
     BLOCK_SIZE,
@@ -40,6 +42,18 @@ ENVIRONMENT = {
 }
 
 
+# The release whose events are arrays that show neither salt nor adapter. It comes first on the path.
+OLD_RELEASE = REPOSITORY / ".tools" / "sglang-old"
+# Random weights, a tenth as wide, where no adapter is loaded: a step then costs next to nothing.
+NARROW = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+NARROW |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+DUMMY = ("--load-format", "dummy", "--json-model-override-args", json.dumps(NARROW))
+ADAPTERS = (
+    *("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "16"),
+    *("--lora-target-modules", "o_proj"),
+)
+
+
 @functools.cache
 def model_folder() -> str:
     """Return a folder with the test model's files. With dummy weights, SGLang loads no adapter."""
@@ -50,18 +64,21 @@ def model_folder() -> str:
 class SGLang(Process):
     """`sglang.launch_server` with the model's first layer, adapters and KV events."""
 
-    def __init__(self, name: str, folder: Path, flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, name: str, folder: Path, flags: Sequence[str] = (), *, old: bool = False
+    ) -> None:
         self.name = name
         self.address = free_address()
         self.url = f"http://{self.address}"
         self.events, self.replay = f"tcp://{free_address()}", f"tcp://{free_address()}"
+        if old:  # it binds a TCP port only on every interface
+            self.events, self.replay = f"ipc://{folder}/events", f"ipc://{folder}/replay"
         host, port = self.address.split(":")
         events = {
             "publisher": "zmq",
             "endpoint": self.events,
             "replay_endpoint": self.replay,
-            "bind": True,
-        }
+        } | ({} if old else {"bind": True})
         command = [
             *(str(PYTHON), "-m", "sglang.launch_server", "--host", host, "--port", port),
             *("--model-path", model_folder(), "--served-model-name", MODEL),
@@ -70,19 +87,24 @@ class SGLang(Process):
             *("--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
             *("--context-length", str(MAX_MODEL_LEN), "--page-size", str(BLOCK_SIZE)),
             *("--max-total-tokens", str(CACHE_BLOCKS * BLOCK_SIZE)),
-            *("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "16"),
-            *("--lora-target-modules", "o_proj"),
+            *(() if "dummy" in flags else ADAPTERS),
             *("--kv-events-config", json.dumps(events), "--tool-call-parser", "hermes"),
-            *("--enable-cache-report", "--enable-metrics", "--enable-response-store"),
-            *("--disable-overlap-schedule", "--sleep-on-idle", "--trust-request-chat-template"),
+            *("--enable-cache-report", "--enable-metrics"),
+            *(() if old else ("--enable-response-store", "--trust-request-chat-template")),
+            *("--disable-overlap-schedule", "--sleep-on-idle"),
             *("--log-level-http", "warning", "--skip-server-warmup"),
             *("--admin-api-key", ADMIN_KEY),
             *flags,
         ]
-        super().__init__(command, folder / f"sglang-{name}.log", ENVIRONMENT)
+        env = dict(ENVIRONMENT)
+        if old:
+            env["PYTHONPATH"] = f"{OLD_RELEASE}:{env['PYTHONPATH']}"
+        if "--dp-size" in flags:  # it demands cores for each rank, though only AMX obeys them
+            env["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"
+        super().__init__(command, folder / f"sglang-{name}.log", env)
 
     def wait_until_ready(self) -> None:
-        self.wait_until_ok(f"{self.url}/health", 600)
+        self.wait_until_ok(f"{self.url}/health", 1200)
 
     def spec(self) -> str:
         """Return a --worker value. The router finds the event sockets by itself."""
@@ -161,3 +183,55 @@ def showing_templates() -> dict[str, Sequence[str]]:
         name: ("--page-size", "1", "--chat-template", str(TEMPLATES / f"{name}.jinja"))
         for name in ("strings", "parts")
     }
+
+
+BOS = "<|endoftext|>"
+VISION_TOKENS = ("vision_start", "vision_end", "image_pad", "video_pad")
+VISION_TEMPLATE = """\
+{% for message in messages %}<|im_start|>{{ message.role }}
+{% if message.content is string %}{{ message.content }}{% else %}
+{%- for part in message.content %}{% if part.type == "text" %}{{ part.text }}
+{%- else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
+
+def write_vision_model(folder: Path) -> str:
+    """Write a tiny model of Qwen2-VL's kind, with no weights and the test model's vocabulary.
+
+    SGLang runs SmolVLM only through transformers, and then turns its prefix cache off.
+    """
+    vocabulary = Tokenizer.from_file(f"{model_folder()}/tokenizer.json")
+    vocabulary.add_special_tokens([f"<|{name}|>" for name in VISION_TOKENS])
+    # With a BOS and with this class, its tokens differ from those of a text model with these files.
+    vocabulary.post_processor = TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, 0)])
+    vocabulary.save(str(folder / "tokenizer.json"))
+    ids = {
+        f"{name.removesuffix('_pad')}_token_id": vocabulary.token_to_id(f"<|{name}|>")
+        for name in VISION_TOKENS
+    }
+    model = {
+        "architectures": ["Qwen2VLForConditionalGeneration"],
+        "model_type": "qwen2_vl",
+        "vocab_size": vocabulary.get_vocab_size(),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]},
+        "vision_config": {"depth": 1, "num_heads": 1, "in_chans": 3}
+        | {"embed_dim": 64, "hidden_size": 64},
+    }
+    files = {
+        "config.json": model | NARROW | ids,
+        "tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer"}
+        | {"eos_token": "<|im_end|>", "pad_token": "<|im_end|>"},
+        "preprocessor_config.json": {
+            "processor_class": "Qwen2VLProcessor",
+            "image_processor_type": "Qwen2VLImageProcessor",
+            "min_pixels": 224 * 224,
+            "max_pixels": 448 * 448,
+        },
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    (folder / "chat_template.jinja").write_text(VISION_TEMPLATE)
+    return str(folder)

@@ -14,7 +14,7 @@ import (
 )
 
 type explainCommand struct {
-	RequestID string     `arg:"" optional:"" name:"request-id" help:"The x-request-id of a recent response. Without it, recent misses are summed up."`
+	RequestID string     `arg:"" optional:"" name:"request-id" help:"The x-request-id of a recent response, or its trace id. Without it, recent misses are summed up."`
 	Flags     adminFlags `embed:""`
 }
 

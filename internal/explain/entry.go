@@ -137,6 +137,12 @@ func describeAttempt(a *call.AttemptRecord) *pb.ExplainedAttempt {
 	if a.Prefill != nil {
 		out.Prefill = describeAttempt(a.Prefill)
 	}
+	if pull := &a.Pull; pull.Source != "" {
+		out.Pull = &pb.ExplainedPull{
+			WorkerId: pull.Source, DpRank: uint32(pull.Rank), Outcome: string(pull.Outcome),
+			Tokens: uint32(pull.Tokens), DeliveredTokens: uint32(pull.Delivered),
+		}
+	}
 	return out
 }
 

@@ -136,7 +136,7 @@ func (h *History) Explain(ctx context.Context, id string) *pb.ExplainRequestResp
 		var found *entry
 		h.upToDate(func() { found = h.byID[id] })
 		if found != nil {
-			return found.describeWithPulls()
+			return found.describe()
 		}
 		if late {
 			return nil

@@ -78,6 +78,7 @@ func TestAWorkerPullsAPrefixOnlyWithinItsScope(t *testing.T) {
 		return strings.Contains(metrics, `kvrouter_pulls_total{model="demo",outcome="delivered"} 3`) &&
 			strings.Contains(metrics, `kvrouter_pulled_tokens_total{model="demo"} 12000`)
 	})
+	rig.Eventually(t, "the page counts them", func() bool { return stateOfPage(t, f.Router, "").Timeline.Total.Pulled == 3 })
 	f.wantNoProblems()
 }
 

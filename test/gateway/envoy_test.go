@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"maps"
 	"net/http"
@@ -198,7 +199,7 @@ func ownAnswer(status int, text string) *http.Response {
 func (p *passage) forward(request *http.Request, reset func()) {
 	response, err := ownAnswer(p.refuses, "the gateway's policy"), error(nil)
 	if p.refuses == 0 {
-		response, err = p.upstream.RoundTrip(request)
+		response, err = p.upstream.RoundTrip(request) //nolint:bodyclose // deferred below
 	}
 	if err != nil {
 		response, err = ownAnswer(http.StatusServiceUnavailable, "upstream connect error or disconnect/reset before headers. reset reason: connection termination"), nil
@@ -219,7 +220,7 @@ func (p *passage) forward(request *http.Request, reset func()) {
 		p.send(&ext.ProcessingRequest{Request: &ext.ProcessingRequest_ResponseBody{ResponseBody: &ext.HttpBody{Body: buffer[:n]}}})
 	}
 	switch {
-	case err != io.EOF:
+	case !errors.Is(err, io.EOF):
 		reset()
 	case p.trailers:
 		p.send(&ext.ProcessingRequest{Request: &ext.ProcessingRequest_ResponseTrailers{ResponseTrailers: &ext.HttpTrailers{}}})

@@ -205,7 +205,7 @@ func TestTheGatewayCarriesOnlyTheDecodeLegOfASplit(t *testing.T) {
 }
 
 // openStream returns a stream whose first event has come.
-func openStream(ctx context.Context, t *testing.T, gateway rig.Client, body rig.Body, headers ...string) (*http.Response, io.Reader) {
+func openStream(ctx context.Context, t *testing.T, gateway rig.Client, body rig.Body, headers ...string) (http.Header, io.Reader) {
 	t.Helper()
 	response, err := gateway.Open(ctx, http.MethodPost, gateway.URL+string(openai.Completions), body.With("stream", true), headers...)
 	if err != nil {
@@ -216,7 +216,7 @@ func openStream(ctx context.Context, t *testing.T, gateway rig.Client, body rig.
 	if line, err := events.ReadString('\n'); err != nil || !strings.HasPrefix(line, "data: {") {
 		t.Fatalf("the stream begins with %q, %v", line, err)
 	}
-	return response, events
+	return response.Header, events
 }
 
 func TestTheLoadFollowsTheServedEndpoint(t *testing.T) {
@@ -225,8 +225,8 @@ func TestTheLoadFollowsTheServedEndpoint(t *testing.T) {
 	r.Served(openai.Completions, completion(1), "x-kvrouter-worker", "a")
 	release := workers[1].Hold(2)
 	defer release()
-	response, rest := openStream(t.Context(), t, envoy{divertTo: endpointOf(workers[1])}.before(t, r), completion(1))
-	header, onA, onB := response.Header, r.State("a").OwnRequests, r.State("b").OwnRequests
+	header, rest := openStream(t.Context(), t, envoy{divertTo: endpointOf(workers[1])}.before(t, r), completion(1))
+	onA, onB := r.State("a").OwnRequests, r.State("b").OwnRequests
 	if header.Get("X-Kvrouter-Worker") != "b" || header.Get("X-Kvrouter-Cached-Tokens") != "0" || onA != 0 || onB != 1 {
 		t.Errorf("a has %d requests and b has %d, and the headers are %v", onA, onB, header)
 	}

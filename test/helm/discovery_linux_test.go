@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -107,7 +108,7 @@ func stream(url, key string) (worker string, _ error) {
 	defer response.Body.Close()
 	reply, err := io.ReadAll(response.Body)
 	if err != nil || !bytes.HasSuffix(reply, []byte("data: [DONE]\n\n")) || bytes.Contains(reply, []byte(`"error"`)) {
-		return "", fmt.Errorf("a request failed: %v, %s %s", err, response.Status, reply)
+		return "", errors.Join(fmt.Errorf("a request failed: %s %s", response.Status, reply), err)
 	}
 	return response.Header.Get("X-Kvrouter-Worker"), nil
 }

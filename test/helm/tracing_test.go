@@ -7,7 +7,9 @@ import (
 )
 
 func TestTracingValuesBecomeTheStandardVariables(t *testing.T) {
-	variables := func(values string) string { return fmt.Sprint(find(render(t, "a", "models", valuesFile(t, values)), "env")) }
+	variables := func(values string) string {
+		return fmt.Sprint(find(render(t, "a", "models", valuesFile(t, values)), "env"))
+	}
 	if got := variables(""); strings.Contains(got, "OTEL_") {
 		t.Errorf("with no endpoint, the variables are %s", got)
 	}

@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 import httpx
@@ -63,7 +63,7 @@ def question_body(question: Question) -> dict[str, Any]:
 
 
 def token_question(token_ids: Sequence[int], lora_name: str | None, scope: Scope) -> Question:
-    question: Question = {"token_ids": token_ids, **scope}
+    question = cast(Question, {"token_ids": token_ids, **scope})
     if lora_name:
         question["model"] = lora_name
     return question

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"net/http"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -69,4 +70,12 @@ func TestABackupRestoresEveryHistoryHoweverItWasSaved(t *testing.T) {
 	expect(r, "restore plain", "org/a is restored.\n1 of")
 	expect(r, "history org/a", two+` +current .*\n`+three+` +earlier .*\n`+one)
 	expect(r, "list", `later .*\norg/a `)
+
+	r.Do(http.MethodPost, r.AdminURL+"/v1/aliases", rig.Body{"name": "chat", "targets": []rig.Body{{"model": "demo", "weight": 1}}})
+	loratest.Write(t, dir, map[string][]byte{"aliased": []byte(runLora(t, r, "backup"))})
+	r.Do(http.MethodDelete, r.AdminURL+"/v1/aliases/chat", nil)
+	add("chat", "two")
+	expect(r, "restore aliased", "chat is restored.\n1 of")
+	expect(r, "restore aliased", "^0 of")
+	expect(r, "history chat", two)
 }

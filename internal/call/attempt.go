@@ -206,6 +206,9 @@ func (a *Attempt) Listen() {
 	a.allowInterruption()
 }
 
+// AwaitPiece renews the worker's deadline, after a piece of an answer that is streamed but is not events.
+func (a *Attempt) AwaitPiece() { a.watchdog.Reset(a.call.gate.Timeouts.StreamIdle) }
+
 // FirstToken notes that the worker has finished the prompt.
 func (a *Attempt) FirstToken() {
 	a.record.FirstToken, a.patience = time.Since(a.call.record.Start), a.call.gate.Timeouts.StreamIdle
@@ -310,7 +313,7 @@ func (a *Attempt) end(verdict monitor.Verdict) (worthRetrying bool) {
 	if a.record.Resumed { // its prompt was not the one that was predicted
 		usage = openai.Usage{Output: a.stream.tokens}
 	}
-	if a.reservation.StalledBy() != "" { // the silence may be its source's
+	if a.reservation.StalledBy() != "" || (verdict == monitor.Abandoned && a.split.wasWaiting()) { // the silence may be another worker's
 		verdict = monitor.Moved
 	}
 	return a.reservation.Finish(c.asEvidence(verdict, usage))

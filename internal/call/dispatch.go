@@ -27,9 +27,11 @@ var hopHeaders = map[string]bool{
 var clientOnlyHeaders = map[string]bool{
 	"Accept-Encoding": true, "Expect": true,
 	"Forwarded": true, "X-Forwarded-For": true, "X-Forwarded-Host": true, "X-Forwarded-Proto": true,
-	// SGLang can be told to prefer these to the room in the body.
-	"X-Override-Bootstrap-Host": true, "X-Override-Bootstrap-Port": true, "X-Override-Bootstrap-Room": true,
-	"X-Override-Disagg-Prefill-Dp-Rank": true,
+}
+
+// roomHeaders are those that SGLang can be told to prefer to the room in the body.
+var roomHeaders = []string{
+	"X-Override-Bootstrap-Host", "X-Override-Bootstrap-Port", "X-Override-Bootstrap-Room", "X-Override-Disagg-Prefill-Dp-Rank",
 }
 
 func copyHeaders(to, from http.Header, except map[string]bool) {
@@ -98,7 +100,18 @@ func (c *Call) address(ctx context.Context, v *router.Reservation, edits *openai
 	if err != nil {
 		return nil, err
 	}
+	if c.attempt.split != nil {
+		for _, name := range roomHeaders {
+			delete(request.Header, name)
+		}
+	}
 	request.URL.RawQuery = target.RawQuery
+	if body.Method() == http.MethodGet && body.Model != "" { // its model is in the query, where an engine reads the last of several
+		if query := target.Query(); len(query["model"]) > 1 || body.Model != v.EngineModel {
+			query.Set("model", v.EngineModel)
+			request.URL.RawQuery = query.Encode()
+		}
+	}
 	edits.Delete("nvext")
 	if !c.tenant.May(access.SetPriority) {
 		dropEnginePriority(edits, request.Header)

@@ -65,6 +65,7 @@ func (v *Via) RoundTrip(request *http.Request, direct http.RoundTripper, a *Atte
 	if v.gateway.Refused(response) {
 		// No worker is to blame, and a retry would get round the gateway's policy.
 		a.reservation.Finish(monitor.Abandoned, openai.Usage{})
+		a.split.excuseTransfer()
 		a.call.retry.failures = maxFailures
 	} else if endpoint, isAt := v.gateway.Diverted(); isAt != nil {
 		a.follow(endpoint, isAt)
@@ -91,7 +92,8 @@ func (a *Attempt) follow(endpoint string, isAt func(workerURL string) bool) {
 	}
 	// The worker may have cached this very prompt by now, so the prediction is the one from before it was sent.
 	v.CachedTokens, v.MirroredTokens, v.ForkedTokens = 0, 0, 0
-	v.Candidates, v.AvailableTokens, v.Prefill = picked.Candidates, picked.AvailableTokens, picked.Prefill
+	v.Candidates, v.AvailableTokens, v.Prefill, v.PrefillLeg = picked.Candidates, picked.AvailableTokens, picked.Prefill, picked.PrefillLeg
+	a.split.excuseTransfer()
 	for _, offer := range v.Candidates {
 		if offer.Worker == v.Worker && offer.Rank == v.Rank {
 			v.CachedTokens = offer.CachedTokens

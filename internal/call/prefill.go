@@ -94,7 +94,7 @@ func (l *prefillLeg) run() {
 	l.span.endLeg(&l.record, c.record.Start)
 	if verdict == monitor.Served || l.needless.Load() {
 		v.FirstToken()
-	} else if errors.Is(l.failure, errDecodeEnded) {
+	} else if errors.Is(l.failure, errDecodeEnded) || (verdict == monitor.Abandoned && !v.Target.Worker.ServesAlone()) {
 		verdict = monitor.Moved // its silence was a wait for the other leg
 	}
 	evidence := l.usage

@@ -1,6 +1,8 @@
 package call
 
 import (
+	"context"
+
 	"github.com/kvrouter/kvrouter/internal/apierror"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/router"
@@ -30,6 +32,7 @@ func (c *Call) followPreviousResponse() error {
 
 // ResponseHolder returns the worker that stores one of the tenant's responses.
 func (c *Call) ResponseHolder(id string) (router.WorkerState, error) {
+	c.gate.Router.AwaitStart(context.Background()) // after a restart, the holder may be about to join
 	holder, known := c.gate.Router.Worker(c.gate.Router.Responses.Find(c.record.Tenant, id).Worker)
 	if !known {
 		return holder, apierror.New(apierror.NotFound, "response_not_found", "no worker is known to hold the response %.100q", id)

@@ -85,7 +85,7 @@ func (c *Call) followFailure(leg failedLeg) {
 	if gaveOutput {
 		s.failures, s.transferFailures, s.exclude = 0, 0, nil
 	}
-	if gaveOutput || !c.begun { // else the stream's own break says more than a failure to resume it
+	if gaveOutput || !leg.record.Resumed { // else the stream's own break says more than a failure to resume it
 		s.failure = leg.err
 	}
 	if !lostAdapter {

@@ -69,6 +69,7 @@ func (s *split) begin(ctx context.Context) bool {
 		return false
 	}
 	if s.atOnce {
+		leg.mayLeave = leg.mayLeave && !a.isCarried() // it would take the decode leg with it
 		return true
 	}
 	c.record.describe(c.request.Body, c.plan, a.reservation)
@@ -150,6 +151,13 @@ func (s *split) noteTransfer(arrived bool) {
 	}
 }
 
+// excuseTransfer says that the decode leg did not reach the worker that was picked, so it shows nothing of that pair.
+func (s *split) excuseTransfer() {
+	if s != nil {
+		s.transferNoted = true
+	}
+}
+
 // end ends the prefill leg with the attempt, if it has not ended before.
 func (s *split) end(verdict monitor.Verdict) {
 	if s == nil {
@@ -165,11 +173,16 @@ func (s *split) end(verdict monitor.Verdict) {
 	}
 	// A worker that has taken the decode leg frees the blocks itself, or else their lease runs out.
 	switch {
-	case verdict == monitor.Unreachable || verdict == monitor.RouterFault:
+	case verdict == monitor.Unreachable || verdict == monitor.Broken || verdict == monitor.RouterFault:
 		a.call.retry.unread = &unreadKV{sender: leg.reservation, release: s.release}
 	case verdict == monitor.Rejected || verdict == monitor.Overloaded || a.watchdog == nil || s.clientLeftEarly:
 		a.call.free(s.release, a.reservation)
 	}
+}
+
+// wasWaiting reports, after end, whether the decode leg may have been waiting for the prefill leg.
+func (s *split) wasWaiting() bool {
+	return s != nil && s.atOnce && s.prefill.done != nil && s.prefill.record.Verdict != monitor.Served && !s.prefill.needless.Load()
 }
 
 // describe returns the record of the attempt, given its decode leg's. sent is false if neither leg was.
@@ -231,8 +244,11 @@ func isOfTransfer(verdict monitor.Verdict, status int) bool {
 func (s *split) failToTransfer(verdict monitor.Verdict, failure error) {
 	a, retry := s.attempt, &s.attempt.call.retry
 	s.noteTransfer(false)
-	if !a.call.begun {
+	if !a.record.Resumed {
 		retry.failure = failure
+	}
+	if a.call.begun && !a.call.transcript.CanResume() { // a stream can begin before its first token
+		return
 	}
 	if s.mayGoWhole() {
 		retry.whole, retry.next = true, freeRetry
@@ -246,7 +262,7 @@ func (s *split) failToTransfer(verdict monitor.Verdict, failure error) {
 	retry.avoid = append(retry.avoid, a.record.Worker, s.prefill.record.Worker)
 }
 
-// unreadKV is what a prefill worker holds for a decode worker that could not be reached.
+// unreadKV is what a prefill worker holds for a decode worker that could not be reached, or broke off.
 type unreadKV struct {
 	sender  *router.Reservation
 	release []byte

@@ -102,8 +102,11 @@ func (g *gateway) RoundTrip(request *http.Request) (*http.Response, error) {
 	}
 	// The reply to the headers waits for the body's end, as the protocol has it.
 	g.request.abandon(io.ErrClosedPipe)
-	if err := await(ctx, g.request.ended); err != nil {
-		return nil, err
+	g.stuck.Reset(g.config.Patience) // this wait is for the client, and must not end in the worker's deadline
+	unended := await(ctx, g.request.ended)
+	g.stuck.Stop()
+	if unended != nil {
+		return nil, unended
 	}
 	g.picked.Store(true)
 	if err := g.sendHeaders(request); err != nil {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/nats-io/nats-server/v2/server"
 
+	"github.com/kvrouter/kvrouter/internal/discovery"
 	"github.com/kvrouter/kvrouter/internal/lora"
 )
 
@@ -36,6 +37,13 @@ func (s *embeddedStore) open(start func() error) error {
 		aside := filepath.Join(s.dir, "damaged")
 		if err := errors.Join(os.RemoveAll(aside), os.Rename(folder, aside)); err != nil {
 			return fmt.Errorf("setting the damaged adapter registry aside: %w", err)
+		}
+	}
+	// NATS would fall back to an older list of added workers. Without one, discovery writes its copy back.
+	if workers := strings.TrimSuffix(folder, "-adapters") + "-workers"; len(readStreamFiles(workers).damage) > 0 {
+		aside := filepath.Join(s.dir, "damaged-workers")
+		if err := errors.Join(os.RemoveAll(aside), os.Rename(workers, aside)); err != nil {
+			return fmt.Errorf("setting the damaged list of added workers aside: %w", err)
 		}
 	}
 	if err := start(); err != nil {
@@ -69,7 +77,8 @@ func (s *embeddedStore) use(call func() error) error {
 		return err
 	}
 	err := call()
-	if err != nil && !errors.Is(err, lora.ErrConflict) && !errors.Is(err, errNewerRecord) && !errors.Is(err, context.Canceled) {
+	conflict := errors.Is(err, lora.ErrConflict) || errors.Is(err, discovery.ErrConflict)
+	if err != nil && !conflict && !errors.Is(err, errNewerRecord) && !errors.Is(err, context.Canceled) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.failed = true

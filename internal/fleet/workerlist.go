@@ -54,7 +54,13 @@ func (l *WorkerList) Get(ctx context.Context) ([]byte, uint64, error) {
 
 // Put implements discovery.Store.
 func (l *WorkerList) Put(ctx context.Context, value []byte, revision uint64) error {
-	err := l.put(ctx, workerListKey, value, revision, discovery.ErrConflict)
+	put := func() error { return l.put(ctx, workerListKey, value, revision, discovery.ErrConflict) }
+	var err error
+	if embedded := l.conn.config.Embedded; embedded != nil {
+		err = embedded.store.use(put)
+	} else {
+		err = put()
+	}
 	if err == nil {
 		l.conn.publish(l.conn.subject("workerlist"), &emptypb.Empty{})
 	}

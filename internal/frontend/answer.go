@@ -48,6 +48,9 @@ func (x *exchange) relayPieces(a *call.Attempt, response *http.Response) (final 
 		case err != nil && err != io.EOF && x.status == 0:
 			return a.Close(err, nil)
 		case err != nil && err != io.EOF:
+			if x.client.Context().Err() == nil {
+				x.code = "worker_failed"
+			}
 			panic(http.ErrAbortHandler)
 		case x.status == 0:
 			a.Answer(&call.Reply{Status: response.StatusCode, Header: response.Header}, false)
@@ -57,6 +60,7 @@ func (x *exchange) relayPieces(a *call.Attempt, response *http.Response) (final 
 		if x.write(a.MakePublic(piece[:n])) != nil || x.flush() != nil || err == io.EOF {
 			return true
 		}
+		a.AwaitPiece()
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
 )
@@ -34,7 +35,7 @@ func (c *Catalog) Restore(ctx context.Context, backup Record) (changed bool, err
 		}
 	}
 	err = c.update(ctx, backup.Name, func(newest Record) (Record, error) {
-		next := backup.withHistoryOf(newest)
+		next := backup.withHistoryOf(newest).datedAfter(newest)
 		next.Serial = newest.Serial
 		changed = !reflect.DeepEqual(next, newest)
 		if changed {
@@ -45,9 +46,32 @@ func (c *Catalog) Restore(ctx context.Context, backup Record) (changed bool, err
 	return changed, err
 }
 
+// datedAfter has a canary or an alias that differs from later's begin now, since the figures of sides never go back in time.
+func (r Record) datedAfter(later Record) Record {
+	if r.Canary != nil {
+		canary := *r.Canary
+		canary.Since = time.Now().UTC()
+		if later.Canary != nil && later.Canary.Version.Digest == canary.Version.Digest {
+			canary.Since = later.Canary.Since
+		}
+		r.Canary = &canary
+	}
+	if alias, ok := r.alias(); ok {
+		alias.Since = time.Now().UTC()
+		if old, _ := later.alias(); slices.Equal(old.Targets, alias.Targets) {
+			alias.Since = old.Since
+		}
+		r.Alias = &alias
+	}
+	return r
+}
+
 // withHistoryOf adds the versions that only later has, right behind the current one.
 func (r Record) withHistoryOf(later Record) Record {
-	if len(r.Versions) == 0 {
+	if len(r.Versions) == 0 { // an alias, whose name an adapter may have had since
+		if len(later.Versions) > 0 {
+			r.Versions, r.Deleted = later.Versions, true
+		}
 		return r
 	}
 	since := slices.DeleteFunc(slices.Clone(later.Versions), func(v Version) bool {

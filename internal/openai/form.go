@@ -107,6 +107,8 @@ func (f *form) read(body []byte, boundary string) ([]byte, error) {
 				"Content-Disposition": {multipart.FileContentDisposition(name, filename)},
 				"Content-Type":        {cmp.Or(part.Header.Get("Content-Type"), "application/octet-stream")},
 			}})
+		case name == "vllm_xargs" && len(content) > 0 && formValue(name, content)[0] == '"': // the engine might still read it
+			return nil, errors.New("vllm_xargs must be a JSON object of at most 1,024 members")
 		case !utf8.Valid(content):
 			return nil, errors.New("a text field is not UTF-8; send a file with a filename")
 		default:

@@ -119,19 +119,14 @@ func (e *Extensions) readPriority(extension []byte) error {
 	return nil
 }
 
+// readExtraFields passes over what it cannot give. The answer then lacks that field.
 func (r *Request) readExtraFields(extension []byte) error {
-	const param = "nvext.extra_fields"
+	if !r.Endpoint.IsCompletion() {
+		return nil
+	}
 	return eachText(extension, "extra_fields", func(name string) error {
-		switch {
-		case !r.Endpoint.IsCompletion():
-			return apierror.Invalid(param, "%s works on %s and %s; the header x-kvrouter-worker names the worker on any route", param, Chat, Completions)
-		case name == "worker_id":
-			r.WantsWorkerID = true
-		case name == "timing":
-			r.WantsTiming = true
-		default:
-			return apierror.Invalid(param, "%s may have worker_id and timing; for %.100q, use the engine's own request fields", param, name)
-		}
+		r.WantsWorkerID = r.WantsWorkerID || name == "worker_id"
+		r.WantsTiming = r.WantsTiming || name == "timing"
 		return nil
 	})
 }

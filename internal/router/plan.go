@@ -151,6 +151,7 @@ func (p *Plan) readBody(ctx context.Context, given *Request) {
 	}
 	p.attempt = monitor.Attempt{Endpoint: body.Endpoint, BodyBytes: len(body.Body), MaxTokens: 1}
 	if !body.Endpoint.Generates() {
+		p.request.Route = body.Endpoint
 		return
 	}
 	p.attempt.Streamed, p.attempt.MaxTokens = body.Stream, body.MaxTokens*p.request.Choices*batch

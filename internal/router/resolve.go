@@ -144,6 +144,7 @@ func (n *resolution) chooseTarget(alias lora.Alias) string {
 	for i, target := range alias.Targets {
 		reachable := n.workersIn(n.router.modelsOf(n.table, target.Model)) > 0
 		options[i], anyOpen = option{id: target.Model, weight: target.Weight, reachable: reachable}, anyOpen || reachable && target.Weight > 0
+		options[i].continued = n.madePrevious(target.Model)
 	}
 	// A stored response cannot move, so its conversation ends where it began.
 	if n.request.Previous != nil && !anyOpen {
@@ -154,6 +155,31 @@ func (n *resolution) chooseTarget(alias lora.Alias) string {
 	target := alias.Targets[n.choose("alias "+alias.Name, options)].Model
 	n.sides = append(n.sides, Side{Name: alias.Name, Side: target, Since: alias.Since})
 	return target
+}
+
+// madePrevious reports whether a base model or an adapter made the response that the request continues.
+func (n *resolution) madePrevious(name string) bool {
+	previous := n.request.Previous
+	if previous == nil {
+		return false
+	}
+	engineNames := []string{name}
+	if n.table.base[name] != nil {
+		engineNames[0] = ""
+	} else if adapter, ok := n.router.config.Catalog.Adapter(name); ok {
+		engineNames[0] = adapter.EngineName()
+		if adapter.Canary != nil {
+			engineNames = append(engineNames, adapter.Canary.Version.EngineName())
+		}
+	}
+	for _, m := range n.router.modelsOf(n.table, name) {
+		for _, engineName := range engineNames {
+			if previous.Preamble == preambleOf(n.request.Body, block.NewScope(m.name, engineName, n.request.Salt)) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 func (n *resolution) chooseVersion(adapter lora.Adapter) lora.Version {

@@ -71,6 +71,7 @@ var leastRoles = map[string]access.Role{
 	"AddLora": access.Admin, "RemoveLora": access.Admin, "RollbackLora": access.Admin,
 	"SetLoraCanary": access.Admin, "PromoteLora": access.Admin, "AbortLora": access.Admin, "KeepLora": access.Admin,
 	"PruneLoras": access.Admin, "SetAlias": access.Admin, "RemoveAlias": access.Admin,
+	"BackUpRegistry": access.Admin, "RestoreRegistry": access.Admin,
 }
 
 // tryEveryToken checks one door. call returns the HTTP status that a token gets.

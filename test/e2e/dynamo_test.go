@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 	"testing"
 
 	"github.com/kvrouter/kvrouter/internal/openai"
@@ -115,7 +116,9 @@ func TestExtraFieldsAreAddedToAStream(t *testing.T) {
 		t.Errorf("the timing is %v", timing)
 	}
 	unknown := body.With("nvext", rig.Body{"extra_fields": []string{"routed_experts"}})
-	requireRefusal(t, router.Post(openai.Chat, unknown), http.StatusBadRequest, "routed_experts")
+	if reply := router.Served(openai.Chat, unknown); strings.Contains(string(reply.Body), "nvext") {
+		t.Errorf("a field that the router cannot give brought %v", reply)
+	}
 }
 
 func TestAdapterRepliesHaveDynamosFields(t *testing.T) {

@@ -42,7 +42,13 @@ func TestStoredResponsesAndDrainsOutliveTheRouter(t *testing.T) {
 	writeFile(t, filepath.Join(killed, "responses.jsonl"), append(journal, `{"format":1,"key":"12`...))
 
 	for range 2 {
-		r = rig.Serve(t, workers, "--state-dir", killed)
+		r = rig.Start(t, append(rig.Flags(workers...), "--state-dir", killed)...)
+		for id := range holders { // before the workers have joined
+			if read := r.Do(http.MethodGet, r.URL+"/v1/responses/"+id, nil); read.Status != http.StatusOK {
+				t.Errorf("right after the start: %v", read)
+			}
+		}
+		r.AwaitReady()
 		if r.State("a").Draining || !r.State("b").Draining || r.State("c").Draining {
 			t.Errorf("only b was left draining, and the workers are %+v", r.Core.Workers())
 		}

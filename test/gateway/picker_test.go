@@ -219,6 +219,18 @@ func openStream(ctx context.Context, t *testing.T, gateway rig.Client, body rig.
 	return response.Header, events
 }
 
+func TestASplitThatTheGatewayDivertsLeavesNothingBooked(t *testing.T) {
+	t.Parallel()
+	prefill := rig.Worker(t, sim.Config{Name: "p", Role: sim.Prefill})
+	picked, other := rig.Worker(t, sim.Config{Name: "d1", Role: sim.Decode}), rig.Worker(t, sim.Config{Name: "d2", Role: sim.Decode})
+	r := rig.Serve(t, []*sim.Server{prefill, picked, other}, "--ext-proc", rig.AnyPort, "--tokenizer", "builtin", "--split", "always")
+	reply := envoy{divertTo: endpointOf(other)}.before(t, r).Served(openai.Completions, completion(1), "x-kvrouter-worker", "d1")
+	if reply.Worker() != "d2" || prefill.Stats().Received != 1 {
+		t.Errorf("%s answered, after %d prefill legs", reply.Worker(), prefill.Stats().Received)
+	}
+	rig.Eventually(t, "nothing is booked", r.IsIdle)
+}
+
 func TestTheLoadFollowsTheServedEndpoint(t *testing.T) {
 	t.Parallel()
 	r, workers := serve(t, 2)

@@ -45,6 +45,9 @@ func (Dialect) Path(request *openai.Request, asked string) string {
 	return asked
 }
 
+// Lacks is true of /pooling.
+func (Dialect) Lacks(endpoint openai.Endpoint) bool { return endpoint == openai.Pooling }
+
 // TakesSalt is true of the routes that generate, among them the native one, which an operator may pass on.
 func (Dialect) TakesSalt(endpoint openai.Endpoint) bool {
 	return endpoint.Generates() || endpoint == "/generate"

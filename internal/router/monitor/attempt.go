@@ -62,6 +62,11 @@ func (a *Attempt) asksForLess() bool {
 	return a.verdict == Overloaded || a.Status == http.StatusServiceUnavailable
 }
 
+// mayLackRoute is true of a 404 on a route that only some engines have, which says nothing of the worker's other work.
+func (a *Attempt) mayLackRoute() bool {
+	return a.Status == http.StatusNotFound && a.Endpoint != "" && !a.Endpoint.IsCompletion() && a.Endpoint != openai.Embeddings
+}
+
 // signatureOf is the same for errors that differ only in their numbers.
 func signatureOf(status int, message []byte) uint64 {
 	const prime, longest = 0x100000001B3, 512

@@ -169,7 +169,7 @@ func (c *conduct) blame(now time.Time, a *Attempt, took time.Duration) {
 	switch {
 	case a.Pinned || a.verdict < Rejected || a.verdict == Unreachable || a.ended.Before(c.returnedAt):
 		return
-	case a.asksForLess() && !c.isIdle(a):
+	case a.mayLackRoute(), a.asksForLess() && !c.isIdle(a):
 		return
 	case a.verdict == Silent && !a.hasOutput():
 		if 2*took > a.ended.Sub(a.sent) || c.lifeAt.After(a.sent) {

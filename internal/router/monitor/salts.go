@@ -33,6 +33,9 @@ type salts struct {
 // suspectSalts starts a trial if a tenant was given much more than its own blocks.
 func (m *Monitor) suspectSalts(now time.Time, r *Result) {
 	unexpected := r.Usage.Cached - r.CachedTokens
+	if r.Pull != nil {
+		unexpected -= r.Pull.Tokens
+	}
 	if r.HasTenant && r.ShowsReuse && r.Usage.HasCached && unexpected >= max(r.CachedTokens, r.Target.Worker.BlockSize) {
 		target := engine.Target{Worker: r.Target.Worker, Rank: r.Target.Rank, Ranks: r.Target.Ranks}
 		m.trySalts(now, SaltTrial{Target: target, Endpoint: r.SaltedOn()})

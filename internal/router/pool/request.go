@@ -34,6 +34,8 @@ type Request struct {
 	Session  block.Key // names the conversation, within its scope; 0 for none
 	// SaltedOn is the route of a request with a salt, and else empty. Some engines take none on some routes.
 	SaltedOn openai.Endpoint
+	// Route is that of a request which generates nothing, and else empty. Some engines lack some.
+	Route openai.Endpoint
 
 	Adapter       string // its engine-side name; empty for the base model
 	AdapterSource AdapterSource

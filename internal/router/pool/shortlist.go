@@ -45,6 +45,7 @@ const (
 	ejected
 	contextTooShort
 	takesNoSalt
+	lacksRoute
 )
 
 // A leg is the part of a request that ranks are listed for.
@@ -63,7 +64,7 @@ func (v view) shortlist(request *Request, part leg, s *scratch) error {
 	}
 	needed, heedSuspicion := longest+max(request.MaxTokens, 1), v.fewAreSuspect()
 	var excluded [len(exclusionWords)]int
-	least := takesNoSalt << 1
+	least := lacksRoute << 1
 	s.ranks, s.candidates, s.mayPull = s.ranks[:0], s.candidates[:0], false
 	for _, w := range v.workers {
 		var state worker.AdapterState
@@ -85,7 +86,8 @@ func (v view) shortlist(request *Request, part leg, s *scratch) error {
 			flag(adapterFailed, state == worker.AdapterFailed) |
 			flag(suspect, w.Health == Suspect && heedSuspicion) |
 			flag(contextTooShort, w.Status.MaxContext > 0 && w.Status.MaxContext < needed) |
-			flag(takesNoSalt, request.SaltedOn != "" && !w.Addressing.TakesSalt(request.SaltedOn))
+			flag(takesNoSalt, request.SaltedOn != "" && !w.Addressing.TakesSalt(request.SaltedOn)) |
+			flag(lacksRoute, request.Route != "" && w.Addressing.Lacks(request.Route))
 		if drawbacks > least {
 			continue
 		}

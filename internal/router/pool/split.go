@@ -128,7 +128,5 @@ func (r *Rank) awaits(prompt []block.Key, blocks int) bool {
 }
 
 func (r *Reservation) stopReceiving() {
-	if r.Prefill != nil || r.Pull != nil {
-		r.rank.receiving = slices.DeleteFunc(r.rank.receiving, func(other *Reservation) bool { return other == r })
-	}
+	r.rank.receiving = slices.DeleteFunc(r.rank.receiving, func(other *Reservation) bool { return other == r })
 }

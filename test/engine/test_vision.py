@@ -39,9 +39,9 @@ def renders(engine):
     return sum(float(line.split()[-1]) for line in calls)
 
 
-def test_mixed_requests_are_predicted_exactly(router, tmp_path):
+def test_mixed_requests_are_predicted_exactly(router):
     def pick(chance):
-        return image(f"{tmp_path} {chance.randrange(8)}", chance.choice(SHAPES))
+        return image(f"mixed {chance.randrange(8)}", chance.choice(SHAPES))
 
     def words(chance):
         return parts(prose(str(chance.randrange(4)), 20))
@@ -52,7 +52,7 @@ def test_mixed_requests_are_predicted_exactly(router, tmp_path):
         lambda chance: [pick(chance), pick(chance), *words(chance)],
         lambda chance: [pick(chance), *words(chance), pick(chance), *words(chance)],
     ]
-    report = Mix(router, openers=openers, seed=str(tmp_path)).run()
+    report = Mix(router, openers=openers).run()
     report.check()
     with_images = [sent for sent in report.sent if "image_url" in str(sent.request)]
     print(f"{len(with_images)} had images")

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/http"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -18,15 +17,7 @@ import (
 func TestABackupRestoresEveryHistoryHoweverItWasSaved(t *testing.T) {
 	r, dir := rig.Serve(t, rig.Workers(t, 1, sim.Config{})), t.TempDir()
 	t.Chdir(dir)
-	expect := func(r *rig.Router, line, pattern string) []string {
-		t.Helper()
-		output := runLora(t, r, strings.Fields(line)...)
-		match := regexp.MustCompile(pattern).FindStringSubmatch(output)
-		if match == nil || strings.Contains(output, "error: ") != strings.Contains(pattern, "error: ") {
-			t.Fatalf("lora %s printed:\n%s\nwant %s", line, output, pattern)
-		}
-		return match
-	}
+	expect := func(r *rig.Router, line, pattern string) []string { t.Helper(); return expectLora(t, r, line, pattern) }
 	add := func(name, weights string) string {
 		loratest.Write(t, filepath.Join(dir, weights), loratest.Files(sim.DefaultModel, weights))
 		return expect(r, "add "+name+" "+weights, `version (\w{12})`)[1]

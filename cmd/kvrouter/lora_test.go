@@ -17,18 +17,21 @@ func runLora(t *testing.T, r *rig.Router, args ...string) string {
 	return run(t, append([]string{"lora", "--admin", r.AdminURL}, args...)...)
 }
 
+// expectLora returns the groups of a pattern in a command's output. The command may fail only if the pattern says so.
+func expectLora(t *testing.T, r *rig.Router, line, pattern string) []string {
+	t.Helper()
+	output := runLora(t, r, strings.Fields(line)...)
+	match := regexp.MustCompile(pattern).FindStringSubmatch(output)
+	if match == nil || strings.Contains(output, "error: ") != strings.Contains(pattern, "error: ") {
+		t.Fatalf("lora %s printed:\n%s\nwant %s", line, output, pattern)
+	}
+	return match
+}
+
 func TestLoraCommandsManageAnAdaptersWholeLife(t *testing.T) {
 	r, dir := rig.Serve(t, rig.Workers(t, 1, sim.Config{})), t.TempDir()
 	t.Chdir(dir)
-	expect := func(line, pattern string) []string {
-		t.Helper()
-		output := runLora(t, r, strings.Fields(line)...)
-		match := regexp.MustCompile(pattern).FindStringSubmatch(output)
-		if match == nil || strings.Contains(output, "error: ") != strings.Contains(pattern, "error: ") {
-			t.Fatalf("lora %s printed:\n%s\nwant %s", line, output, pattern)
-		}
-		return match
-	}
+	expect := func(line, pattern string) []string { t.Helper(); return expectLora(t, r, line, pattern) }
 	write := func(name, text string) { loratest.Write(t, dir, map[string][]byte{name: []byte(text)}) }
 	for _, weights := range []string{"one", "two"} {
 		loratest.Write(t, filepath.Join(dir, weights), loratest.Files(sim.DefaultModel, weights))

@@ -34,15 +34,13 @@ func (s *embeddedStore) open(start func() error) error {
 	files := readStreamFiles(folder)
 	if len(files.damage) > 0 {
 		s.salvage(files.records, strings.Join(files.damage, "; "))
-		aside := filepath.Join(s.dir, "damaged")
-		if err := errors.Join(os.RemoveAll(aside), os.Rename(folder, aside)); err != nil {
+		if err := s.setAside(folder, "damaged"); err != nil {
 			return fmt.Errorf("setting the damaged adapter registry aside: %w", err)
 		}
 	}
 	// NATS would fall back to an older list of added workers. Without one, discovery writes its copy back.
 	if workers := strings.TrimSuffix(folder, "-adapters") + "-workers"; len(readStreamFiles(workers).damage) > 0 {
-		aside := filepath.Join(s.dir, "damaged-workers")
-		if err := errors.Join(os.RemoveAll(aside), os.Rename(workers, aside)); err != nil {
+		if err := s.setAside(workers, "damaged-workers"); err != nil {
 			return fmt.Errorf("setting the damaged list of added workers aside: %w", err)
 		}
 	}
@@ -54,6 +52,12 @@ func (s *embeddedStore) open(start func() error) error {
 		s.salvage(files.records, fmt.Sprintf("its last %d changes are missing", last-files.lastSequence))
 	}
 	return nil
+}
+
+// setAside moves a stream's folder out of NATS's sight, in place of the last one of that name.
+func (s *embeddedStore) setAside(folder, name string) error {
+	aside := filepath.Join(s.dir, name)
+	return errors.Join(os.RemoveAll(aside), os.Rename(folder, aside))
 }
 
 func (s *embeddedStore) lastSequence() uint64 {

@@ -48,10 +48,7 @@ func (x *exchange) relayPieces(a *call.Attempt, response *http.Response) (final 
 		case err != nil && err != io.EOF && x.status == 0:
 			return a.Close(err, nil)
 		case err != nil && err != io.EOF:
-			if x.client.Context().Err() == nil {
-				x.code = "worker_failed"
-			}
-			panic(http.ErrAbortHandler)
+			x.abortAnswer()
 		case x.status == 0:
 			a.Answer(&call.Reply{Status: response.StatusCode, Header: response.Header}, false)
 			x.commitWorker(response.StatusCode, response.Header)
@@ -109,10 +106,7 @@ func (x *exchange) passOnInPieces(reply *call.Reply, rest io.Reader, makePublic 
 			return
 		}
 		if err != nil {
-			if x.client.Context().Err() == nil {
-				x.code = "worker_failed"
-			}
-			panic(http.ErrAbortHandler)
+			x.abortAnswer()
 		}
 	}
 }
@@ -127,4 +121,12 @@ func cutBetweenNames(text []byte) int {
 		}
 	}
 	return len(text)
+}
+
+// abortAnswer breaks the connection when a worker's answer does, so that a part cannot look like the whole. It does not return.
+func (x *exchange) abortAnswer() {
+	if x.client.Context().Err() == nil {
+		x.code = "worker_failed"
+	}
+	panic(http.ErrAbortHandler)
 }

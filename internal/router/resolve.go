@@ -159,8 +159,7 @@ func (n *resolution) chooseTarget(alias lora.Alias) string {
 
 // madePrevious reports whether a base model or an adapter made the response that the request continues.
 func (n *resolution) madePrevious(name string) bool {
-	previous := n.request.Previous
-	if previous == nil {
+	if n.request.Previous == nil {
 		return false
 	}
 	engineNames := []string{name}
@@ -172,14 +171,16 @@ func (n *resolution) madePrevious(name string) bool {
 			engineNames = append(engineNames, adapter.Canary.Version.EngineName())
 		}
 	}
-	for _, m := range n.router.modelsOf(n.table, name) {
-		for _, engineName := range engineNames {
-			if previous.Preamble == preambleOf(n.request.Body, block.NewScope(m.name, engineName, n.request.Salt)) {
-				return true
-			}
-		}
-	}
-	return false
+	models := n.router.modelsOf(n.table, name)
+	return slices.ContainsFunc(engineNames, func(engineName string) bool { return n.continues(models, engineName) })
+}
+
+// continues reports whether the request continues a response that one of models made, with this adapter or with none.
+func (n *resolution) continues(models []*model, engineName string) bool {
+	previous := n.request.Previous
+	return previous != nil && slices.ContainsFunc(models, func(m *model) bool {
+		return previous.Preamble == preambleOf(n.request.Body, block.NewScope(m.name, engineName, n.request.Salt))
+	})
 }
 
 func (n *resolution) chooseVersion(adapter lora.Adapter) lora.Version {
@@ -193,11 +194,7 @@ func (n *resolution) chooseVersion(adapter lora.Adapter) lora.Version {
 		models := n.table.basesOf(version)
 		options[i] = option{id: version.Digest, weight: weights[i], reachable: n.workersIn(models) > 0}
 		// The response may be older than the canary, or than this replica.
-		if previous := n.request.Previous; previous != nil {
-			options[i].continued = slices.ContainsFunc(models, func(m *model) bool {
-				return previous.Preamble == preambleOf(n.request.Body, block.NewScope(m.name, version.EngineName(), n.request.Salt))
-			})
-		}
+		options[i].continued = n.continues(models, version.EngineName())
 	}
 	i := n.choose("canary "+adapter.Name, options)
 	side := Side{Name: adapter.Name, Side: [...]string{CurrentSide, CanarySide}[i], Version: versions[i].Digest, Since: canary.Since}

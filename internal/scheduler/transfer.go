@@ -1,7 +1,6 @@
 package scheduler
 
 import (
-	"fmt"
 	"time"
 )
 
@@ -14,14 +13,6 @@ const (
 	SplitAlways SplitMode = "always"
 	SplitNever  SplitMode = "never"
 )
-
-// ParseSplitMode checks a mode's name.
-func ParseSplitMode(name string) (SplitMode, error) {
-	if mode := SplitMode(name); mode == SplitAuto || mode == SplitAlways || mode == SplitNever {
-		return mode, nil
-	}
-	return "", fmt.Errorf("split mode %q is unknown; use auto, always or never", name)
-}
 
 // Way is how a rank comes by the part of a prompt that it lacks.
 type Way uint8

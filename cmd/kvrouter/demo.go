@@ -10,10 +10,10 @@ import (
 
 type demoCommand struct {
 	app.Ports
-	Exit bool `help:"Stop after the comparison, instead of serving on."`
+	Exit bool `help:"Stop at the end, instead of serving on."`
 }
 
-// Run compares the default policy with round-robin, and then serves until a signal.
+// Run compares the default policy with round-robin, kills a worker in mid-stream, and then serves until a signal.
 func (c *demoCommand) Run(ctx context.Context) error {
 	return demo.Run(ctx, os.Stdout, c.Ports, !c.Exit)
 }

@@ -1,7 +1,7 @@
 // Command scheduler-go is an external scheduler: kvrouter picks and books a worker over gRPC, and this program calls
 // the worker directly.
 //
-//	kvrouter demo &
+//	kvrouter demo   # in another terminal
 //	go run ./examples/scheduler-go
 //
 // It asks several questions about each of a few documents. The later ones find the document in a worker's cache.

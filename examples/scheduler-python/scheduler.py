@@ -1,7 +1,7 @@
 """An external scheduler: kvrouter picks and books a worker, and this program calls it directly.
 
     pip install ./api/python
-    kvrouter demo &
+    kvrouter demo   # in another terminal
     python examples/scheduler-python/scheduler.py
 
 It holds a few conversations at once. Each one's later turns find its history in a worker's cache.

@@ -6,19 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strconv"
 	"text/tabwriter"
-	"time"
 
 	"github.com/kvrouter/kvrouter/internal/app"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
 	"github.com/kvrouter/kvrouter/internal/sim"
 )
 
-const workers = 4
-
-// Run sends the same conversations through round-robin and through the default
-// policy, and prints what it measured. With keepServing, it then serves until ctx ends.
+// Run sends the same conversations through round-robin and through the default policy, and prints what it measured.
+// It then kills a worker in mid-stream. With keepServing, it goes on serving until ctx ends.
 func Run(ctx context.Context, out io.Writer, ports app.Ports, keepServing bool) error {
 	if err := run(ctx, out, ports, keepServing); !errors.Is(err, context.Canceled) {
 		return err
@@ -33,23 +29,29 @@ func run(ctx context.Context, out io.Writer, ports app.Ports, keepServing bool) 
 	if err := routed.start(ctx, scheduler.PolicyCost, ports); err != nil {
 		return err
 	}
-	fmt.Fprintf(out, "%d simulated workers, each timed like an 8B model on an H100; %d conversations of %d turns.\n\n", workers, conversations, turns)
+	fmt.Fprintf(out, "%d simulated workers, each timed like an 8B model on an H100.\n\n", workers)
+	fmt.Fprintf(out, "1. Requests go where their prompt is cached. The same %d conversations of %d turns, under two policies:\n\n", conversations, turns)
 	baseline, err := measureRoundRobin(ctx)
 	if err != nil {
 		return err
 	}
-	result, err := converse(ctx, routed.router.Ports.HTTP)
+	result, err := converse(ctx, routed.client)
 	if err != nil {
 		return err
 	}
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
-	fmt.Fprintln(table, "policy\tcache hit rate\ttime to first token: mean\tp90")
-	baseline.print(table, "round-robin")
-	result.print(table, "kvrouter (cost)")
-	if err := table.Flush(); err != nil || !keepServing {
+	fmt.Fprintln(table, "   policy\tcache hit rate\ttime to first token: mean\tp90")
+	baseline.print(table, "   round-robin")
+	result.print(table, "   kvrouter (cost)")
+	if err := table.Flush(); err != nil {
 		return err
 	}
-	printInvitation(out, routed.router.Ports)
+	fmt.Fprint(out, "\n2. A worker dies in mid-stream, and the answer goes on. The simulated model writes nonsense:\n\n")
+	requestID, err := killInMidStream(ctx, out, &routed)
+	if err != nil || !keepServing {
+		return err
+	}
+	printInvitation(out, routed.router.Ports, requestID)
 	select {
 	case err = <-routed.router.Failed():
 	case <-ctx.Done():
@@ -57,68 +59,26 @@ func run(ctx context.Context, out io.Writer, ports app.Ports, keepServing bool) 
 	return err
 }
 
+var freePorts = app.Ports{HTTP: "127.0.0.1:0", Admin: "127.0.0.1:0", GRPC: "127.0.0.1:0"}
+
 func measureRoundRobin(ctx context.Context) (measurement, error) {
-	const anyPort = "127.0.0.1:0"
 	var f fleet
 	defer f.close()
-	if err := f.start(ctx, scheduler.PolicyRoundRobin, app.Ports{HTTP: anyPort, Admin: anyPort, GRPC: anyPort}); err != nil {
+	if err := f.start(ctx, scheduler.PolicyRoundRobin, freePorts); err != nil {
 		return measurement{}, err
 	}
-	return converse(ctx, f.router.Ports.HTTP)
+	return converse(ctx, f.client)
 }
 
-func printInvitation(out io.Writer, ports app.Ports) {
+func printInvitation(out io.Writer, ports app.Ports, resumedID string) {
 	fmt.Fprintf(out, `
-The router is still serving. Send this twice, and watch x-kvrouter-cached-tokens:
+The router is still serving, and the killed worker has been restarted.
+Send this twice, and watch x-kvrouter-cached-tokens:
 
   curl -i http://%s/v1/chat/completions -H 'content-type: application/json' -d '{"model":"%s","messages":[{"role":"user","content":"Tell me why the second copy of this request goes to the same worker as the first, and why it starts so much sooner."}]}'
 
-Status page: http://%s/
+Status page:        http://%s/
+The resumed stream: http://%[3]s/#%s
 Press Ctrl-C to stop.
-`, ports.HTTP, sim.DefaultModel, ports.Admin)
+`, ports.HTTP, sim.DefaultModel, ports.Admin, resumedID)
 }
-
-type fleet struct {
-	workers []*sim.Server
-	router  *app.Router
-}
-
-// start may fail halfway, so call close either way.
-func (f *fleet) start(ctx context.Context, policy scheduler.Policy, ports app.Ports) error {
-	options, err := app.DefaultServeOptions()
-	if err != nil {
-		return err
-	}
-	options.Ports, options.Policy, options.LogLevel = ports, string(policy), "error"
-	for i := range workers {
-		worker, err := sim.Start(sim.Config{Name: "worker-" + strconv.Itoa(i+1)})
-		if err != nil {
-			return err
-		}
-		f.workers, options.Worker = append(f.workers, worker), append(options.Worker, worker.Spec())
-	}
-	log, err := options.NewLogger()
-	if err != nil {
-		return err
-	}
-	if f.router, err = app.StartRouter(options, log); err != nil {
-		return err
-	}
-	select {
-	case <-f.router.Core.Started():
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (f *fleet) close() {
-	if f.router != nil {
-		f.router.Close()
-	}
-	for _, worker := range f.workers {
-		_ = worker.Close() // the process is ending
-	}
-}
-
-func milliseconds(d time.Duration) string { return strconv.FormatInt(d.Milliseconds(), 10) + " ms" }

@@ -10,15 +10,15 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kvrouter/kvrouter/internal/app"
+	"github.com/kvrouter/kvrouter/internal/scheduler"
 )
 
-func TestTheDemoBeatsRoundRobinAndItsCurlLineWorks(t *testing.T) {
+func TestTheDemoBeatsRoundRobinResumesAStreamAndItsCurlLineWorks(t *testing.T) {
 	ctx, stop := context.WithCancel(t.Context())
 	output, input := io.Pipe()
 	ended := make(chan error, 1)
 	go func() {
-		ended <- Run(ctx, input, app.Ports{HTTP: "127.0.0.1:0", Admin: "127.0.0.1:0", GRPC: "127.0.0.1:0"}, true)
+		ended <- Run(ctx, input, freePorts, true)
 		input.Close()
 	}()
 	defer func() {
@@ -38,6 +38,10 @@ func TestTheDemoBeatsRoundRobinAndItsCurlLineWorks(t *testing.T) {
 	if routed, _ := strconv.Atoi(rates[2]); routed < baseline+10 {
 		t.Errorf("the hit rate is %d%% against round-robin's %d%%", routed, baseline)
 	}
+	parts := regexp.MustCompile(`(\S+) writes +(.*)\n +(\S+) is killed\n +(\S+) goes on +\.\.\.(.*)\n(?s:.*)its 24 tokens are the same`).FindStringSubmatch(printed)
+	if parts == nil || parts[1] != parts[3] || parts[1] == parts[4] || len(strings.Fields(parts[2]+parts[5])) != answerTokens {
+		t.Errorf("the answer does not pass whole from the killed worker to another:\n%s", printed)
+	}
 	for _, wantsHit := range []bool{false, true} {
 		response, err := http.Post(rates[3], "application/json", strings.NewReader(rates[4]))
 		if err != nil {
@@ -47,5 +51,22 @@ func TestTheDemoBeatsRoundRobinAndItsCurlLineWorks(t *testing.T) {
 		if cached := response.Header.Get("X-Kvrouter-Cached-Tokens"); response.StatusCode != http.StatusOK || (cached != "0") != wantsHit {
 			t.Errorf("the curl line is answered %s, with %s tokens cached", response.Status, cached)
 		}
+	}
+}
+
+func TestTheDemoFailsIfTheAnswerDoesNotGoOn(t *testing.T) {
+	var f fleet
+	defer f.close()
+	if err := f.start(t.Context(), scheduler.PolicyCost, freePorts); err != nil {
+		t.Fatal(err)
+	}
+	for id, worker := range f.workers {
+		if id != "worker-1" {
+			worker.Kill()
+		}
+	}
+	var printed strings.Builder
+	if _, err := killInMidStream(t.Context(), &printed, &f); err == nil || !strings.Contains(err.Error(), "ended with an error") || printed.Len() > 0 {
+		t.Errorf("with no other worker left, got %v after printing %q", err, printed.String())
 	}
 }

@@ -39,6 +39,9 @@ var chatCases = []chatCase{
 	{"8,000 tokens, 16 at once", 8000, 100, 3, 16},
 }
 
+// twoCoresCase gives a router the client's core as well as its own, so that it pays for its locks and for waking its threads.
+var twoCoresCase = chatCase{"8,000 tokens, 32 at once on two cores", 8000, 100, 3, 32}
+
 type costRun struct {
 	*corpus
 	cpu, latency, memory figures
@@ -57,18 +60,39 @@ func (b *bench) cost(ctx context.Context) error {
 		{name: "Dynamo, basetenkenizer", start: dynamoFrontend("basetenkenizer")},
 		{name: "SMG", start: smg()},
 		{name: "vllm-router", start: vllmRouter("--policy", "cache_aware")},
-	}, func(c contender, round int) error {
-		random := rand.New(rand.NewPCG(1, uint64(round)))
-		err := b.withRouter(ctx, c, fleetShape{size: costWorkers, blockSize: costBlockSize, speedup: sim.Instant}, func(t *turn) error { return r.chats(t, random) })
-		if err != nil || !b.cases.MatchString(streamsCase) {
-			return err
-		}
-		return b.withRouter(ctx, c, fleetShape{size: costWorkers, blockSize: costBlockSize, speedup: streamSpeedup}, func(t *turn) error { return r.streams(t, random) })
-	})
+		{name: "nginx", start: nginx},
+	}, func(c contender, round int) error { return r.round(ctx, b, c, rand.New(rand.NewPCG(1, uint64(round)))) })
 	if err == nil {
 		r.print(all)
 	}
 	return err
+}
+
+// round gives each kind of load a fresh router, so that its peak memory is that load's alone.
+func (r *costRun) round(ctx context.Context, b *bench, c contender, random *rand.Rand) error {
+	instant := fleetShape{size: costWorkers, blockSize: costBlockSize, speedup: sim.Instant}
+	if slices.ContainsFunc(chatCases, func(c chatCase) bool { return b.cases.MatchString(c.name) }) {
+		if err := b.withRouter(ctx, c, instant, func(t *turn) error { return r.chats(t, "chats", chatCases, random) }); err != nil {
+			return err
+		}
+	}
+	if b.cases.MatchString(twoCoresCase.name) {
+		err := b.withRouter(ctx, onTwoCores(c), instant, func(t *turn) error { return r.chats(t, "chats on two cores", []chatCase{twoCoresCase}, random) })
+		if err != nil {
+			return err
+		}
+	}
+	if !b.cases.MatchString(streamsCase) {
+		return nil
+	}
+	return b.withRouter(ctx, c, fleetShape{size: costWorkers, blockSize: costBlockSize, speedup: streamSpeedup}, func(t *turn) error { return r.streams(t, random) })
+}
+
+func onTwoCores(c contender) contender {
+	return contender{name: c.name, start: func(t *turn) error {
+		t.routerCores += ",0"
+		return c.start(t)
+	}}
 }
 
 func (r *costRun) print(all []contender) {
@@ -90,7 +114,7 @@ func (r *costRun) print(all []contender) {
 	printTable("Peak resident memory in MiB.", r.memory.cases, routers, r.memory.beside("%.0f"))
 }
 
-func (r *costRun) chats(t *turn, random *rand.Rand) error {
+func (r *costRun) chats(t *turn, name string, cases []chatCase, random *rand.Rand) error {
 	// The workers' caches are filled first, so that every new block evicts one, as in service.
 	warmUp := make([][]message, t.scaled(costWorkers*cacheTokens/8000))
 	for i := range warmUp {
@@ -99,14 +123,14 @@ func (r *costRun) chats(t *turn, random *rand.Rand) error {
 	if _, err := t.sendChats(chatCase{tokens: 8000, atOnce: 16}, chatBodies(warmUp)); err != nil {
 		return err
 	}
-	for _, c := range chatCases {
+	for _, c := range cases {
 		if t.cases.MatchString(c.name) {
 			if err := r.chatCase(t, c, random); err != nil {
 				return fmt.Errorf("%s: %w", c.name, err)
 			}
 		}
 	}
-	return r.noteMemory(t, "chats")
+	return r.noteMemory(t, name)
 }
 
 func (r *costRun) chatCase(t *turn, c chatCase, random *rand.Rand) error {

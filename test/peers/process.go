@@ -33,10 +33,11 @@ var quietEnvironment = []string{
 // A turn is one fresh router with its workers.
 type turn struct {
 	*bench
-	name    string
-	scratch string
-	fleet   *fleet
-	router  *os.Process // nil if there is no router
+	name        string
+	scratch     string
+	fleet       *fleet
+	routerCores string      // as taskset lists them
+	router      *os.Process // nil if there is no router
 	// alive ends when any of the turn's processes does.
 	alive context.Context
 	end   context.CancelCauseFunc
@@ -46,7 +47,7 @@ type turn struct {
 }
 
 func (b *bench) newTurn(ctx context.Context, name string) (t *turn, err error) {
-	t = &turn{bench: b, name: name}
+	t = &turn{bench: b, name: name, routerCores: strconv.Itoa(b.routerCore)}
 	if t.scratch, err = os.MkdirTemp("", "peers-"); err != nil {
 		return nil, err
 	}
@@ -77,7 +78,7 @@ func (t *turn) startRouter(environment []string, command ...string) (err error) 
 }
 
 func (t *turn) startOnRouterCore(role string, environment []string, command ...string) (*os.Process, error) {
-	return t.start(role, environment, append([]string{"taskset", "--cpu-list", strconv.Itoa(t.routerCore)}, command...)...)
+	return t.start(role, environment, append([]string{"taskset", "--cpu-list", t.routerCores}, command...)...)
 }
 
 // start runs a program on this process's core until the turn closes.

@@ -89,6 +89,36 @@ func kvrouterBuild(binary string, flags ...string) func(*turn) error {
 	}
 }
 
+// nginx is the floor: it takes the workers in turn and never parses a body. It runs as one process.
+func nginx(t *turn) error {
+	var servers strings.Builder
+	for _, url := range t.fleet.urls() {
+		fmt.Fprintf(&servers, "server %s; ", strings.TrimPrefix(url, "http://"))
+	}
+	config := filepath.Join(t.scratch, "nginx.conf")
+	if err := os.WriteFile(config, fmt.Appendf(nil, nginxConfig, servers.String(), clientPort), 0o644); err != nil {
+		return err
+	}
+	if err := t.startRouter(nil, "nginx", "-p", t.scratch, "-c", config, "-e", "stderr"); err != nil {
+		return err
+	}
+	return t.awaitCompletion()
+}
+
+// The process is root in its namespace, so nginx looks up a user, though it starts no worker to run as one.
+const nginxConfig = `daemon off; master_process off; pid nginx.pid; user root;
+events { worker_connections 4096; }
+http {
+	access_log off;
+	client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+	client_max_body_size 0; client_body_buffer_size 1m; keepalive_requests 1000000;
+	upstream workers { %s keepalive 1024; keepalive_requests 1000000; }
+	server {
+		listen 127.0.0.1:%s;
+		location / { proxy_pass http://workers; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off; }
+	}
+}`
+
 func smg(flags ...string) func(*turn) error {
 	return func(t *turn) error {
 		command := strings.Fields(`launch --host 127.0.0.1 --prometheus-host 127.0.0.1 --backend vllm

@@ -17,6 +17,8 @@ const maxAdapters = 10_000
 
 // adapters is the table of adapters that a process serves.
 type adapters struct {
+	server *Server
+
 	mu     sync.Mutex
 	byName map[string]adapter
 	loads  map[string]int // over HTTP, by name; at most maxAdapters names
@@ -26,6 +28,14 @@ type adapters struct {
 type adapter struct {
 	name, path string
 	scope      core.Scope
+}
+
+func newAdapters(s *Server) *adapters {
+	a := &adapters{server: s, byName: map[string]adapter{}, loads: map[string]int{}}
+	for _, name := range s.config.Adapters {
+		a.add(name, "/adapters/"+name)
+	}
+	return a
 }
 
 func (a *adapters) find(name string) (adapter, bool) {
@@ -43,20 +53,13 @@ func (a *adapters) list() []adapter {
 
 // add needs the lock. vLLM reuses cached blocks when a name is loaded from the
 // same path again; SGLang never does.
-func (a *adapters) add(name, path, engine string) {
+func (a *adapters) add(name, path string) {
 	a.lastID++
 	scope := core.Scope{Adapter: name, Version: path, AdapterID: a.lastID}
-	if engine == SGLang {
+	if a.server.config.Engine == SGLang {
 		scope.Version = strconv.FormatUint(a.lastID, 10) + "/"
 	}
-	a.put(adapter{name, path, scope})
-}
-
-func (a *adapters) put(loaded adapter) {
-	if a.byName == nil {
-		a.byName, a.loads = map[string]adapter{}, map[string]int{}
-	}
-	a.byName[loaded.name] = loaded
+	a.byName[name] = adapter{name, path, scope}
 }
 
 func (a *adapters) countLoad(name string) {
@@ -66,11 +69,11 @@ func (a *adapters) countLoad(name string) {
 }
 
 // checkLoad needs the lock. It fails as an engine would on reading the files.
-func (p *process) checkLoad(name, path string) *refusal {
-	if p.Faults().FailLoads || len(p.adapters.byName) >= maxAdapters {
+func (a *adapters) checkLoad(name, path string) *refusal {
+	if a.server.Faults().FailLoads || len(a.byName) >= maxAdapters {
 		return refuse(http.StatusInternalServerError, "Call to add_lora method failed: the simulated engine could not load it")
 	}
-	if p.config.AnyAdapterPath {
+	if a.server.config.AnyAdapterPath {
 		return nil
 	}
 	if _, err := os.Stat(filepath.Join(path, "adapter_config.json")); err != nil {
@@ -85,104 +88,115 @@ func invalidInput(format string, args ...any) *refusal {
 	return r
 }
 
-func (c *call) load() error {
-	if !c.hangWhile(c.r.Context(), func(f Faults) bool { return f.HangLoads }) {
-		return c.r.Context().Err()
+func (a *adapters) load(r *request) error {
+	if !a.server.hangWhile(r.Context(), func(f Faults) bool { return f.HangLoads }) {
+		return r.Context().Err()
 	}
-	name, path := c.fields.text("lora_name"), c.fields.text("lora_path")
-	inPlace := c.config.Engine == VLLM && string(c.fields["load_inplace"]) == "true"
-	c.adapters.mu.Lock()
-	defer c.adapters.mu.Unlock()
-	switch _, loaded := c.adapters.byName[name]; {
+	name, path := r.fields.text("lora_name"), r.fields.text("lora_path")
+	inPlace := a.server.config.Engine == VLLM && string(r.fields["load_inplace"]) == "true"
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	switch _, loaded := a.byName[name]; {
 	case name == "" || path == "":
 		return invalidInput("Both 'lora_name' and 'lora_path' must be provided.")
-	case name == c.config.Model:
+	case name == a.server.config.Model:
 		return invalidInput("The lora adapter '%s' conflicts with a served base model.", name)
-	case loaded && c.config.Engine == SGLang:
+	case loaded && a.server.config.Engine == SGLang:
 		return invalidInput("Failed to load LoRA adapter %s because it is already loaded", name)
 	case loaded && !inPlace:
 		return invalidInput("The lora adapter '%s' has already been loaded. "+
 			"If you want to load the adapter in place, set 'load_inplace' to True.", name)
 	}
-	if refused := c.checkLoad(name, path); refused != nil {
+	if refused := a.checkLoad(name, path); refused != nil {
 		return refused
 	}
-	c.adapters.add(name, path, c.config.Engine)
-	c.adapters.countLoad(name)
+	a.add(name, path)
+	a.countLoad(name)
 	return nil
 }
 
 // unload forgets a name. As in the engines, its blocks stay cached.
-func (c *call) unload() error {
-	if !c.hangWhile(c.r.Context(), func(f Faults) bool { return f.HangUnloads }) {
-		return c.r.Context().Err()
+func (a *adapters) unload(r *request) error {
+	if !a.server.hangWhile(r.Context(), func(f Faults) bool { return f.HangUnloads }) {
+		return r.Context().Err()
 	}
-	name := c.fields.text("lora_name")
-	c.adapters.mu.Lock()
-	defer c.adapters.mu.Unlock()
-	switch _, loaded := c.adapters.byName[name]; {
+	name := r.fields.text("lora_name")
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	switch _, loaded := a.byName[name]; {
 	case name == "":
 		return invalidInput("'lora_name' needs to be provided to unload a LoRA adapter.")
-	case !loaded && c.config.Engine == SGLang:
+	case !loaded && a.server.config.Engine == SGLang:
 		return invalidInput("LoRA with name %s does not exist.", name)
 	case !loaded:
 		return refuse(http.StatusNotFound, "The lora adapter '%s' cannot be found.", name)
-	case c.Faults().FailUnloads:
+	case a.server.Faults().FailUnloads:
 		return refuse(http.StatusInternalServerError, "The simulated engine could not unload the adapter.")
 	}
-	delete(c.adapters.byName, name)
+	delete(a.byName, name)
 	return nil
 }
 
-func (c *call) vllmLoad() error     { return c.vllmOutcome(c.load(), "added") }
-func (c *call) vllmUnload() error   { return c.vllmOutcome(c.unload(), "removed") }
-func (c *call) sglangLoad() error   { return c.sglangOutcome(c.load()) }
-func (c *call) sglangUnload() error { return c.sglangOutcome(c.unload()) }
+// loadForTRT reads lora_request, and loads the adapter if it is new. The id
+// alone keys the cache.
+func (a *adapters) loadForTRT(r *request) (core.Scope, error) {
+	var wanted fields
+	var id uint64
+	if r.fields.read("lora_request", &wanted) != nil || wanted.read("lora_int_id", &id) != nil ||
+		!wanted.has("lora_int_id") || wanted.text("lora_name") == "" {
+		return core.Scope{}, invalid("", "lora_request needs lora_name, and lora_int_id as an unsigned 64-bit integer.")
+	}
+	name, path := wanted.text("lora_name"), wanted.text("lora_path")
+	scope := core.Scope{Adapter: strconv.FormatUint(id, 10), AdapterID: id}
+	if known, _ := a.find(name); known.scope == scope {
+		return scope, nil
+	}
+	if !a.server.hangWhile(r.Context(), func(f Faults) bool { return f.HangLoads }) {
+		return scope, r.Context().Err()
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.byName[name].scope == scope {
+		return scope, nil
+	}
+	if refused := a.checkLoad(name, path); refused != nil {
+		return scope, invalid("", "%s", refused.message)
+	}
+	a.byName[name] = adapter{name, path, scope}
+	a.countLoad(name)
+	return scope, nil
+}
 
-func (c *call) vllmOutcome(err error, verb string) error {
+func vllmLoad(p *process, w *reply, r *request) error {
+	return vllmOutcome(w, r, "added", p.adapters.load(r))
+}
+
+func vllmUnload(p *process, w *reply, r *request) error {
+	return vllmOutcome(w, r, "removed", p.adapters.unload(r))
+}
+
+func sglangLoad(p *process, w *reply, r *request) error {
+	return sglangOutcome(p, w, p.adapters.load(r))
+}
+
+func sglangUnload(p *process, w *reply, r *request) error {
+	return sglangOutcome(p, w, p.adapters.unload(r))
+}
+
+func vllmOutcome(w *reply, r *request, verb string, err error) error {
 	if err != nil {
 		return err
 	}
-	return c.send(http.StatusOK, "text/plain", []byte("Success: LoRA adapter '"+c.fields.text("lora_name")+"' "+verb+" successfully."))
+	return w.send(http.StatusOK, "text/plain", []byte("Success: LoRA adapter '"+r.fields.text("lora_name")+"' "+verb+" successfully."))
 }
 
-func (c *call) sglangOutcome(err error) error {
+func sglangOutcome(p *process, w *reply, err error) error {
 	status, message, loaded := http.StatusOK, "", object{}
 	if err != nil {
 		status, message = http.StatusBadRequest, err.Error()
 	}
-	for _, adapter := range c.adapters.list() {
+	for _, adapter := range p.adapters.list() {
 		loaded[adapter.name] = adapter.path
 	}
-	return c.send(status, "application/json", marshal(object{"success": err == nil, "error_message": message, "loaded_adapters": loaded}))
-}
-
-// trtAdapter reads lora_request, and loads the adapter if it is new. The id
-// alone keys the cache.
-func (c *call) trtAdapter() (core.Scope, error) {
-	var request fields
-	var id uint64
-	if c.fields.read("lora_request", &request) != nil || request.read("lora_int_id", &id) != nil ||
-		!request.has("lora_int_id") || request.text("lora_name") == "" {
-		return core.Scope{}, invalid("", "lora_request needs lora_name, and lora_int_id as an unsigned 64-bit integer.")
-	}
-	name, path := request.text("lora_name"), request.text("lora_path")
-	scope := core.Scope{Adapter: strconv.FormatUint(id, 10), AdapterID: id}
-	if known, _ := c.adapters.find(name); known.scope == scope {
-		return scope, nil
-	}
-	if !c.hangWhile(c.r.Context(), func(f Faults) bool { return f.HangLoads }) {
-		return scope, c.r.Context().Err()
-	}
-	c.adapters.mu.Lock()
-	defer c.adapters.mu.Unlock()
-	if c.adapters.byName[name].scope == scope {
-		return scope, nil
-	}
-	if refused := c.checkLoad(name, path); refused != nil {
-		return scope, invalid("", "%s", refused.message)
-	}
-	c.adapters.put(adapter{name, path, scope})
-	c.adapters.countLoad(name)
-	return scope, nil
+	return w.send(status, "application/json", marshal(object{"success": err == nil, "error_message": message, "loaded_adapters": loaded}))
 }

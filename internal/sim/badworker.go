@@ -9,7 +9,10 @@ import (
 	"time"
 )
 
-const pingInterval = 200 * time.Millisecond
+const (
+	pingInterval = 200 * time.Millisecond
+	toldToFail   = "The simulated engine was told to fail."
+)
 
 // badWorkers are the faults that have a name on the command line. Each leaves the health route at 200.
 var badWorkers = map[string]Faults{
@@ -36,53 +39,55 @@ func (f Faults) WithBadWorker(name string) (Faults, error) {
 }
 
 // setFault lets a running simulator be broken and cured.
-func setFault(c *call) error {
-	state := c.faults.Load()
-	faults, err := state.WithBadWorker(c.fields.text("fault"))
+func setFault(p *process, w *reply, r *request) error {
+	state := p.faults.Load()
+	faults, err := state.WithBadWorker(r.fields.text("fault"))
 	if err != nil {
 		return invalid("fault", "%v", err)
 	}
-	close(c.faults.Swap(&faultState{faults, make(chan struct{})}).replaced)
-	return c.reply(object{})
+	close(p.faults.Swap(&faultState{faults, make(chan struct{})}).replaced)
+	return w.json(object{})
 }
 
-// misbehave runs before an inference route, and reports whether the request is still to be served.
-func misbehave(c *call) (serve bool, err error) {
-	faults, streamed := c.Faults(), string(c.fields["stream"]) == "true"
-	switch {
-	case faults.Status != 0:
-		return false, refuse(faults.Status, "The simulated engine was told to fail.")
-	case faults.ErrorEvent && streamed:
-		return false, sendErrorEvent(c)
-	case faults.ErrorEvent:
-		return false, refuse(http.StatusInternalServerError, "The simulated engine was told to fail.")
-	case faults.OnlyPings && streamed:
-		return false, sendPings(c)
-	case !c.hangWhile(c.r.Context(), func(f Faults) bool { return f.Hang || f.Asleep || f.OnlyPings }):
-		return false, c.r.Context().Err()
+// withFaults counts an inference request, and serves it only if no fault is in the way.
+func withFaults(handle handler) handler {
+	return func(p *process, w *reply, r *request) error {
+		p.record.received.Add(1)
+		switch faults := p.Faults(); {
+		case faults.Status != 0:
+			return refuse(faults.Status, toldToFail)
+		case faults.ErrorEvent && r.streamed():
+			return sendErrorEvent(w, r)
+		case faults.ErrorEvent:
+			return refuse(http.StatusInternalServerError, toldToFail)
+		case faults.OnlyPings && r.streamed():
+			return sendPings(p, w, r)
+		case !p.hangWhile(r.Context(), func(f Faults) bool { return f.Hang || f.Asleep || f.OnlyPings }):
+			return r.Context().Err()
+		}
+		return handle(p, w, r)
 	}
-	return true, nil
 }
 
 // sendErrorEvent answers as vLLM does when a step fails.
-func sendErrorEvent(c *call) error {
-	const failure = `"error":{"message":"The simulated engine was told to fail.","type":"InternalServerError","param":null,"code":500}`
+func sendErrorEvent(w *reply, r *request) error {
+	const failure = `"error":{"message":"` + toldToFail + `","type":"InternalServerError","param":null,"code":500}`
 	events := "data: {" + failure + "}\n\ndata: [DONE]\n\n"
-	switch c.r.URL.Path {
+	switch r.URL.Path {
 	case "/v1/chat/completions":
 		events = fmt.Sprintf(`data: {"id":%q,"object":"chat.completion.chunk","choices":[{"index":0,"delta":{"role":"assistant","content":""}}]}`,
 			newID("chatcmpl-")) + "\n\n" + events
 	case "/v1/messages", "/v1/responses":
 		events = "event: error\ndata: {\"type\":\"error\"," + failure + "}\n\n"
 	}
-	return c.send(http.StatusOK, "text/event-stream; charset=utf-8", []byte(events))
+	return w.send(http.StatusOK, eventStream, []byte(events))
 }
 
-func sendPings(c *call) error {
-	c.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
-	for ticks := time.Tick(pingInterval); c.Faults().OnlyPings; <-ticks {
-		fmt.Fprint(c.w, ": ping\n\n")
-		if err := http.NewResponseController(c.w).Flush(); err != nil || c.r.Context().Err() != nil {
+func sendPings(p *process, w *reply, r *request) error {
+	w.Header().Set("Content-Type", eventStream)
+	for ticks := time.Tick(pingInterval); p.Faults().OnlyPings; <-ticks {
+		w.events = append(w.events, ": ping\n\n"...)
+		if w.flushEvents() != nil || r.Context().Err() != nil {
 			break
 		}
 	}

@@ -11,53 +11,53 @@ import (
 	"github.com/kvrouter/kvrouter/internal/sim/core"
 )
 
-func (c *call) chat() error {
-	j, err := c.chatJob(openai.Chat, c.fields)
+func chat(p *process, w *reply, r *request) error {
+	j, err := chatJob(p, r, openai.Chat, r.fields)
 	if err != nil {
 		return err
 	}
-	return c.complete(j, true)
+	return complete(w, j, true)
 }
 
 // chatJob prepares the job of a conversation, in any of the APIs.
-func (c *call) chatJob(endpoint openai.Endpoint, chat fields) (*job, error) {
-	j, err := c.newJob()
+func chatJob(p *process, r *request, endpoint openai.Endpoint, chat fields) (*job, error) {
+	j, err := newJob(p, r)
 	if err != nil {
 		return nil, err
 	}
-	prompt, err := c.encodeChat(endpoint, chat)
+	prompt, err := p.prompts.encodeChat(endpoint, chat)
 	if err != nil {
 		return nil, err
 	}
-	return j, c.addPrompt(j, prompt, false)
+	return j, j.addPrompt(prompt, false)
 }
 
-func (c *call) completions() error {
-	j, err := c.completionsJob()
+func completions(p *process, w *reply, r *request) error {
+	j, err := completionsJob(p, r)
 	if err != nil {
 		return err
 	}
-	return c.complete(j, false)
+	return complete(w, j, false)
 }
 
-func (c *call) completionsJob() (*job, error) {
-	j, err := c.newJob()
+func completionsJob(p *process, r *request) (*job, error) {
+	j, err := newJob(p, r)
 	if err != nil {
 		return nil, err
 	}
-	prompts, err := c.encodeTexts("prompt")
+	prompts, err := p.prompts.encodeTexts(r.fields, "prompt")
 	if err != nil {
 		return nil, err
 	}
 	for _, tokens := range prompts {
-		if err := c.addPrompt(j, core.Prompt{Tokens: tokens}, true); err != nil {
+		if err := j.addPrompt(core.Prompt{Tokens: tokens}, true); err != nil {
 			return nil, err
 		}
 	}
 	return j, nil
 }
 
-func (c *call) complete(j *job, chat bool) error {
+func complete(w *reply, j *job, chat bool) error {
 	prefix, kind := "cmpl-", "text_completion"
 	if chat {
 		prefix, kind = "chatcmpl-", "chat.completion"
@@ -66,21 +66,21 @@ func (c *call) complete(j *job, chat bool) error {
 		kind += ".chunk"
 	}
 	head := fmt.Sprintf(`{"id":%q,"object":%q,"created":%d,"model":%s,"choices":[`, newID(prefix), kind, time.Now().Unix(), marshal(j.model))
-	j.onToken = func(ch *choice, position int) { c.out = appendTextChunk(c.out, head, ch, position) }
+	j.onToken = func(ch *choice, position int) { w.events = appendTextChunk(w.events, head, ch, position) }
 	if chat {
-		j.onToken = func(ch *choice, position int) { c.out = appendChatChunk(c.out, head, ch, position) }
+		j.onToken = func(ch *choice, position int) { w.events = appendChatChunk(w.events, head, ch, position) }
 	}
-	if err := c.run(j); err != nil {
+	if err := j.run(w); err != nil {
 		return err
 	}
 	if !j.stream {
-		return c.send(http.StatusOK, "application/json", c.wholeCompletion(j, head, chat))
+		return w.send(http.StatusOK, "application/json", wholeCompletion(j, head, chat))
 	}
 	if j.streamUsage {
-		c.out = fmt.Appendf(c.out, "data: %s],\"usage\":%s}\n\n", head, c.usageJSON(j, chat))
+		w.events = fmt.Appendf(w.events, "data: %s],\"usage\":%s}\n\n", head, usageJSON(j, chat))
 	}
-	c.out = append(c.out, "data: [DONE]\n\n"...)
-	return c.endStream()
+	w.events = append(w.events, "data: [DONE]\n\n"...)
+	return w.writeEvents()
 }
 
 // Chunks are appended by hand, because routers are benchmarked against them.
@@ -131,7 +131,7 @@ func (j *job) ids(tokens []uint32) string {
 
 func (c *choice) text() string { return strings.Join(c.pieces, "") }
 
-func (p *process) wholeCompletion(j *job, head string, chat bool) []byte {
+func wholeCompletion(j *job, head string, chat bool) []byte {
 	body := []byte(head)
 	for _, ch := range j.choices {
 		if ch.index > 0 {
@@ -144,18 +144,18 @@ func (p *process) wholeCompletion(j *job, head string, chat bool) []byte {
 		}
 		body = fmt.Appendf(body, `,"logprobs":null,"finish_reason":%q,"stop_reason":null,"token_ids":%s}`, j.finishReason(), j.ids(ch.outputTokens()))
 	}
-	body = fmt.Appendf(body, `],"service_tier":null,"usage":%s`, p.usageJSON(j, chat))
+	body = fmt.Appendf(body, `],"service_tier":null,"usage":%s`, usageJSON(j, chat))
 	if chat {
 		body = fmt.Appendf(body, `,"prompt_token_ids":%s`, j.ids(j.choices[0].promptTokens()))
 	}
 	return append(body, `,"kv_transfer_params":null}`...)
 }
 
-func (p *process) usageJSON(j *job, chat bool) string {
-	u, details := p.usage(j), "null"
+func usageJSON(j *job, chat bool) string {
+	u, engine, details := j.usage(), j.process.config.Engine, "null"
 	switch {
-	case !u.hasCached, u.cached == 0 && p.config.Engine == SGLang:
-	case chat && p.config.Engine == VLLM:
+	case !u.hasCached, u.cached == 0 && engine == SGLang:
+	case chat && engine == VLLM:
 		details = fmt.Sprintf(`{"cached_tokens":%d,"created_cache_tokens":%d}`, u.cached, u.created)
 	default:
 		details = fmt.Sprintf(`{"cached_tokens":%d}`, u.cached)

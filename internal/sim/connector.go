@@ -119,30 +119,30 @@ func awaitOtherLeg(ctx context.Context, signal <-chan struct{}) error {
 	}
 }
 
-// serveTransfer is the prefill worker's end of fetch.
-func serveTransfer(c *call) error {
+// serveTransfer is the prefill worker's end of fetchKV.
+func serveTransfer(p *process, w *reply, r *request) error {
 	var order transferOrder
-	if json.UnmarshalRead(http.MaxBytesReader(c.w, c.r.Body, 1<<10), &order) != nil || c.Faults().FailTransfers {
+	if json.UnmarshalRead(http.MaxBytesReader(w, r.Body, 1<<10), &order) != nil || p.Faults().FailTransfers {
 		return errTransfer
 	}
 	if order.Wait {
-		r := c.connector.enter(order.ID)
-		r.join()
-		if err := awaitOtherLeg(c.r.Context(), r.ready); err != nil {
+		meeting := p.connector.enter(order.ID)
+		meeting.join()
+		if err := awaitOtherLeg(r.Context(), meeting.ready); err != nil {
 			return err
 		}
 	}
-	kv := c.connector.take(order.ID)
+	kv := p.connector.take(order.ID)
 	if kv == nil {
 		return errTransfer
 	}
-	return c.reply(kv)
+	return w.json(kv)
 }
 
 var peerClient = &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 
-// fetch reads a prompt's KV from a prefill worker, which then frees it.
-func (*connector) fetch(ctx context.Context, peer string, order transferOrder) (kv heldKV, err error) {
+// fetchKV reads a prompt's KV from a prefill worker, which then frees it.
+func fetchKV(ctx context.Context, peer string, order transferOrder) (kv heldKV, err error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+peer+transferPath, bytes.NewReader(marshal(order)))
 	if err != nil {
 		return kv, err

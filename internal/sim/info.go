@@ -19,17 +19,17 @@ var (
 	owners   = map[string]string{VLLM: "vllm", SGLang: "sglang", TRTLLM: "tensorrt_llm", Generic: "simulator"}
 )
 
-func (c *call) health() error {
-	faults := c.Faults()
+func health(p *process, w *reply, r *request) error {
+	faults := p.Faults()
 	if faults.HealthDelay > 0 {
 		select {
 		case <-time.After(faults.HealthDelay):
-		case <-c.r.Context().Done():
-			return c.r.Context().Err()
+		case <-r.Context().Done():
+			return r.Context().Err()
 		}
 	}
-	if every := int64(faults.FailHealthEvery); every > 0 && c.probes.Add(1)%every == 0 {
-		c.w.WriteHeader(http.StatusServiceUnavailable)
+	if every := int64(faults.FailHealthEvery); every > 0 && p.probes.Add(1)%every == 0 {
+		w.WriteHeader(http.StatusServiceUnavailable)
 	}
 	return nil
 }
@@ -118,12 +118,12 @@ func (p *process) trtInfo() object {
 	return object{"disaggregated_params": object{}, "tokens_per_block": p.reportedBlockSize(), "kv_cache_hash_algo": p.config.Hash}
 }
 
-func (c *call) pollEvents() error {
+func pollEvents(p *process, w *reply, _ *request) error {
 	var events [][]byte
-	for _, r := range c.ranks {
-		events = append(events, r.feed.drain()...)
+	for _, rank := range p.ranks {
+		events = append(events, rank.feed.drain()...)
 	}
-	return c.send(http.StatusOK, "application/json", slices.Concat([]byte("["), bytes.Join(events, []byte(",")), []byte("]")))
+	return w.send(http.StatusOK, "application/json", slices.Concat([]byte("["), bytes.Join(events, []byte(",")), []byte("]")))
 }
 
 func (p *process) resetRanks(announce bool) bool {
@@ -137,9 +137,9 @@ func (p *process) resetRanks(announce bool) bool {
 // resetPrefixCache is announced only with the next step, as in vLLM.
 func (p *process) resetPrefixCache() object { return object{"success": p.resetRanks(false)} }
 
-func (c *call) flushCache() error {
-	if !c.resetRanks(true) {
+func flushCache(p *process, w *reply, _ *request) error {
+	if !p.resetRanks(true) {
 		return invalid("", "Cache not flushed because there are pending requests.")
 	}
-	return c.send(http.StatusOK, "text/plain", []byte("Cache flushed.\n"))
+	return w.send(http.StatusOK, "text/plain", []byte("Cache flushed.\n"))
 }

@@ -127,7 +127,7 @@ func (s *Server) Adapters() []string {
 // Loads returns how often each adapter was loaded over HTTP since the last
 // restart. Stats counts loads into a slot on the device.
 func (s *Server) Loads() map[string]int {
-	adapters := &s.process.Load().adapters
+	adapters := s.process.Load().adapters
 	adapters.mu.Lock()
 	defer adapters.mu.Unlock()
 	return maps.Clone(adapters.loads)

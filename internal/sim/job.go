@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"math"
-	"net/http"
 	"sync/atomic"
 
 	"github.com/kvrouter/kvrouter/internal/sim/core"
@@ -12,6 +11,8 @@ import (
 
 // job is the work of one request: n choices for each of its prompts.
 type job struct {
+	process *process
+	request *request
 	target
 	sampling
 	choices []*choice
@@ -51,19 +52,20 @@ func (c *choice) promptTokens() []uint32 { return c.request.Tokens[:c.request.Le
 func (c *choice) outputTokens() []uint32 { return c.request.Tokens[c.request.Length:] }
 
 // newJob reads what all inference routes share. Prompts are added next.
-func (c *call) newJob() (j *job, err error) {
-	j = &job{wake: make(chan struct{}, 1)}
-	if j.sampling, err = c.sampling(); err != nil {
+func newJob(p *process, r *request) (j *job, err error) {
+	j = &job{process: p, request: r, wake: make(chan struct{}, 1)}
+	if j.sampling, err = r.sampling(p.config.Engine); err != nil {
 		return nil, err
 	}
-	j.target, err = c.target()
+	j.target, err = findTarget(p, r)
 	return j, err
 }
 
 // addPrompt adds a prompt's choices. The reply to a chat starts a new text; a
 // completion continues one.
-func (c *call) addPrompt(j *job, prompt core.Prompt, continues bool) error {
-	length, limit := len(prompt.Tokens), c.config.ContextLength
+func (j *job) addPrompt(prompt core.Prompt, continues bool) error {
+	p := j.process
+	length, limit := len(prompt.Tokens), p.config.ContextLength
 	switch {
 	case length == 0:
 		return invalid("prompt", "The decoder prompt cannot be empty")
@@ -75,10 +77,10 @@ func (c *call) addPrompt(j *job, prompt core.Prompt, continues bool) error {
 			limit, j.maxTokens, length, length)
 	}
 	prompt.Scope, prompt.Length = j.scope, length
-	output := cmp.Or(j.maxTokens, min(c.config.OutputTokens, limit-length))
+	output := cmp.Or(j.maxTokens, min(p.config.OutputTokens, limit-length))
 	for variant := range j.n {
 		next := &choice{job: j, index: len(j.choices), request: core.Request{Prompt: prompt, OutputTokens: output, SkipCache: j.skipCache}}
-		next.request.Tokens, next.pieces = c.words.write(prompt.Tokens, output, variant, continues)
+		next.request.Tokens, next.pieces = p.words.write(prompt.Tokens, output, variant, continues)
 		j.choices = append(j.choices, next)
 	}
 	return nil
@@ -101,7 +103,8 @@ type usage struct {
 
 // usage counts each prompt once. Like vLLM, it gives the cached tokens of only
 // one prompt of a batch.
-func (p *process) usage(j *job) usage {
+func (j *job) usage() usage {
+	p := j.process
 	u := usage{hasCached: !p.Faults().NoCachedTokens}
 	for _, ch := range j.choices {
 		u.output += len(ch.pieces)
@@ -125,51 +128,52 @@ const tokensPerWrite = 128
 var errCut = errors.New("the response was cut by a fault")
 
 // run computes a job, and streams it if it is one. What ends the stream is left
-// for the caller to append to c.out before its final flush.
-func (c *call) run(j *job) (err error) {
-	c.record.open.Add(1)
+// for the caller to append and write.
+func (j *job) run(w *reply) (err error) {
+	p, r := j.process, j.request
+	p.record.open.Add(1)
 	j.rank.open.Add(int64(len(j.choices)))
 	defer func() {
 		if err != nil {
 			j.rank.abort(j.choices)
-			c.record.aborted.Add(1)
+			p.record.aborted.Add(1)
 		}
 		j.rank.open.Add(-int64(len(j.choices)))
-		c.record.open.Add(-1)
+		p.record.open.Add(-1)
 	}()
-	for h := c.hold.Load(); h != nil && h.afterTokens == 0; h = c.hold.Load() {
-		if err := c.await(h.released); err != nil {
+	for h := p.hold.Load(); h != nil && h.afterTokens == 0; h = p.hold.Load() {
+		if err := r.await(h.released); err != nil {
 			return err
 		}
 	}
 	if j.rank.peers != nil && !j.skipCache {
-		j.rank.peers.pull(c.r.Context(), c.fields, j.choices[0].request.Prompt)
+		j.rank.peers.pull(r.Context(), r.fields, j.choices[0].request.Prompt)
 	}
-	if err := c.leg.begin(j); err != nil {
+	if err := r.leg.begin(j); err != nil {
 		return err
 	}
 	if err := j.rank.submit(j.choices); err != nil {
 		return invalid("", "%v", err)
 	}
 	if j.stream {
-		c.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
+		w.Header().Set("Content-Type", eventStream)
 	}
-	if err := c.follow(j); err != nil {
+	if err := j.follow(w); err != nil {
 		return err
 	}
-	c.leg.finish(j)
+	w.amend = r.leg.finish(j)
 	return nil
 }
 
 // follow passes tokens on as they come, up to where a hold or a cut stops them.
-func (c *call) follow(j *job) error {
-	sent, total := 0, 0
+func (j *job) follow(w *reply) error {
+	p, sent, total := j.process, 0, 0
 	for _, ch := range j.choices {
 		total += len(ch.pieces)
 	}
 	for {
-		pauseAt, cutAt := math.MaxInt, cmp.Or(c.faults.Load().CutAfterTokens, math.MaxInt)
-		h := c.hold.Load()
+		pauseAt, cutAt := math.MaxInt, cmp.Or(p.faults.Load().CutAfterTokens, math.MaxInt)
+		h := p.hold.Load()
 		if h != nil {
 			pauseAt = min(h.afterTokens, total)
 		}
@@ -179,21 +183,21 @@ func (c *call) follow(j *job) error {
 		switch {
 		case sent >= cutAt:
 			if j.stream {
-				c.out = append(c.out, `data: {"id":"cut`...)
+				w.events = append(w.events, `data: {"id":"cut`...)
 			}
-			return errors.Join(errCut, c.flushStream(j))
+			return errors.Join(errCut, j.flush(w))
 		case sent >= pauseAt:
 			next = h.released
 		case sent == total:
 			return nil
 		}
-		if err := c.flushStream(j); err != nil {
+		if err := j.flush(w); err != nil {
 			return err
 		}
 		if taken == tokensPerWrite { // more may be ready
 			continue
 		}
-		if err := c.await(next); err != nil {
+		if err := j.request.await(next); err != nil {
 			return err
 		}
 	}
@@ -217,35 +221,9 @@ func (j *job) take(limit int) (taken int) {
 	return taken
 }
 
-func (c *call) await(signal <-chan struct{}) error {
-	select {
-	case <-signal:
-		return nil
-	case <-c.r.Context().Done():
-		return c.r.Context().Err()
-	}
-}
-
-// flushStream sends the events so far. The first call sends the headers even
-// if there are none, as the engines do.
-func (c *call) flushStream(j *job) error {
+func (j *job) flush(w *reply) error {
 	if !j.stream {
 		return nil
 	}
-	if err := c.endStream(); err != nil {
-		return err
-	}
-	return http.NewResponseController(c.w).Flush()
-}
-
-func (c *call) endStream() error {
-	_, err := c.w.Write(c.out)
-	c.out = c.out[:0]
-	return err
-}
-
-// event appends a named event whose data repeats the name as its type.
-func (c *call) event(name string, data object) {
-	data["type"] = name
-	c.out = append(append(append(c.out, "event: "+name+"\ndata: "...), marshal(data)...), "\n\n"...)
+	return w.flushEvents()
 }

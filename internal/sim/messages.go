@@ -3,11 +3,11 @@ package sim
 import "github.com/kvrouter/kvrouter/internal/openai"
 
 // messages serves Anthropic's API.
-func (c *call) messages() error {
-	if !c.fields.has("max_tokens") {
+func messages(p *process, w *reply, r *request) error {
+	if !r.fields.has("max_tokens") {
 		return invalid("max_tokens", "Field required: max_tokens")
 	}
-	j, err := c.chatJob(openai.Messages, c.fields)
+	j, err := chatJob(p, r, openai.Messages, r.fields)
 	if err != nil {
 		return err
 	}
@@ -18,23 +18,23 @@ func (c *call) messages() error {
 	j.onToken = func(ch *choice, position int) {
 		if position == 0 { // cached tokens come only with the last usage
 			message["usage"] = object{"input_tokens": ch.request.Length, "output_tokens": 0}
-			c.event("message_start", object{"message": message})
-			c.event("content_block_start", object{"index": 0, "content_block": object{"type": "text", "text": ""}})
+			w.event("message_start", object{"message": message})
+			w.event("content_block_start", object{"index": 0, "content_block": object{"type": "text", "text": ""}})
 		}
-		c.event("content_block_delta", object{"index": 0, "delta": object{"type": "text_delta", "text": ch.pieces[position]}})
+		w.event("content_block_delta", object{"index": 0, "delta": object{"type": "text_delta", "text": ch.pieces[position]}})
 	}
-	if err := c.run(j); err != nil {
+	if err := j.run(w); err != nil {
 		return err
 	}
 	if j.stream {
-		c.event("content_block_stop", object{"index": 0})
-		c.event("message_delta", object{"delta": object{"stop_reason": "max_tokens", "stop_sequence": nil}, "usage": anthropicUsage(c.usage(j))})
-		c.event("message_stop", object{})
-		return c.endStream()
+		w.event("content_block_stop", object{"index": 0})
+		w.event("message_delta", object{"delta": object{"stop_reason": "max_tokens", "stop_sequence": nil}, "usage": anthropicUsage(j.usage())})
+		w.event("message_stop", object{})
+		return w.writeEvents()
 	}
 	message["content"] = []object{{"type": "text", "text": j.choices[0].text()}}
-	message["stop_reason"], message["usage"] = "max_tokens", anthropicUsage(c.usage(j))
-	return c.reply(message)
+	message["stop_reason"], message["usage"] = "max_tokens", anthropicUsage(j.usage())
+	return w.json(message)
 }
 
 // anthropicUsage splits the prompt three ways; the parts add up to its length.
@@ -48,13 +48,13 @@ func anthropicUsage(u usage) object {
 	}
 }
 
-func (c *call) countTokens() error {
-	if _, err := c.target(); err != nil {
+func countTokens(p *process, w *reply, r *request) error {
+	if _, err := findTarget(p, r); err != nil {
 		return err
 	}
-	prompt, err := c.encodeChat(openai.CountTokens, c.fields)
+	prompt, err := p.prompts.encodeChat(openai.CountTokens, r.fields)
 	if err != nil {
 		return err
 	}
-	return c.reply(object{"input_tokens": len(prompt.Tokens)})
+	return w.json(object{"input_tokens": len(prompt.Tokens)})
 }

@@ -51,13 +51,13 @@ func (e *exposition) addLoad(r *rank, waiting, running, usage string, labels ...
 }
 
 func asMetrics(collect func(*process) *exposition) handler {
-	return func(c *call) error {
-		e := collect(c.process)
+	return func(p *process, w *reply, _ *request) error {
+		e := collect(p)
 		var text []byte
 		for _, name := range e.families {
 			text = append(text, e.series[name]...)
 		}
-		return c.send(http.StatusOK, "text/plain; version=0.0.4; charset=utf-8", text)
+		return w.send(http.StatusOK, "text/plain; version=0.0.4; charset=utf-8", text)
 	}
 }
 

@@ -104,7 +104,7 @@ func (t *peerTier) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 // pull copies what it can of a prompt from the source that a request names, if any.
-func (t *peerTier) pull(ctx context.Context, request fields, prompt core.Prompt) {
+func (t *peerTier) pull(ctx context.Context, body fields, prompt core.Prompt) {
 	var params struct {
 		Source struct {
 			ID   string `json:"kv_request_id"`
@@ -112,7 +112,7 @@ func (t *peerTier) pull(ctx context.Context, request fields, prompt core.Prompt)
 			Port int    `json:"remote_port"`
 		} `json:"remote_kv_source"`
 	}
-	if request.read("kv_transfer_params", &params) != nil || params.Source.ID == "" {
+	if body.read("kv_transfer_params", &params) != nil || params.Source.ID == "" {
 		return
 	}
 	prompt.Tokens = prompt.Tokens[:prompt.Length]

@@ -6,9 +6,9 @@ import (
 	"encoding/binary"
 	"math"
 	"math/rand/v2"
-	"slices"
 	"time"
 
+	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim/core"
 )
 
@@ -18,18 +18,18 @@ const (
 )
 
 // pool prefills prompts and generates nothing.
-func (c *call) pool(prompts [][]uint32) (*job, error) {
-	j, err := c.newJob()
+func pool(p *process, w *reply, r *request, prompts [][]uint32) (*job, error) {
+	j, err := newJob(p, r)
 	if err != nil {
 		return nil, err
 	}
 	j.sampling = sampling{n: 1, maxTokens: 1}
 	for _, tokens := range prompts {
-		if err := c.addPrompt(j, core.Prompt{Tokens: tokens}, true); err != nil {
+		if err := j.addPrompt(core.Prompt{Tokens: tokens}, true); err != nil {
 			return nil, err
 		}
 	}
-	return j, c.run(j)
+	return j, j.run(w)
 }
 
 // embed is a unit vector that sums a fixed direction for each token, so texts
@@ -58,68 +58,97 @@ func dot(a, b []float32) (sum float32) {
 	return sum
 }
 
-func (c *call) embeddings() error {
+func embeddings(p *process, w *reply, r *request) error {
 	dimensions := defaultDimensions
-	if c.fields.read("dimensions", &dimensions) != nil || dimensions < 1 || dimensions > maxDimensions {
+	if r.fields.read("dimensions", &dimensions) != nil || dimensions < 1 || dimensions > maxDimensions {
 		return invalid("dimensions", "dimensions must be from 1 to %d.", maxDimensions)
 	}
-	prompts, err := c.encodeTexts("input")
+	prompts, err := p.prompts.encodeTexts(r.fields, "input")
 	if err != nil {
 		return err
 	}
-	j, err := c.pool(prompts)
+	j, err := pool(p, w, r, prompts)
 	if err != nil {
 		return err
 	}
-	var data []object
-	for i, tokens := range prompts {
-		var vector any = embed(tokens, dimensions)
-		if c.fields.text("encoding_format") == "base64" {
+	return replyList(w, j, "embd-", func(i int) object {
+		var vector any = embed(prompts[i], dimensions)
+		if r.fields.text("encoding_format") == "base64" {
 			packed, _ := binary.Append(nil, binary.LittleEndian, vector)
 			vector = base64.StdEncoding.EncodeToString(packed)
 		}
-		data = append(data, object{"object": "embedding", "index": i, "embedding": vector})
-	}
-	total := c.usage(j).prompt
-	return c.reply(object{
-		"id": newID("embd-"), "object": "list", "created": time.Now().Unix(), "model": j.model, "data": data,
-		"usage": object{"prompt_tokens": total, "total_tokens": total, "completion_tokens": 0, "prompt_tokens_details": nil},
+		return object{"object": "embedding", "embedding": vector}
 	})
 }
 
-type rerankResult struct {
-	Index    int     `json:"index"`
-	Document object  `json:"document"`
-	Score    float32 `json:"relevance_score"`
+func pooledUsage(j *job) object {
+	total := j.usage().prompt
+	return object{"prompt_tokens": total, "total_tokens": total, "completion_tokens": 0, "prompt_tokens_details": nil}
 }
 
-// rerank runs the query followed by each document, as a cross-encoder does.
-func (c *call) rerank() error {
-	var query string
-	var documents []string
-	var top int
-	if err := c.fields.read("query", &query, "documents", &documents, "top_n", &top); err != nil {
-		return err
+// replyList answers with an item for each of a job's prompts.
+func replyList(w *reply, j *job, idPrefix string, item func(index int) object) error {
+	data := make([]object, len(j.choices))
+	for i := range data {
+		data[i] = item(i)
+		data[i]["index"] = i
 	}
-	if query == "" || len(documents) == 0 || len(documents) > maxChoices || top < 0 {
-		return invalid("", "A rerank request needs a query, 1 to %d documents and no negative top_n.", maxChoices)
+	return w.json(object{
+		"id": newID(idPrefix), "object": "list", "created": time.Now().Unix(), "model": j.model, "data": data, "usage": pooledUsage(j),
+	})
+}
+
+// poolInput runs a request's input, or its messages.
+func poolInput(p *process, w *reply, r *request, endpoint openai.Endpoint) (*job, error) {
+	if r.fields.has("messages") && p.config.Engine != SGLang {
+		chat, err := p.prompts.encodeChat(endpoint, r.fields)
+		if err != nil {
+			return nil, err
+		}
+		return pool(p, w, r, [][]uint32{chat.Tokens})
 	}
-	var prompts [][]uint32
-	var results []rerankResult
-	queryVector := embed(c.encodeText(query), maxDimensions)
-	for i, document := range documents {
-		prompts = append(prompts, c.encodeText(query+document))
-		score := (1 + dot(queryVector, embed(c.encodeText(document), maxDimensions))) / 2
-		results = append(results, rerankResult{i, object{"text": document}, score})
+	prompts, err := p.prompts.encodeTexts(r.fields, "input")
+	if err != nil {
+		return nil, err
 	}
-	j, err := c.pool(prompts)
+	return pool(p, w, r, prompts)
+}
+
+func pooling(p *process, w *reply, r *request) error {
+	j, err := poolInput(p, w, r, openai.Pooling)
 	if err != nil {
 		return err
 	}
-	slices.SortStableFunc(results, func(a, b rerankResult) int { return cmp.Compare(b.Score, a.Score) })
-	total := c.usage(j).prompt
-	return c.reply(object{
-		"id": newID("rerank-"), "model": j.model, "results": results[:min(cmp.Or(top, len(results)), len(results))],
-		"usage": object{"prompt_tokens": total, "total_tokens": total},
+	return replyList(w, j, "pool-", func(i int) object {
+		return object{"object": "pooling", "data": embed(j.choices[i].promptTokens(), defaultDimensions)}
 	})
+}
+
+func classify(p *process, w *reply, r *request) error {
+	ignoreSGLangScope(p, r)
+	j, err := poolInput(p, w, r, openai.Classify)
+	if err != nil {
+		return err
+	}
+	return replyList(w, j, "classify-", func(i int) object {
+		first, label := math.Abs(float64(embed(j.choices[i].promptTokens(), 2)[0])), "LABEL_0"
+		if first < 0.5 {
+			label = "LABEL_1"
+		}
+		return object{"label": label, "probs": []float64{first, 1 - first}, "num_classes": 2}
+	})
+}
+
+// sglangReward is SGLang's own /classify, which takes text and is not the API of /v1/classify.
+func sglangReward(p *process, w *reply, r *request) error {
+	ignoreSGLangScope(p, r)
+	text := r.fields.text("text")
+	if text == "" {
+		return invalid("", "Either text, input_ids, or image should be provided")
+	}
+	tokens := p.prompts.encodeText(text)
+	if _, err := pool(p, w, r, [][]uint32{tokens}); err != nil {
+		return err
+	}
+	return w.json(object{"embedding": embed(tokens, 2), "meta_info": object{"id": newID(""), "prompt_tokens": len(tokens)}})
 }

@@ -14,7 +14,7 @@ type process struct {
 	*Server
 	started   time.Time
 	ranks     []*rank
-	adapters  adapters
+	adapters  *adapters
 	responses responseStore
 	connector connector
 	probes    atomic.Int64
@@ -27,11 +27,8 @@ type process struct {
 }
 
 func newProcess(s *Server) *process {
-	p := &process{Server: s, started: time.Now()}
+	p := &process{Server: s, started: time.Now(), adapters: newAdapters(s)}
 	p.alive, p.cancel = context.WithCancel(context.Background())
-	for _, name := range s.config.Adapters {
-		p.adapters.add(name, "/adapters/"+name, s.config.Engine)
-	}
 	for index := range s.config.Ranks {
 		p.ranks = append(p.ranks, newRank(p, index))
 	}

@@ -32,19 +32,19 @@ func invalid(param, format string, args ...any) *refusal {
 	return r
 }
 
-func (c *call) refuse(r *refusal) {
+// body words a refusal as an engine does on a route.
+func (r *refusal) body(engine, path string) object {
 	body := object{"message": r.message, "type": r.kind, "param": orNull(r.param), "code": r.status}
 	switch {
 	case errors.Is(r, errNoRoute), errors.Is(r, errWrongMethod):
-		body = object{"detail": r.message}
+		return object{"detail": r.message}
 	case errors.Is(r, errUnauthorized):
-		body = object{"error": r.message}
-	case strings.HasPrefix(c.r.URL.Path, "/v1/messages"):
-		body = object{"type": "error", "error": object{"type": r.kind, "message": r.message}}
-	case c.config.Engine == SGLang || c.config.Engine == TRTLLM:
+		return object{"error": r.message}
+	case strings.HasPrefix(path, "/v1/messages"):
+		return object{"type": "error", "error": object{"type": r.kind, "message": r.message}}
+	case engine == SGLang || engine == TRTLLM:
 		body["object"] = "error"
-	default:
-		body = object{"error": body}
+		return body
 	}
-	_ = c.send(r.status, "application/json", marshal(body))
+	return object{"error": body}
 }

@@ -20,7 +20,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/kvrouter/kvrouter/internal/prompt"
 	"github.com/kvrouter/kvrouter/internal/sim/ports"
 )
 
@@ -28,7 +27,7 @@ import (
 // outlive a restart; all else belongs to its current process.
 type Server struct {
 	config  Config
-	encoder *prompt.Encoder
+	prompts promptEncoder
 	words   vocabulary
 	seed    uint64
 	host    string
@@ -48,11 +47,12 @@ func Start(config Config) (*Server, error) {
 	if err := s.config.check(); err != nil {
 		return nil, fmt.Errorf("simulated worker: %w", err)
 	}
-	var err error
-	if s.encoder, err = loadEncoder(&s.config); err != nil {
+	encoder, err := loadEncoder(&s.config)
+	if err != nil {
 		return nil, fmt.Errorf("simulated worker: %w", err)
 	}
-	s.words = newVocabulary(s.encoder)
+	s.words = newVocabulary(encoder)
+	s.prompts = promptEncoder{encoder, s.config.Engine, s.Faults, s.words.openings[0].tokens[0]}
 	s.faults.Store(&faultState{config.Faults, make(chan struct{})})
 	if err = s.pickPorts(); err == nil {
 		err = s.launch()

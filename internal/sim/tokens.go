@@ -16,6 +16,14 @@ import (
 	"github.com/kvrouter/kvrouter/internal/sim/core"
 )
 
+// promptEncoder turns the prompts of requests into tokens, as one engine would.
+type promptEncoder struct {
+	encoder    *prompt.Encoder
+	engine     string
+	faults     func() Faults
+	extraToken uint32 // for Faults.ExtraToken
+}
+
 func loadEncoder(config *Config) (*prompt.Encoder, error) {
 	if config.Encoder != nil {
 		return config.Encoder, nil
@@ -46,40 +54,40 @@ func view(endpoint openai.Endpoint, body fields) (*openai.Request, error) {
 	return openai.Parse(endpoint, append(text, '}'))
 }
 
-func (p *process) encode(endpoint openai.Endpoint, body fields) ([]prompt.Prompt, error) {
+func (e *promptEncoder) encode(endpoint openai.Endpoint, body fields) ([]prompt.Prompt, error) {
 	request, err := view(endpoint, body)
 	if err != nil {
 		return nil, invalid("", "%v", err)
 	}
 	// The scope only keeps the encoder's cache of text apart.
-	prompts, err := p.encoder.Encode(request, block.Scope{})
+	prompts, err := e.encoder.Encode(request, block.Scope{})
 	if err != nil {
 		return nil, invalid("", "%v", err)
 	}
 	return prompts, nil
 }
 
-func (p *process) encodeText(text string) []uint32 {
-	return p.skew(p.encoder.Tokenizer().Encode(nil, text, true))
+func (e *promptEncoder) encodeText(text string) []uint32 {
+	return e.skew(e.encoder.Tokenizer().Encode(nil, text, true))
 }
 
 // skew applies the fault of a tokenizer that differs from the router's.
-func (p *process) skew(tokens []uint32) []uint32 {
-	if !p.Faults().ExtraToken || len(tokens) == 0 {
+func (e *promptEncoder) skew(tokens []uint32) []uint32 {
+	if !e.faults().ExtraToken || len(tokens) == 0 {
 		return tokens
 	}
-	return slices.Concat(p.words.openings[0].tokens[:1], tokens)
+	return slices.Concat([]uint32{e.extraToken}, tokens)
 }
 
 // encodeTexts reads a member that is a string, token ids, or a list of either.
 // Ids are not checked against the vocabulary, so that traces can use any.
-func (c *call) encodeTexts(name string) ([][]uint32, error) {
-	if !c.fields.has(name) {
+func (e *promptEncoder) encodeTexts(from fields, name string) ([][]uint32, error) {
+	if !from.has(name) {
 		return nil, invalid(name, "Field required: %s", name)
 	}
-	body := c.fields.only("add_special_tokens", "truncate_prompt_tokens", "truncation_side", "max_tokens")
-	body["prompt"] = c.fields[name]
-	prompts, err := c.encode(openai.Completions, body)
+	body := from.only("add_special_tokens", "truncate_prompt_tokens", "truncation_side", "max_tokens")
+	body["prompt"] = from[name]
+	prompts, err := e.encode(openai.Completions, body)
 	if err != nil {
 		return nil, err
 	}
@@ -87,21 +95,21 @@ func (c *call) encodeTexts(name string) ([][]uint32, error) {
 		return nil, invalid(name, "Please provide at least one prompt.")
 	}
 	all := make([][]uint32, len(prompts))
-	for i, p := range prompts {
-		if all[i] = p.Tokens; slices.Contains(body["prompt"], '"') {
-			all[i] = c.skew(p.Tokens)
+	for i, each := range prompts {
+		if all[i] = each.Tokens; slices.Contains(body["prompt"], '"') {
+			all[i] = e.skew(each.Tokens)
 		}
 	}
 	return all, nil
 }
 
-func (p *process) encodeChat(endpoint openai.Endpoint, chat fields) (encoded core.Prompt, err error) {
-	if p.config.Engine == TRTLLM && chat.has("prompt_token_ids") {
+func (e *promptEncoder) encodeChat(endpoint openai.Endpoint, chat fields) (encoded core.Prompt, err error) {
+	if e.engine == TRTLLM && chat.has("prompt_token_ids") {
 		err = chat.read("prompt_token_ids", &encoded.Tokens)
 		return encoded, err
 	}
 	var transfer fields
-	if p.config.Engine == VLLM && chat.read("kv_transfer_params", &transfer) == nil && transfer.has("prompt_token_ids") {
+	if e.engine == VLLM && chat.read("kv_transfer_params", &transfer) == nil && transfer.has("prompt_token_ids") {
 		err = transfer.read("prompt_token_ids", &encoded.Tokens)
 		return encoded, err
 	}
@@ -112,16 +120,16 @@ func (p *process) encodeChat(endpoint openai.Endpoint, chat fields) (encoded cor
 	if chat[turns].Kind() != '[' {
 		return encoded, invalid(turns, "Field required: %s", turns)
 	}
-	prompts, err := p.encode(endpoint, chat)
+	prompts, err := e.encode(endpoint, chat)
 	if err != nil {
 		return encoded, err
 	}
 	if !prompts[0].Exact {
 		if marked, media := markMedia(chat, turns); len(media) > 0 {
-			return p.encodeAroundMedia(endpoint, marked, media)
+			return e.encodeAroundMedia(endpoint, marked, media)
 		}
 	}
-	return core.Prompt{Tokens: p.skew(prompts[0].Tokens)}, nil
+	return core.Prompt{Tokens: e.skew(prompts[0].Tokens)}, nil
 }
 
 const (
@@ -156,27 +164,27 @@ func markMedia(chat fields, turns string) (marked fields, media [][sha256.Size]b
 
 // encodeAroundMedia gives each item a run of placeholder tokens. They are the
 // same for every item, except in SGLang, where they come from its digest.
-func (p *process) encodeAroundMedia(endpoint openai.Endpoint, marked fields, media [][sha256.Size]byte) (encoded core.Prompt, err error) {
+func (e *promptEncoder) encodeAroundMedia(endpoint openai.Endpoint, marked fields, media [][sha256.Size]byte) (encoded core.Prompt, err error) {
 	request, err := view(endpoint, marked)
 	if err != nil {
 		return encoded, invalid("", "%v", err)
 	}
-	text, err := p.encoder.Render(request)
+	text, err := e.encoder.Render(request)
 	if err != nil {
 		return encoded, invalid("", "%v", err)
 	}
-	tokenizer := p.encoder.Tokenizer()
+	tokenizer := e.encoder.Tokenizer()
 	for i, segment := range strings.SplitN(text, mediaMark, len(media)+1) {
 		if i > 0 {
 			placeholder := uint32(tokenizer.VocabSize())
-			if p.config.Engine == SGLang {
+			if e.engine == SGLang {
 				placeholder = 1_000_000 + binary.BigEndian.Uint32(media[i-1][:])%(1<<30)
 			}
 			encoded.Media = append(encoded.Media, core.Media{ID: fmt.Sprintf("%x", media[i-1]), Start: len(encoded.Tokens), Length: mediaTokens})
 			encoded.Tokens = append(encoded.Tokens, slices.Repeat([]uint32{placeholder}, mediaTokens)...)
 		}
 		if encoded.Tokens = tokenizer.Encode(encoded.Tokens, segment, false); i == 0 {
-			encoded.Tokens = p.skew(encoded.Tokens)
+			encoded.Tokens = e.skew(encoded.Tokens)
 		}
 	}
 	return encoded, nil

@@ -169,7 +169,7 @@ func TestTheAPIPagesExamplesRun(t *testing.T) {
 	router := rig.Serve(t, rig.Workers(t, 2, sim.Config{}))
 	ports := strings.NewReplacer("127.0.0.1:8080", router.Ports.HTTP, "127.0.0.1:8081", router.Ports.Admin, "curl ", "curl --fail-with-body --noproxy '*' ")
 	ran := 0
-	for _, block := range shellBlock.FindAllStringSubmatch(read(t, root+"/docs/api.md"), -1) {
+	for _, block := range shellBlock.FindAllStringSubmatch(read(t, root+"/docs/api.md")+read(t, root+"/docs/admin-api.md"), -1) {
 		if !strings.Contains(block[1], "curl ") || strings.Contains(block[1], "grpcurl") {
 			continue
 		}

@@ -108,13 +108,13 @@ func (m manual) run(t *testing.T, command string) {
 	}
 }
 
-// The API page, the demo and the chart have tests of their own.
+// The API pages, the demo and the chart have tests of their own.
 func TestTheManualsCommandsRun(t *testing.T) {
 	if _, err := exec.LookPath("curl"); err != nil {
 		t.Skip("curl is not installed")
 	}
 	text := read(t, root+"/README.md")
-	for _, page := range []string{"adapters", "configuration", "operations", "rollouts", "routing", "security", "tokenization", "troubleshooting"} {
+	for _, page := range []string{"adapters", "configuration", "operations", "replay", "rollouts", "routing", "security", "tokenization", "troubleshooting"} {
 		text += read(t, root+"/docs/"+page+".md")
 	}
 	m, ran := startManual(t), 0

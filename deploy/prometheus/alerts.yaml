@@ -1,4 +1,4 @@
-# Alert rules for kvrouter. docs/troubleshooting.md says what to do about each.
+# Alert rules for kvrouter. Each description says what to do.
 # Every replica reports every worker, so the rules about workers fold the replicas together.
 groups:
   - name: kvrouter

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"io/fs"
@@ -87,13 +88,19 @@ func TestTheMetricReferenceIsCurrent(t *testing.T) {
 	rig.Start(t, "--request-log", filepath.Join(t.TempDir(), "log")).Registry.Describe(descriptions)
 	close(descriptions)
 	var rows []string
-	pattern := regexp.MustCompile(`fqName: "(kvrouter_\w+)", help: "(.*?)", .*variableLabels: \{(.*)\}\}`)
+	pattern := regexp.MustCompile(`fqName: "(kvrouter_\w+)", help: "(.*?)", .*constLabels: \{(.*?)\}, variableLabels: \{(.*)\}\}`)
+	labelName := regexp.MustCompile(`(\w+)(?:="[^"]*")?`)
 	for description := range descriptions {
 		if parts := pattern.FindStringSubmatch(description.String()); parts != nil {
-			rows = append(rows, fmt.Sprintf("| `%s` | %s | %s |\n", parts[1], strings.ReplaceAll(parts[3], ",", ", "), parts[2]))
+			var labels []string
+			for _, label := range labelName.FindAllStringSubmatch(parts[3]+","+parts[4], -1) {
+				labels = append(labels, label[1])
+			}
+			rows = append(rows, fmt.Sprintf("| `%s` | %s | %s |\n", parts[1], strings.Join(labels, ", "), parts[2]))
 		}
 	}
 	slices.Sort(rows)
+	rows = slices.Compact(rows) // a metric is described once for each value of a constant label
 	requireGenerated(t, "metrics.md", "\n| Metric | Labels | Meaning |\n|---|---|---|\n"+strings.Join(rows, ""))
 }
 
@@ -157,6 +164,25 @@ func TestEveryLinkAndMakeTargetInTheDocsExists(t *testing.T) {
 		for _, match := range target.FindAllStringSubmatch(text, -1) {
 			if !strings.Contains(rules, "\n"+match[1]+":") {
 				t.Errorf("%s names make %s, which does not exist", path, match[1])
+			}
+		}
+	}
+}
+
+func TestEveryLinkToAHeadingFindsIt(t *testing.T) {
+	texts, anchors := pages(t), map[string]bool{}
+	heading, punctuation := regexp.MustCompile(`(?m)^#+ (.*)`), regexp.MustCompile(`[^\w -]`)
+	for path, text := range texts {
+		for _, match := range heading.FindAllStringSubmatch(text, -1) {
+			anchors[path+"#"+strings.ReplaceAll(punctuation.ReplaceAllString(strings.ToLower(match[1]), ""), " ", "-")] = true
+		}
+	}
+	link := regexp.MustCompile(`\]\(([^):#]*)(#[^)]*)\)`)
+	for path, text := range texts {
+		for _, match := range link.FindAllStringSubmatch(text, -1) {
+			page := filepath.Join(filepath.Dir(path), cmp.Or(match[1], filepath.Base(path)))
+			if !anchors[page+match[2]] {
+				t.Errorf("%s links to %s%s, which is no heading", path, match[1], match[2])
 			}
 		}
 	}

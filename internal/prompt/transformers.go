@@ -59,11 +59,40 @@ func (m members) set(key, format string, args ...any) { m[key] = fmt.Appendf(nil
 
 var lenientJSON = jsontext.AllowDuplicateNames(true)
 
+// readMembers returns the members of an object, which share its memory, or nil if it is not one.
+func readMembers(object []byte) members {
+	d, m := jsontext.NewDecoder(bytes.NewBuffer(object), lenientJSON), members{}
+	if open, _ := d.ReadToken(); open.Kind() != '{' {
+		return nil
+	}
+	for d.PeekKind() == '"' {
+		token, _ := d.ReadToken() // after an error the end of the object is not found
+		name := token.String()
+		value, _ := d.ReadValue()
+		m[name] = object[int(d.InputOffset())-len(value) : d.InputOffset()]
+	}
+	if end, _ := d.ReadToken(); end.Kind() != '}' || len(bytes.TrimSpace(object[d.InputOffset():])) > 0 {
+		return nil
+	}
+	return m
+}
+
+// marshal gives equal objects the same text. Its buffer never grows, which would leave several times its size in garbage.
+func (m members) marshal() ([]byte, error) {
+	size := 0
+	for name, value := range m {
+		size += len(name) + len(value) + len(`"":,`)
+	}
+	out := bytes.NewBuffer(make([]byte, 0, size+size/4)) // the library grows a buffer that is nearly full
+	err := json.MarshalWrite(out, m, lenientJSON, json.Deterministic(true))
+	return out.Bytes(), err
+}
+
 // asLoaded returns the tokenizer.json that behaves as the loaded tokenizer does.
 func (m *model) asLoaded(data []byte) ([]byte, error) {
-	var file members
-	if err := json.Unmarshal(data, &file, lenientJSON); err != nil || file == nil {
-		return data, nil //nolint:nilerr // the tokenizer reports what is wrong with its file
+	file := readMembers(data)
+	if file == nil {
+		return data, nil // the tokenizer reports what is wrong with its file
 	}
 	if err := file.addTokens(asDict(m.tokenizerConfig.At("added_tokens_decoder")), m.specialTokens); err != nil {
 		return nil, fmt.Errorf("added_tokens: %w", err)
@@ -73,13 +102,13 @@ func (m *model) asLoaded(data []byte) ([]byte, error) {
 		class = declaredClass(m.tokenizerConfig, nil)
 	}
 	if file.rebuild(class, m.tokenizerConfig) {
-		var model members
-		if err := json.Unmarshal(file["model"], &model, lenientJSON); err != nil || model == nil {
-			return data, nil //nolint:nilerr // as above
+		model := readMembers(file["model"])
+		if model == nil {
+			return data, nil // as above
 		}
 		delete(model, "ignore_merges")
 		var err error
-		if file["model"], err = json.Marshal(model, lenientJSON, json.Deterministic(true)); err != nil {
+		if file["model"], err = model.marshal(); err != nil {
 			return nil, err
 		}
 	}
@@ -90,7 +119,7 @@ func (m *model) asLoaded(data []byte) ([]byte, error) {
 	if m.sglang {
 		file.restoreBOS(m.tokenizerConfig, asString(m.specialTokens.At("bos_token")))
 	}
-	return json.Marshal(file, lenientJSON, json.Deterministic(true)) // equal tokenizers are told by their text
+	return file.marshal() // equal tokenizers are told by their text
 }
 
 // restoreSteps puts the file's own steps back where a class has built another type of pre-tokenizer, as SGLang does.

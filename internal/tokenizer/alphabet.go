@@ -1,7 +1,5 @@
 package tokenizer
 
-import "strings"
-
 // byteAlphabet gives each byte the printable character that stands for it in a byte-level
 // vocabulary, and alphabetBytes is its inverse, with -1 for other characters.
 var byteAlphabet, alphabetBytes = func() (alphabet [256]rune, inverse [0x144]int16) {
@@ -20,15 +18,14 @@ var byteAlphabet, alphabetBytes = func() (alphabet [256]rune, inverse [0x144]int
 	return alphabet, inverse
 }()
 
-// fromByteAlphabet returns the bytes that token stands for, or token itself and false.
-func fromByteAlphabet(token string) (string, bool) {
-	var text strings.Builder
-	text.Grow(len(token))
-	for _, r := range token {
+// appendFromByteAlphabet appends the bytes that token stands for, or returns dst and false.
+func appendFromByteAlphabet(dst, token []byte) ([]byte, bool) {
+	out := dst
+	for _, r := range string(token) {
 		if int(r) >= len(alphabetBytes) || alphabetBytes[r] < 0 {
-			return token, false
+			return dst, false
 		}
-		text.WriteByte(byte(alphabetBytes[r]))
+		out = append(out, byte(alphabetBytes[r]))
 	}
-	return text.String(), true
+	return out, true
 }

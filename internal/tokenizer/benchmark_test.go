@@ -100,7 +100,7 @@ func BenchmarkEncode(b *testing.B) {
 				for i := 0; b.Loop(); i++ {
 					if i%len(docs) == 0 {
 						b.StopTimer()
-						tok.words.Store(newWordCache(tok.model.seeds, rand.Uint64()))
+						tok.words.Store(tok.words.Load().emptied())
 						b.StartTimer()
 					}
 					ids = tok.Encode(ids[:0], docs[i%len(docs)], true)

@@ -17,7 +17,8 @@ const (
 type chunk struct {
 	text  string
 	first bool
-	entry *chunkEntry // nil until the ids are known
+	key   chunkKey // zero unless a PrefixCache keeps it
+	ids   []uint32 // nil until they are known
 }
 
 // cutIntoChunks appends chunks of at least size bytes, and a last one of any size. Texts that start
@@ -31,19 +32,17 @@ func (t *Tokenizer) cutIntoChunks(chunks []chunk, text string, size int) []chunk
 	return chunks
 }
 
-// joinChunks appends the ids of chunks, growing dst once. It lets go of their text and their entries.
+// joinChunks appends the ids of chunks, growing dst once.
 func (t *Tokenizer) joinChunks(dst []uint32, chunks []chunk, addSpecial bool) []uint32 {
 	before, after := t.specialTokens(addSpecial)
 	total := len(before) + len(after)
 	for i := range chunks {
-		total += len(chunks[i].entry.ids)
+		total += len(chunks[i].ids)
 	}
 	dst = append(slices.Grow(dst, total), before...)
 	for i := range chunks {
-		dst = append(dst, chunks[i].entry.ids...)
-		chunks[i].entry.release()
+		dst = append(dst, chunks[i].ids...)
 	}
-	clear(chunks)
 	return append(dst, after...)
 }
 
@@ -53,13 +52,18 @@ var busyCores atomic.Int64
 // spareCores returns how many cores could help one more long text.
 func spareCores() int { return runtime.GOMAXPROCS(0) - 1 - int(busyCores.Load()) }
 
-// encodeMissing gives an entry to each chunk that lacks one. If that is much work, other goroutines take
+// keeper returns a copy of a chunk's ids that outlasts the scratch space that they are in.
+type keeper func(key chunkKey, ids []uint32) []uint32
+
+func cloneIDs(_ chunkKey, ids []uint32) []uint32 { return slices.Clone(ids) }
+
+// encodeMissing gives ids to each chunk that lacks them. If that is much work, other goroutines take
 // chunks too. The caller never waits for one that has not started, so busy cores cost it nothing.
-func (t *Tokenizer) encodeMissing(chunks []chunk) {
-	job := &chunkJob{tokenizer: t}
+func (t *Tokenizer) encodeMissing(chunks []chunk, keep keeper) {
+	job := &chunkJob{tokenizer: t, keep: keep, chunks: make([]*chunk, 0, len(chunks))}
 	size := 0
 	for i := range chunks {
-		if chunks[i].entry == nil {
+		if chunks[i].ids == nil {
 			job.chunks, size = append(job.chunks, &chunks[i]), size+len(chunks[i].text)
 		}
 	}
@@ -78,6 +82,7 @@ func (t *Tokenizer) encodeMissing(chunks []chunk) {
 
 type chunkJob struct {
 	tokenizer  *Tokenizer
+	keep       keeper
 	chunks     []*chunk
 	taken      atomic.Int64
 	unfinished sync.WaitGroup
@@ -90,7 +95,7 @@ func (j *chunkJob) work() {
 	for i := j.taken.Add(1); i <= int64(len(j.chunks)); i = j.taken.Add(1) {
 		c := j.chunks[i-1]
 		*scratch = j.tokenizer.encodeChunk((*scratch)[:0], c.text, c.first)
-		c.entry = newEntry(*scratch)
+		c.ids = j.keep(c.key, *scratch)
 		j.unfinished.Done()
 	}
 	if cap(*scratch) <= maxPooledBytes {

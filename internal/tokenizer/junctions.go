@@ -36,8 +36,8 @@ func byteContext(last, first, second byte) uint16 {
 	return uint16(last)<<8 | uint16(first) | uint16(isMarker)
 }
 
-func (j *junctions) add(left, right string) {
-	if left == "" || right == "" {
+func (j *junctions) add(left, right []byte) {
+	if len(left) == 0 || len(right) == 0 {
 		return
 	}
 	last := left[len(left)-1]
@@ -46,8 +46,8 @@ func (j *junctions) add(left, right string) {
 	} else {
 		j.apart[byteContext(last, right[0], 0)], j.apart[byteContext(last, right[0], "▁"[1])] = 0, 0
 	}
-	a, _ := utf8.DecodeLastRuneInString(left)
-	b, _ := utf8.DecodeRuneInString(right)
+	a, _ := utf8.DecodeLastRune(left)
+	b, _ := utf8.DecodeRune(right)
 	if a|b < utf8.RuneSelf || a == utf8.RuneError || b == utf8.RuneError {
 		bitset(j.bytes[:]).add(bytePair(left[len(left)-1], right[0]))
 	} else {

@@ -17,7 +17,7 @@ const (
 	maxLaneSymbols = laneSize - 2
 	noCandidate    = noRank << laneBits
 	// edgeID is in no vocabulary, so it merges with nothing.
-	edgeID = 1<<idBits - 1
+	edgeID = maxID + 1
 )
 
 // lane is a short word that is being merged in place.

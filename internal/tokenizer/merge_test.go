@@ -9,12 +9,17 @@ import (
 
 // toyModel is a vocabulary that is small enough to merge by the definition.
 type toyModel struct {
-	spec  modelSpec
-	ranks map[mergePair]int
+	ids          map[string]uint32
+	texts        []string
+	merges       []mergePair
+	ranks        map[mergePair]int
+	ignoreMerges bool
 }
 
+type mergePair [2]string
+
 func newToyModel(symbols []string) *toyModel {
-	m := &toyModel{spec: modelSpec{Vocab: vocabulary{ids: map[string]uint32{}}, Merges: []mergePair{}}}
+	m := &toyModel{ids: map[string]uint32{}}
 	for _, symbol := range symbols {
 		m.addToken(symbol)
 	}
@@ -22,22 +27,31 @@ func newToyModel(symbols []string) *toyModel {
 }
 
 func (m *toyModel) addToken(token string) {
-	if _, ok := m.spec.Vocab.ids[token]; !ok {
-		m.spec.Vocab.ids[token] = uint32(len(m.spec.Vocab.ids))
+	if _, ok := m.ids[token]; !ok {
+		m.ids[token], m.texts = uint32(len(m.texts)), append(m.texts, token)
 	}
 }
 
 func (m *toyModel) addMerge(left, right string) {
-	m.spec.Merges = append(m.spec.Merges, mergePair{left, right})
+	m.merges = append(m.merges, mergePair{left, right})
 	m.addToken(left + right)
 }
 
-func (m *toyModel) build(t *testing.T, preTokenizer *componentSpec) *Tokenizer {
+func (m *toyModel) rankMerges() {
 	m.ranks = map[mergePair]int{}
-	for rank, pair := range m.spec.Merges {
+	for rank, pair := range m.merges {
 		m.ranks[pair] = rank
 	}
-	tok, err := build(&fileSpec{Model: m.spec, PreTokenizer: preTokenizer})
+}
+
+func (m *toyModel) file(preTokenizer object) []byte {
+	model := object{"vocab": m.ids, "merges": m.merges, "ignore_merges": m.ignoreMerges}
+	return restyle(object{"model": model}, object{"pre_tokenizer": preTokenizer})
+}
+
+func (m *toyModel) build(t *testing.T, preTokenizer object) *Tokenizer {
+	m.rankMerges()
+	tok, err := Parse(m.file(preTokenizer))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -45,12 +59,12 @@ func (m *toyModel) build(t *testing.T, preTokenizer *componentSpec) *Tokenizer {
 }
 
 func (m *toyModel) encode(word string) (ids []uint32) {
-	if id, ok := m.spec.Vocab.ids[word]; ok && m.spec.IgnoreMerges {
+	if id, ok := m.ids[word]; ok && m.ignoreMerges {
 		return []uint32{id}
 	}
 	symbols := strings.Split(word, "")
 	for {
-		at, lowest := -1, len(m.spec.Merges)
+		at, lowest := -1, len(m.merges)
 		for i := range len(symbols) - 1 {
 			if rank, ok := m.ranks[mergePair(symbols[i:])]; ok && rank < lowest {
 				at, lowest = i, rank
@@ -62,7 +76,7 @@ func (m *toyModel) encode(word string) (ids []uint32) {
 		symbols = slices.Replace(symbols, at, at+2, symbols[at]+symbols[at+1])
 	}
 	for _, symbol := range symbols {
-		ids = append(ids, m.spec.Vocab.ids[symbol])
+		ids = append(ids, m.ids[symbol])
 	}
 	return ids
 }
@@ -79,29 +93,24 @@ func inByteAlphabet(text string) string {
 // than a trained vocabulary does.
 func TestShortCutsMergeLikeTheDefinition(t *testing.T) {
 	characters := strings.Split("abé中文😀", "")
-	no := false
 	for seed := range uint64(24) {
 		rng := rand.New(rand.NewPCG(seed, 6))
 		m := newToyModel(strings.Split(string(byteAlphabet[:]), ""))
-		m.spec.IgnoreMerges = seed%2 == 0
+		m.ignoreMerges = seed%2 == 0
 		for range 40 {
-			m.ranks = map[mergePair]int{}
-			for rank, pair := range m.spec.Merges {
-				m.ranks[pair] = rank
-			}
-			texts := tokenSpellings(m.spec.Vocab.ids, nil)
+			m.rankMerges()
 			if ids := m.encode(inByteAlphabet(jumble(rng, characters, 1+rng.IntN(3)))); len(ids) > 1 {
 				i := rng.IntN(len(ids) - 1)
-				m.addMerge(texts[ids[i]], texts[ids[i+1]])
+				m.addMerge(m.texts[ids[i]], m.texts[ids[i+1]])
 			}
 		}
 		for range seed % 3 * 10 {
-			i, j := rng.IntN(len(m.spec.Merges)), rng.IntN(len(m.spec.Merges))
-			m.spec.Merges[i], m.spec.Merges[j] = m.spec.Merges[j], m.spec.Merges[i]
+			i, j := rng.IntN(len(m.merges)), rng.IntN(len(m.merges))
+			m.merges[i], m.merges[j] = m.merges[j], m.merges[i]
 		}
-		m.spec.Merges = append(m.spec.Merges, m.spec.Merges[3]) // a repeated merge counts where it comes last
+		m.merges = append(m.merges, m.merges[3]) // a repeated merge counts where it comes last
 		m.addToken(inByteAlphabet("中a"))
-		tok := m.build(t, &componentSpec{Type: "ByteLevel", AddPrefixSpace: &no, UseRegex: &no})
+		tok := m.build(t, object{"type": "ByteLevel", "add_prefix_space": false, "use_regex": false})
 		for range 60 {
 			word := jumble(rng, characters, 1+rng.IntN(1+rng.IntN(20)))
 			if got, want := tok.Encode(nil, word, false), m.encode(inByteAlphabet(word)); !slices.Equal(got, want) {
@@ -123,7 +132,7 @@ func TestWindowsGrowWhenTheEndOfAWordDecidesItsStart(t *testing.T) {
 	}
 	want := []uint32{0}
 	for i := 1; i < len(symbols); i += 2 {
-		want = append(want, m.spec.Vocab.ids[symbols[i]+symbols[i+1]])
+		want = append(want, m.ids[symbols[i]+symbols[i+1]])
 	}
 	if got := m.build(t, nil).Encode(nil, strings.Join(symbols, ""), false); !slices.Equal(got, want) {
 		t.Errorf("got %v..., want %v...", got[:4], want[:4])

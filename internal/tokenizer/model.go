@@ -1,9 +1,11 @@
 package tokenizer
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"math/bits"
+	"math/rand/v2"
 	"slices"
 	"unicode/utf8"
 )
@@ -26,48 +28,46 @@ type model struct {
 	byteRanks []uint32 // the ranks of pairs of bytes, in a byte-level model
 	junctions *junctions
 
-	// seeds are short tokens that merging their own text gives. Every word cache starts with them.
-	seeds []seedWord
 	// unmergeable holds the tokens that merging their own text does not give, if the model has
 	// ignore_merges. A whole word with such a text is that token nonetheless.
 	unmergeable map[string]uint32
 }
 
-func newModel(spec *modelSpec, byteLevel bool) (*model, error) {
+// newModel also returns the model's first word cache.
+func newModel(spec *modelSpec, byteLevel bool) (*model, *wordCache, error) {
 	m := &model{byteLevel: byteLevel, fuseUnknown: spec.FuseUnknown, unknownID: noID, unmergeable: map[string]uint32{}}
 	if spec.UnknownToken != nil {
-		if id, ok := spec.Vocab.ids[*spec.UnknownToken]; ok {
-			m.unknownID = id
-		}
+		m.unknownID = spec.Vocab.id([]byte(*spec.UnknownToken))
 	}
-	texts := tokenSpellings(spec.Vocab.ids, nil)
+	texts := spec.Vocab.tokenTexts
 	if byteLevel {
-		for id, spelling := range texts {
-			text, ok := fromByteAlphabet(spelling)
-			if texts[id] = text; !ok {
-				texts[id] = "" // no word can contain it
-			}
-		}
+		texts = texts.rewritten(func(dst, token []byte) []byte {
+			text, _ := appendFromByteAlphabet(dst, token) // empty if no word can contain it
+			return text
+		}, nil)
 	}
-	m.indexSymbols(spec, texts)
+	m.indexSymbols(spec, &texts)
 	if m.lossy && spec.UnknownToken != nil && m.unknownID == noID {
-		return nil, fmt.Errorf("unk_token %q is not in the vocabulary", *spec.UnknownToken)
+		return nil, nil, fmt.Errorf("unk_token %q is not in the vocabulary", *spec.UnknownToken)
 	}
 	if m.lossy && byteLevel && spec.ByteFallback {
-		return nil, errors.New("unsupported byte_fallback in a byte-level model that lacks some bytes")
+		return nil, nil, errors.New("unsupported byte_fallback in a byte-level model that lacks some bytes")
 	}
-	merges, err := m.resolveMerges(spec, texts)
+	merges, err := m.resolveMerges(spec, &texts)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	m.indexMerges(merges, texts)
-	merges = m.indexWords(merges, texts, spec.IgnoreMerges)
-	m.indexMerges(merges, texts)
+	m.indexMerges(merges, &texts)
+	words := newWordCache(spec.Vocab.count, rand.Uint64())
+	if needed := m.indexWords(merges, &texts, spec.IgnoreMerges, words); len(needed) < len(merges) {
+		merges = needed
+		m.indexMerges(merges, &texts)
+	}
 	if byteLevel {
-		m.indexCharacters(merges, texts)
+		m.indexCharacters(merges, &texts)
 	}
 	m.rankByID()
-	return m, nil
+	return m, words, nil
 }
 
 // tableSize returns a power of two that is at least n and 64.
@@ -82,9 +82,9 @@ func (m *model) runeID(r rune) uint32 {
 }
 
 // noteRune records a token as what its character starts out as, if it is one character.
-func (m *model) noteRune(text string, id uint32) {
-	switch r, size := utf8.DecodeRuneInString(text); {
-	case text == "" || size != len(text) || size != utf8.RuneLen(r):
+func (m *model) noteRune(text []byte, id uint32) {
+	switch r, size := utf8.DecodeRune(text); {
+	case len(text) == 0 || size != len(text) || size != utf8.RuneLen(r):
 	case int(r) < len(m.basicRuneIDs):
 		m.basicRuneIDs[r] = id + 1
 	default:
@@ -92,64 +92,67 @@ func (m *model) noteRune(text string, id uint32) {
 	}
 }
 
-func (m *model) indexSymbols(spec *modelSpec, texts []string) {
+func (m *model) indexSymbols(spec *modelSpec, texts *tokenTexts) {
 	m.basicRuneIDs, m.highRuneIDs = make([]uint32, 1<<16), map[rune]uint32{}
-	for id, text := range texts {
+	for id, text := range texts.all() {
 		if len(text) == 1 || !m.byteLevel {
-			m.noteRune(text, uint32(id))
+			m.noteRune(text, id)
 		}
 	}
 	for b := range m.byteIDs {
-		id, ok := spec.Vocab.ids[string(byteAlphabet[b])]
-		if !m.byteLevel {
-			id, ok = spec.Vocab.ids[fmt.Sprintf("<0x%02X>", b)]
-			if ok = ok && spec.ByteFallback; !ok && b < utf8.RuneSelf {
-				id, ok = spec.Vocab.ids[string(rune(b))]
-			}
+		id := uint32(noID)
+		if m.byteLevel {
+			id = spec.Vocab.id(utf8.AppendRune(nil, byteAlphabet[b]))
+		} else if spec.ByteFallback {
+			id = spec.Vocab.id(fmt.Appendf(nil, "<0x%02X>", b))
 		}
-		if m.byteIDs[b] = id; !ok {
-			m.byteIDs[b], m.lossy = noID, true
+		if id == noID && !m.byteLevel && b < utf8.RuneSelf {
+			id = spec.Vocab.id([]byte{byte(b)})
 		}
+		m.byteIDs[b], m.lossy = id, m.lossy || id == noID
 	}
 }
 
 // merge joins two tokens into a third. Its rank is its place in a list.
 type merge struct{ left, right, both uint32 }
 
-func (m *model) resolveMerges(spec *modelSpec, texts []string) ([]merge, error) {
+func (m merge) key() uint64 { return pairKey(m.left, m.right) }
+
+func (m *model) resolveMerges(spec *modelSpec, texts *tokenTexts) ([]merge, error) {
 	// A merge of a token that stands in for other text than its own would make junctions wrong.
-	standsIn := make([]bool, len(texts))
+	standsIn := make([]bool, len(spec.Vocab.spans))
 	for _, id := range m.byteIDs {
 		if id != noID {
-			standsIn[id] = len(texts[id]) > 1
+			standsIn[id] = len(texts.at(id)) > 1
 		} else if m.unknownID != noID {
 			standsIn[m.unknownID] = true
 		}
 	}
-	merges := make([]merge, len(spec.Merges))
-	for rank, pair := range spec.Merges {
-		left, hasLeft := spec.Vocab.ids[pair[0]]
-		right, hasRight := spec.Vocab.ids[pair[1]]
-		both, hasBoth := spec.Vocab.ids[pair[0]+pair[1]]
-		if !hasLeft || !hasRight || !hasBoth || pair[0] == "" || pair[1] == "" {
-			return nil, fmt.Errorf("the merge of %q and %q names a token that is not in the vocabulary", pair[0], pair[1])
+	merges := make([]merge, 0, bytes.Count(spec.Merges.text, []byte(`"`))/2)
+	err := spec.Merges.each(func(both []byte, cut int) error {
+		left, right := both[:cut], both[cut:]
+		ids := merge{spec.Vocab.id(left), spec.Vocab.id(right), spec.Vocab.id(both)}
+		switch {
+		case max(ids.left, ids.right, ids.both) == noID || len(left) == 0 || len(right) == 0:
+			return fmt.Errorf("the merge of %q and %q names a token that is not in the vocabulary", left, right)
+		case standsIn[ids.left] || standsIn[ids.right]:
+			return fmt.Errorf("unsupported merge of a fallback token: %q and %q", left, right)
+		case len(merges) == noRank-1:
+			return fmt.Errorf("there are more merges than the limit of %d", len(merges))
 		}
-		if standsIn[left] || standsIn[right] {
-			return nil, fmt.Errorf("unsupported merge of a fallback token: %q and %q", pair[0], pair[1])
-		}
-		merges[rank] = merge{left, right, both}
-	}
-	return merges, nil
+		merges = append(merges, ids)
+		return nil
+	})
+	return merges, err
 }
 
-func (m *model) indexMerges(merges []merge, texts []string) {
-	keys := make([]uint64, len(merges))
+func (m *model) indexMerges(merges []merge, texts *tokenTexts) {
 	m.merged, m.junctions = make([]uint32, len(merges)), newJunctions()
 	for rank, merge := range merges {
-		keys[rank], m.merged[rank] = pairKey(merge.left, merge.right), merge.both
-		m.junctions.add(texts[merge.left], texts[merge.right])
+		m.merged[rank] = merge.both
+		m.junctions.add(texts.at(merge.left), texts.at(merge.right))
 	}
-	m.pairs = newPairTable(keys)
+	m.pairs = newPairTable(merges)
 	if m.byteLevel {
 		m.byteRanks = make([]uint32, 1<<16)
 		for i := range m.byteRanks {
@@ -186,31 +189,30 @@ func (m *model) mergedID(rank uint32) uint32 {
 	return m.merged[rank]
 }
 
-// indexWords merges the text of each token, and returns the merges that can ever apply. Wherever a
+// indexWords merges the text of each token, gives words those that come out whole, and keeps
+// only the merges that can ever apply. Wherever a
 // token forms, it forms as it does on its own, so of all the merges that make it only one counts.
 // Many files list every way to split a token, which more than doubles the tables.
-func (m *model) indexWords(merges []merge, texts []string, ignoreMerges bool) []merge {
+func (m *model) indexWords(merges []merge, texts *tokenTexts, ignoreMerges bool, words *wordCache) []merge {
 	var g merger
 	var ids []uint32
 	var word []byte
 	applies := make([]bool, len(merges))
-	for id, text := range texts {
+	for id, text := range texts.all() {
 		word = padded(append(word[:0], text...))
 		var lastRank uint32
-		if ids, lastRank = g.merge(m, ids[:0], word); len(ids) != 1 || ids[0] != uint32(id) {
-			if ignoreMerges && text != "" {
-				m.unmergeable[text] = uint32(id)
+		if ids, lastRank = g.merge(m, ids[:0], word); len(ids) != 1 || ids[0] != id {
+			if ignoreMerges && len(text) > 0 {
+				m.unmergeable[string(text)] = id
 			}
 			continue
 		}
 		if lastRank != noRank {
 			applies[lastRank] = true
 		}
-		if len(text) <= maxInlineBytes && len(m.seeds) < maxSeedWords {
-			m.seeds = append(m.seeds, seedWord{inlineKey(word), uint32(id)})
-		}
+		words.addToken(word, id)
 	}
-	var needed []merge
+	needed := merges[:0]
 	for rank, merge := range merges {
 		if applies[rank] {
 			needed = append(needed, merge)
@@ -220,13 +222,13 @@ func (m *model) indexWords(merges []merge, texts []string, ignoreMerges bool) []
 }
 
 // indexCharacters finds the characters of a byte-level model that may start out as one token.
-func (m *model) indexCharacters(merges []merge, texts []string) {
-	firstUse := slices.Repeat([]uint32{noRank}, len(texts))
+func (m *model) indexCharacters(merges []merge, texts *tokenTexts) {
+	firstUse := slices.Repeat([]uint32{noRank}, len(texts.spans))
 	for rank, merge := range slices.Backward(merges) {
 		firstUse[merge.left], firstUse[merge.right] = uint32(rank), uint32(rank)
 	}
 	for _, merge := range merges {
-		if text := texts[merge.both]; utf8.RuneCountInString(text) == 1 && m.highestRank([]byte(text)) < firstUse[merge.both] {
+		if text := texts.at(merge.both); utf8.RuneCount(text) == 1 && m.highestRank(text) < firstUse[merge.both] {
 			m.noteRune(text, merge.both)
 		}
 	}

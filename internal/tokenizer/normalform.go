@@ -40,6 +40,9 @@ func newNormalForm(decompose norm.Form, compose bool) *normalForm {
 	for i := 0; i < len(normalizableRanges); i += 2 {
 		for r := normalizableRanges[i]; r <= normalizableRanges[i+1]; r++ {
 			own := string(r)
+			if combiningClass(r) == 0 && decompose.PropertiesString(own).Decomposition() == nil {
+				continue // most characters, and each call of String leaves garbage
+			}
 			parts := norm.NFD.String(own)
 			composite := compose && parts != own && norm.NFC.String(own) == own
 			if composite {

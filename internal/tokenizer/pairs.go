@@ -1,7 +1,6 @@
 package tokenizer
 
 import (
-	"cmp"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -10,6 +9,7 @@ import (
 const (
 	idBits   = 21
 	rankBits = 64 - 2*idBits
+	maxID    = 1<<idBits - 2
 	noID     = math.MaxUint32
 	noRank   = 1<<rankBits - 1
 
@@ -33,15 +33,11 @@ type pairBucket struct {
 
 func pairKey(left, right uint32) uint64 { return uint64(left)<<idBits | uint64(right) }
 
-// newPairTable ranks the keys in their order. Of equal keys the last counts.
-func newPairTable(keys []uint64) pairTable {
+// newPairTable ranks the merges in their order. Of equal pairs the last counts.
+func newPairTable(merges []merge) pairTable {
+	p := pairTable{buckets: make([]pairBucket, len(merges)/pairsPerBucket+1), slots: make([]uint64, len(merges)*5/4+8)}
 	for {
-		p := pairTable{
-			buckets:    make([]pairBucket, len(keys)/pairsPerBucket+1),
-			slots:      slices.Repeat([]uint64{emptyPair}, len(keys)*5/4+8),
-			multiplier: rand.Uint64() | 1,
-		}
-		if p.fill(keys) {
+		if p.multiplier = rand.Uint64() | 1; p.fill(merges) {
 			return p
 		}
 	}
@@ -61,26 +57,34 @@ func (p *pairTable) slot(hash uint64, pilot uint16) uint64 {
 func filterBits(hash uint64) uint16 { return 1<<(hash>>24&15) | 1<<(hash>>28&15) }
 
 // fill places the fullest buckets first, while there is most room. It fails if one finds none.
-func (p *pairTable) fill(keys []uint64) bool {
-	const usual = 2 * pairsPerBucket
-	members, room := make([][]uint64, len(p.buckets)), make([]uint64, usual*len(p.buckets))
-	for i := range members {
-		members[i] = room[usual*i:][:0:usual]
+func (p *pairTable) fill(merges []merge) bool {
+	clear(p.buckets)
+	for i := range p.slots {
+		p.slots[i] = emptyPair
 	}
-	for rank, key := range keys {
-		bucket := &members[p.bucket(p.hash(key))]
-		*bucket = slices.DeleteFunc(*bucket, func(entry uint64) bool { return entry>>rankBits == key })
-		*bucket = append(*bucket, key<<rankBits|uint64(rank))
+	// The merges of a bucket are a linked list of their ranks plus one, highest first.
+	heads, next := make([]uint32, len(p.buckets)), make([]uint32, len(merges))
+	sizes := make([]uint8, len(p.buckets))
+	for rank, merge := range merges {
+		i := p.bucket(p.hash(merge.key()))
+		next[rank], heads[i], sizes[i] = heads[i], uint32(rank)+1, min(sizes[i]+1, 4*pairsPerBucket)
 	}
-	slices.SortFunc(members, func(a, b []uint64) int { return cmp.Compare(len(b), len(a)) })
-	for _, entries := range members {
-		if len(entries) == 0 {
-			break
-		}
-		bucket := &p.buckets[p.bucket(p.hash(entries[0]>>rankBits))]
-		for !p.place(bucket, entries) {
-			if bucket.pilot++; bucket.pilot == 0 {
-				return false
+	var entries []uint64
+	for size := slices.Max(sizes); size > 0; size-- {
+		for i := range sizes {
+			if sizes[i] != size {
+				continue
+			}
+			entries = entries[:0]
+			for link := heads[i]; link != 0; link = next[link-1] {
+				if key := merges[link-1].key(); !slices.ContainsFunc(entries, func(entry uint64) bool { return entry>>rankBits == key }) {
+					entries = append(entries, key<<rankBits|uint64(link-1))
+				}
+			}
+			for bucket := &p.buckets[i]; !p.place(bucket, entries); {
+				if bucket.pilot++; bucket.pilot == 0 {
+					return false
+				}
 			}
 		}
 	}

@@ -3,28 +3,29 @@ package tokenizer
 import (
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 
 	"github.com/go-json-experiment/json"
-	"github.com/go-json-experiment/json/jsontext"
 )
 
 // Parse builds a Tokenizer from the content of a tokenizer.json. Whatever in the file it could not
 // follow exactly is an error that names it.
 func Parse(tokenizerJSON []byte) (*Tokenizer, error) {
-	var spec fileSpec
-	if err := json.Unmarshal(tokenizerJSON, &spec, jsontext.AllowDuplicateNames(true)); err != nil {
-		return nil, fmt.Errorf("tokenizer.json: %w", err)
-	}
-	t, err := build(&spec)
+	t, err := parse(tokenizerJSON)
 	if err != nil {
 		return nil, fmt.Errorf("tokenizer.json: %w", err)
 	}
 	return t, nil
 }
 
-func build(spec *fileSpec) (*Tokenizer, error) {
+func parse(file []byte) (*Tokenizer, error) {
+	var spec fileSpec
+	if err := json.Unmarshal(file, &spec, lenientJSON); err != nil {
+		return nil, err
+	}
+	if merges := spec.Model.Merges; merges != nil {
+		merges.text = file[merges.start:merges.end]
+	}
 	if err := spec.Model.check(); err != nil {
 		return nil, err
 	}
@@ -36,10 +37,10 @@ func build(spec *fileSpec) (*Tokenizer, error) {
 	if err := pre.addModel(&spec.Model); err != nil {
 		return nil, err
 	}
-	added := numberAddedTokens(spec.AddedTokens, spec.Model.Vocab.ids)
+	added := numberAddedTokens(spec.AddedTokens, spec.Model.Vocab)
 	t.indexAddedTokens(added)
-	t.decoder = &decoder{texts: tokenSpellings(spec.Model.Vocab.ids, added)}
-	if err := t.decoder.apply(spec.Decoder); err != nil {
+	var err error
+	if t.decoder, err = newDecoder(spec.Decoder, spec.Model.Vocab, added); err != nil {
 		return nil, err
 	}
 	t.finishCutRules()
@@ -49,10 +50,9 @@ func build(spec *fileSpec) (*Tokenizer, error) {
 func (b *preTokenizerBuilder) addModel(spec *modelSpec) (err error) {
 	kind := spec.kind()
 	if kind == "BPE" {
-		b.model, err = newModel(spec, b.byteLevel)
-		if err == nil {
-			b.words.Store(newWordCache(b.model.seeds, rand.Uint64()))
-		}
+		var words *wordCache
+		b.model, words, err = newModel(spec, b.byteLevel)
+		b.words.Store(words)
 		return err
 	}
 	if b.byteLevel {
@@ -69,17 +69,16 @@ func (b *preTokenizerBuilder) addModel(spec *modelSpec) (err error) {
 
 // numberAddedTokens gives out ids as Hugging Face does, which ignores those in the file: a token's
 // id in the vocabulary, or else the next free one.
-func numberAddedTokens(tokens []addedToken, vocab map[string]uint32) []addedToken {
+func numberAddedTokens(tokens []addedToken, vocab *vocabulary) []addedToken {
 	var added []addedToken
 	index := map[string]int{}
-	next := uint32(len(vocab))
+	next := uint32(vocab.count)
 	for _, token := range tokens {
 		if i, repeated := index[token.Content]; repeated {
 			token.id = added[i].id
 			added[i] = token
 		} else if token.Content != "" {
-			var known bool
-			if token.id, known = vocab[token.Content]; !known {
+			if token.id = vocab.id([]byte(token.Content)); token.id == noID {
 				token.id = next
 			}
 			next = max(next, token.id+1)
@@ -105,24 +104,6 @@ func (t *Tokenizer) indexAddedTokens(added []addedToken) {
 		normalized = append(normalized, token)
 	}
 	t.rawTokens, t.normalizedTokens = newAddedTokens(raw), newAddedTokens(normalized)
-}
-
-// tokenSpellings lists every token by id, as the file spells it.
-func tokenSpellings(vocab map[string]uint32, added []addedToken) []string {
-	texts := make([]string, 0, len(vocab)+len(added))
-	set := func(id uint32, text string) {
-		if missing := int(id) + 1 - len(texts); missing > 0 {
-			texts = slices.Grow(texts, missing)[:id+1]
-		}
-		texts[id] = text
-	}
-	for text, id := range vocab {
-		set(id, text)
-	}
-	for _, token := range added {
-		set(token.id, token.Content)
-	}
-	return texts
 }
 
 func (t *Tokenizer) addPostProcessor(spec *componentSpec) error {

@@ -24,7 +24,7 @@ func checkEveryCut(t *testing.T, name string, tok *Tokenizer, text string) int {
 	for _, c := range chunks {
 		pieces = append(pieces, c.text)
 	}
-	tok.encodeMissing(chunks)
+	tok.encodeMissing(chunks, cloneIDs)
 	if got, want := tok.joinChunks(nil, chunks, false), tok.encodeChunk(nil, text, true); !slices.Equal(got, want) {
 		t.Fatalf("%s: %+q\n got %v\nwant %v", name, pieces, got, want)
 	}
@@ -64,8 +64,8 @@ func TestConversationsGetTheSameIDsWithTheCache(t *testing.T) {
 			})
 		}
 		wg.Wait()
-		if cache.bytes == 0 || cache.bytes > cache.maxBytes {
-			t.Errorf("%s: the cache holds %d bytes of %d", name, cache.bytes, cache.maxBytes)
+		if cache.log.bytes == 0 || cache.log.bytes > cache.log.maxBytes {
+			t.Errorf("%s: the cache holds %d bytes of %d", name, cache.log.bytes, cache.log.maxBytes)
 		}
 	}
 }
@@ -76,9 +76,9 @@ func prose(seed uint64, words int) string {
 
 // markEntries overwrites the cached ids, so that whatever is served from the cache shows.
 func markEntries(c *PrefixCache) {
-	for entry := c.recent.older; entry != &c.recent; entry = entry.older {
-		for i := range entry.ids {
-			entry.ids[i] = noID
+	for _, s := range c.log.segments {
+		for i := range s.ids {
+			s.ids[i] = noID
 		}
 	}
 }
@@ -105,20 +105,21 @@ func TestScopesShareNothing(t *testing.T) {
 	}
 }
 
-func TestTheLeastRecentlyUsedTextIsForgottenFirst(t *testing.T) {
-	cache := NewPrefixCache(Builtin(), 1<<20)
+func TestTextThatIsInUseOutlastsTextThatIsNot(t *testing.T) {
+	cache := NewPrefixCache(Builtin(), 128<<10)
 	busy, idle := prose(1, 3000), prose(2, 3000)
 	cache.Encode(0, busy, false)
 	cache.Encode(0, idle, false)
-	cache.maxBytes = cache.bytes
 	markEntries(cache)
 	before := freshIDs(cache.Encode(0, busy, false))
-	cache.Encode(0, prose(3, 2000), false)
-	if after := freshIDs(cache.Encode(0, busy, false)); after != before {
-		t.Errorf("the busy text needed %d tokens encoded, and now %d", before, after)
+	for seed := range uint64(20) {
+		cache.Encode(0, prose(3+seed, 3000), false)
+		if after := freshIDs(cache.Encode(0, busy, false)); after != before {
+			t.Fatalf("the busy text needed %d tokens encoded, and now %d", before, after)
+		}
 	}
-	if fresh := freshIDs(cache.Encode(0, idle, false)); fresh < 1500 {
-		t.Errorf("only %d tokens of the idle text were forgotten", fresh)
+	if slices.Contains(cache.Encode(0, idle, false), noID) {
+		t.Error("the idle text is still there")
 	}
 }
 
@@ -127,21 +128,18 @@ func TestTheCacheKeepsNoText(t *testing.T) {
 	memory := weak.Make(unsafe.StringData(text))
 	cache.Encode(0, text, false)
 	runtime.GC()
-	if memory.Value() != nil || cache.bytes == 0 {
-		t.Errorf("the text is still reachable, or is not among the %d bytes of entries", cache.bytes)
+	if memory.Value() != nil || cache.log.bytes == 0 {
+		t.Errorf("the text is still reachable, or is not among the %d bytes of entries", cache.log.bytes)
 	}
 }
 
-func TestAnEntryThatIsEvictedInUseKeepsItsIDs(t *testing.T) {
-	cache, text := NewPrefixCache(Builtin(), 8<<10), prose(1, 1000)
-	cache.Encode(0, text, false)
-	entry := cache.recent.older
-	want, found := slices.Clone(entry.ids), make([]chunk, 1)
-	cache.find([]chunkKey{entry.key}, found)
-	for seed := range uint64(20) {
-		cache.Encode(0, prose(2+seed, 1000), false)
+func TestIDsThatAreDroppedInUseStayAsTheyAre(t *testing.T) {
+	log, key := newChunkLog(8<<10), chunkKey{first: true}
+	held := log.add(key, []uint32{1, 2, 3})
+	for scope := range uint64(100) {
+		log.add(chunkKey{scope: scope}, make([]uint32, 100))
 	}
-	if got := cache.tokenizer.joinChunks(nil, found, false); entry.newer != nil || !slices.Equal(got, want) {
-		t.Errorf("the entry is still cached, or its ids have changed:\n got %v\nwant %v", got, want)
+	if found := log.find(key); found != nil || !slices.Equal(held, []uint32{1, 2, 3}) {
+		t.Errorf("the log has %v, and its reader %v", found, held)
 	}
 }

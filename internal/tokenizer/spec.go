@@ -1,10 +1,10 @@
 package tokenizer
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
@@ -72,8 +72,8 @@ func (c *componentSpec) prependScheme() string {
 
 type modelSpec struct {
 	Type          string      `json:"type"`
-	Vocab         vocabulary  `json:"vocab"`
-	Merges        []mergePair `json:"merges"`
+	Vocab         *vocabulary `json:"vocab"`
+	Merges        *mergeList  `json:"merges"`
 	UnknownToken  *string     `json:"unk_token"`
 	FuseUnknown   bool        `json:"fuse_unk"`
 	ByteFallback  bool        `json:"byte_fallback"`
@@ -91,7 +91,7 @@ func (m *modelSpec) kind() string {
 	switch {
 	case m.Type != "":
 		return m.Type
-	case m.Vocab.scores != nil:
+	case m.Vocab != nil && m.Vocab.scores != nil:
 		return "Unigram"
 	case m.Merges == nil && m.MaxWordCharacters > 0:
 		return "WordPiece"
@@ -103,50 +103,21 @@ func (m *modelSpec) kind() string {
 
 func (m *modelSpec) check() error {
 	switch kind := m.kind(); {
+	case m.Vocab == nil || m.Vocab.count == 0:
+		return errors.New("model.vocab is missing or empty")
 	case kind == "WordPiece" || kind == "Unigram":
 	case kind != "BPE":
 		return fmt.Errorf("unsupported model %q: only BPE, WordPiece and Unigram are", kind)
-	case len(m.Vocab.ids) == 0 || m.Merges == nil:
-		return errors.New("no BPE model: model.vocab or model.merges is missing")
+	case m.Merges == nil:
+		return errors.New("no BPE model: model.merges is missing")
 	case m.Dropout != 0:
 		return errors.New("unsupported BPE option dropout")
 	case m.SubwordPrefix != "":
 		return errors.New("unsupported BPE option continuing_subword_prefix")
 	case m.WordSuffix != "":
 		return errors.New("unsupported BPE option end_of_word_suffix")
-	case len(m.Merges) >= noRank:
-		return fmt.Errorf("%d merges are more than the limit of %d", len(m.Merges), noRank-1)
-	}
-	taken := newBitset(1 << idBits)
-	for token, id := range m.Vocab.ids {
-		if id >= 1<<idBits-1 {
-			return fmt.Errorf("the id %d of token %q is above the limit of %d", id, token, 1<<idBits-2)
-		}
-		if taken.has(id) {
-			return fmt.Errorf("two tokens have the id %d", id)
-		}
-		taken.add(id)
 	}
 	return nil
-}
-
-type vocabulary struct {
-	ids    map[string]uint32
-	scores []float64 // by id, of a Unigram model
-}
-
-// UnmarshalJSONFrom reads an object of ids, or a Unigram model's list of tokens and scores.
-func (v *vocabulary) UnmarshalJSONFrom(d *jsontext.Decoder) error {
-	if d.PeekKind() != '[' {
-		return json.UnmarshalDecode(d, &v.ids)
-	}
-	var tokens []numberedToken
-	err := json.UnmarshalDecode(d, &tokens)
-	v.ids, v.scores = make(map[string]uint32, len(tokens)), make([]float64, len(tokens))
-	for id, token := range tokens {
-		v.ids[token.Text], v.scores[id] = uint32(id), token.Number
-	}
-	return err
 }
 
 // numberedToken is a token with its id or its score.
@@ -164,20 +135,67 @@ func (t *numberedToken) UnmarshalJSONFrom(d *jsontext.Decoder) error {
 	return errors.Join(json.Unmarshal(pair[0], &t.Text), json.Unmarshal(pair[1], &t.Number))
 }
 
-type mergePair [2]string
+// mergeList is the place of model.merges in the file. It is read later, straight into ids.
+type mergeList struct {
+	start, end int64
+	text       []byte // filled in from those
+}
 
-// UnmarshalJSONFrom reads both spellings of a merge: "a b" and ["a", "b"].
-func (p *mergePair) UnmarshalJSONFrom(d *jsontext.Decoder) error {
-	if d.PeekKind() == '[' {
-		return json.UnmarshalDecode(d, (*[2]string)(p))
+// UnmarshalJSONFrom passes over the list.
+func (l *mergeList) UnmarshalJSONFrom(d *jsontext.Decoder) error {
+	value, err := d.ReadValue()
+	if err == nil && value.Kind() != '[' {
+		return fmt.Errorf("%.20s is not a list", value)
 	}
-	token, err := d.ReadToken()
+	l.start, l.end = d.InputOffset()-int64(len(value)), d.InputOffset()
+	return err
+}
+
+// each calls found with the joined text of each merge, and the length of its first token. It reads
+// both spellings of a merge: "a b" and ["a", "b"].
+func (l *mergeList) each(found func(both []byte, cut int) error) error {
+	var both []byte
+	return eachElement(l.text, func(d *jsontext.Decoder) (err error) {
+		if d.PeekKind() != '[' {
+			if both, err = appendString(both[:0], d); err != nil {
+				return err
+			}
+			cut := bytes.IndexByte(both, ' ')
+			if cut < 0 {
+				return fmt.Errorf("the merge %q is not two tokens", both)
+			}
+			return found(append(both[:cut], both[cut+1:]...), cut)
+		}
+		_, openErr := d.ReadToken()
+		first, firstErr := appendString(both[:0], d)
+		both, err = appendString(first, d)
+		if end, _ := d.ReadToken(); cmp.Or(openErr, firstErr, err) != nil || end.Kind() != ']' {
+			return fmt.Errorf("the merge that starts with %q is not two tokens", first)
+		}
+		return found(both, len(first))
+	})
+}
+
+var lenientJSON = jsontext.AllowDuplicateNames(true)
+
+// eachElement has read take the elements of a JSON list, or the members of an object, one by one.
+func eachElement(value []byte, read func(*jsontext.Decoder) error) error {
+	d := jsontext.NewDecoder(bytes.NewBuffer(value), lenientJSON) // it reads a Buffer in place
+	_, err := d.ReadToken()
+	for err == nil && d.PeekKind() != ']' && d.PeekKind() != '}' {
+		err = read(d)
+	}
+	return err
+}
+
+// appendString appends the next value, which must be a string.
+func appendString(dst []byte, d *jsontext.Decoder) ([]byte, error) {
+	quoted, err := d.ReadValue()
 	if err != nil {
-		return err
+		return nil, err
 	}
-	var ok bool
-	if p[0], p[1], ok = strings.Cut(token.String(), " "); !ok {
-		return fmt.Errorf("the merge %q is not two tokens", p[0])
+	if quoted.Kind() != '"' {
+		return nil, fmt.Errorf("%.20s is not a token", quoted)
 	}
-	return nil
+	return jsontext.AppendUnquote(dst, quoted)
 }

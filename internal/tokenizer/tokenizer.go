@@ -40,7 +40,7 @@ func (t *Tokenizer) Encode(dst []uint32, text string, addSpecial bool) []uint32 
 		return append(t.encodeChunk(append(dst, before...), text, true), after...)
 	}
 	chunks := t.cutIntoChunks(nil, text, sharedChunkBytes)
-	t.encodeMissing(chunks)
+	t.encodeMissing(chunks, cloneIDs)
 	return t.joinChunks(dst, chunks, addSpecial)
 }
 
@@ -58,15 +58,10 @@ func (t *Tokenizer) Decode(ids []uint32) string {
 }
 
 // Piece returns one token's bytes, which need not be whole characters. An unknown id has none.
-func (t *Tokenizer) Piece(id uint32) string {
-	if int64(id) >= int64(len(t.decoder.texts)) {
-		return ""
-	}
-	return t.decoder.texts[id]
-}
+func (t *Tokenizer) Piece(id uint32) string { return string(t.decoder.texts.at(id)) }
 
 // VocabSize returns one more than the highest id, added tokens included.
-func (t *Tokenizer) VocabSize() int { return len(t.decoder.texts) }
+func (t *Tokenizer) VocabSize() int { return len(t.decoder.texts.spans) }
 
 // padding is the spare capacity that every byte slice in the pipeline has behind its end, so that
 // scanners and the word cache can load whole machine words anywhere. Its content is arbitrary.

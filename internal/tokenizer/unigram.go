@@ -14,9 +14,8 @@ const unknownPenalty = 10
 
 // unigram is SentencePiece's model, as XLM-RoBERTa and T5 use it: the tokens whose scores have the highest sum.
 type unigram struct {
-	vocab        map[string]uint32
-	scores       []float64 // by id
-	longest      int       // in bytes
+	vocab        *vocabulary
+	longest      int // in bytes
 	unknown      uint32
 	unknownScore float64
 }
@@ -31,8 +30,8 @@ func newUnigram(spec *modelSpec) (*unigram, error) {
 	case spec.UnknownID == nil || int(*spec.UnknownID) >= len(scores):
 		return nil, errors.New("the Unigram model has no unk_id among its tokens")
 	}
-	m := &unigram{vocab: spec.Vocab.ids, scores: scores, unknown: *spec.UnknownID, unknownScore: slices.Min(scores) - unknownPenalty}
-	for token := range m.vocab {
+	m := &unigram{vocab: spec.Vocab, unknown: *spec.UnknownID, unknownScore: slices.Min(scores) - unknownPenalty}
+	for _, token := range m.vocab.all() {
 		m.longest = max(m.longest, len(token))
 	}
 	return m, nil
@@ -56,8 +55,8 @@ func (m *unigram) appendTokens(dst []uint32, word []byte) []uint32 {
 	for start := 0; start < len(word); {
 		_, size := utf8.DecodeRune(word[start:])
 		for end := start + size; end <= min(len(word), start+max(m.longest, size)); end++ {
-			if id, ok := m.vocab[string(word[start:end])]; ok {
-				offer(start, end, id, m.scores[id])
+			if id := m.vocab.id(word[start:end]); id != noID {
+				offer(start, end, id, m.vocab.scores[id])
 			} else if end == start+size {
 				offer(start, end, m.unknown, m.unknownScore)
 			}

@@ -12,13 +12,15 @@ const (
 	maxInlineBytes = 15 // longer words are known by their hash
 	inlineIDs      = 3
 	maxProbes      = 32
-	maxWordSlots   = 1 << 19
-	maxSeedWords   = maxWordSlots * 3 / 8
+	maxWordSlots   = 1 << 18
 
 	// The top byte of a key is the length of an inline word, or one of these.
 	hashedTag   = 0x20 << 56
 	claimedSlot = 0x40 << 56
 	unknownKey  = 0x80 << 56 // in no slot
+
+	// lastingMark follows the id of a word that every cache starts with.
+	lastingMark = noID
 
 	// hashMultiplier is 2^64 divided by the golden ratio, which spreads consecutive keys.
 	hashMultiplier = 0x9E3779B97F4A7C15
@@ -26,7 +28,7 @@ const (
 
 // wordCache maps words to the ids that merging gives, for all goroutines at once and without locks.
 // Entries are only ever added: a writer claims an empty slot, fills it, and publishes it by storing
-// high. When the cache is full the tokenizer starts a new one.
+// high. When the cache is full the tokenizer starts a new one, with only the vocabulary's own words.
 type wordCache struct {
 	slots []wordSlot
 	spill []uint32 // the ids of words that have more than inlineIDs
@@ -46,26 +48,33 @@ type wordSlot struct {
 
 type wordKey struct{ low, high uint64 }
 
-type seedWord struct {
-	key wordKey
-	id  uint32
+// newWordCache returns an empty cache of a size that suits so many tokens.
+func newWordCache(tokens int, seed uint64) *wordCache {
+	size := min(tableSize(max(4*tokens, 1<<14)), maxWordSlots)
+	return &wordCache{slots: newSlots(size), spill: make([]uint32, size), seed: seed}
 }
 
-func newWordCache(seeds []seedWord, seed uint64) *wordCache {
-	size := min(tableSize(max(4*len(seeds), 1<<14)), maxWordSlots)
-	c := &wordCache{slots: newSlots(size), spill: make([]uint32, size), seed: seed}
-	// Low ids are the common words, and going first gets them the slot that is looked at first.
-	for _, word := range seeds {
-		i := c.probe(word.key).slot
-		for c.slot(i).high.Load() != 0 {
-			i++
-		}
-		slot := c.slot(i)
-		slot.low, slot.ids = word.key.low, [...]uint32{word.id, inlineIDs: 1}
-		slot.high.Store(word.key.high)
+// addToken stores a word that is one token for good, if it is short and there is room. It must come
+// before any add. The common words have low ids, and going first gets them the slot that is looked at first.
+func (c *wordCache) addToken(word []byte, id uint32) {
+	if len(word) <= maxInlineBytes && c.used.Load() < int64(len(c.slots)*3/8) {
+		c.used.Add(1)
+		c.insert(inlineKey(word), [...]uint32{id, lastingMark, inlineIDs: 1})
 	}
-	c.used.Store(int64(len(seeds)))
-	return c
+}
+
+// emptied returns a new cache with only what addToken stored.
+func (c *wordCache) emptied() *wordCache {
+	fresh, used := newWordCache(len(c.slots)/4, c.seed), int64(0)
+	for i := range c.slots {
+		if from, to := &c.slots[i], &fresh.slots[i]; from.high.Load()&^claimedSlot != 0 && from.ids[1] == lastingMark {
+			to.low, to.ids = from.low, from.ids
+			to.high.Store(from.high.Load())
+			used++
+		}
+	}
+	fresh.used.Store(used)
+	return fresh
 }
 
 func (c *wordCache) slot(i int) *wordSlot { return &c.slots[i&(len(c.slots)-1)] }
@@ -135,15 +144,20 @@ func (c *wordCache) add(key wordKey, ids []uint32) bool {
 		value[0] = uint32(int(end) - len(ids))
 		copy(c.spill[value[0]:], ids)
 	}
+	c.insert(key, value)
+	return true
+}
+
+// insert gives up if the slots near the key's own are taken.
+func (c *wordCache) insert(key wordKey, value [inlineIDs + 1]uint32) {
 	home := c.probe(key).slot
 	for i := range maxProbes {
 		if slot := c.slot(home + i); slot.high.Load() == 0 && slot.high.CompareAndSwap(0, claimedSlot) {
 			slot.low, slot.ids = key.low, value
 			slot.high.Store(key.high)
-			break
+			return
 		}
 	}
-	return true
 }
 
 // probe is a word on its way through the cache. Most text spends its time in two loops over a batch

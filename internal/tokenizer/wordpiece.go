@@ -13,7 +13,7 @@ type wordModel interface {
 
 // wordPiece is BERT's model: it takes the longest token that fits, again and again.
 type wordPiece struct {
-	vocab         map[string]uint32
+	vocab         *vocabulary
 	prefix        string // of every token but a word's first
 	unknown       uint32
 	maxCharacters int // a longer word is unknown
@@ -23,11 +23,11 @@ func newWordPiece(spec *modelSpec) (*wordPiece, error) {
 	if spec.UnknownToken == nil {
 		return nil, errors.New("the WordPiece model has no unk_token")
 	}
-	unknown, ok := spec.Vocab.ids[*spec.UnknownToken]
-	if !ok {
+	unknown := spec.Vocab.id([]byte(*spec.UnknownToken))
+	if unknown == noID {
 		return nil, errors.New("the WordPiece model's unk_token is not in its vocabulary")
 	}
-	return &wordPiece{vocab: spec.Vocab.ids, prefix: spec.SubwordPrefix, unknown: unknown, maxCharacters: spec.MaxWordCharacters}, nil
+	return &wordPiece{vocab: spec.Vocab, prefix: spec.SubwordPrefix, unknown: unknown, maxCharacters: spec.MaxWordCharacters}, nil
 }
 
 func (m *wordPiece) appendTokens(dst []uint32, word []byte) []uint32 {
@@ -38,13 +38,13 @@ func (m *wordPiece) appendTokens(dst []uint32, word []byte) []uint32 {
 	out, prefix := dst, ""
 	for len(word) > 0 {
 		candidate := append(append(buffer[:0], prefix...), word...)
-		id, found := m.vocab[string(candidate)]
-		for !found {
+		id := m.vocab.id(candidate)
+		for id == noID {
 			candidate = candidate[:len(candidate)-1]
 			if len(candidate) == len(prefix) {
 				return append(dst, m.unknown)
 			}
-			id, found = m.vocab[string(candidate)]
+			id = m.vocab.id(candidate)
 		}
 		out, word, prefix = append(out, id), word[len(candidate)-len(prefix):], m.prefix
 	}

@@ -176,7 +176,7 @@ func (e *encoder) remember(key wordKey, ids []uint32) {
 		return
 	}
 	if e.cache.retired.CompareAndSwap(false, true) {
-		e.words.Store(newWordCache(e.model.seeds, e.cache.seed))
+		e.words.Store(e.cache.emptied())
 	}
 	e.cache = e.words.Load()
 }

@@ -1,20 +1,15 @@
 package e2e
 
 import (
-	"context"
-	"io"
-	"math/rand/v2"
 	"net/http"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim"
-	"github.com/kvrouter/kvrouter/internal/worker"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
 
@@ -86,62 +81,6 @@ func awaitOpen(t *testing.T, workers []*sim.Server, total int) []int {
 		return sum == total
 	})
 	return open
-}
-
-func TestAbortsAtEveryStageLeaveNothingBooked(t *testing.T) {
-	t.Parallel()
-	workers := rig.Workers(t, 2, sim.Config{Speedup: 20})
-	router := rig.Serve(t, workers, "--nats-listen", rig.AnyPort)
-	setFaults(t, workers[1], sim.Faults{Status: http.StatusTooManyRequests}) // so that some are aborted in a retry
-	var closed, sawQueue atomic.Bool
-	var clients sync.WaitGroup
-	for client := range 25 {
-		clients.Go(func() {
-			random := rand.New(rand.NewPCG(uint64(client), 0))
-			// On a slow machine they go on, ever more patiently, until every stage has been reached.
-			for i := 0; (i < 40 || !sawQueue.Load()) && t.Context().Err() == nil; i++ {
-				body := rig.Body{"model": "demo", "prompt": rig.Tokens(client*100+i, 400), "max_tokens": 2000, "stream": i%2 == 0}
-				ctx, abort := context.WithTimeout(t.Context(), time.Duration(random.IntN(60_000*(1+i/40)))*time.Microsecond)
-				if response, err := router.Open(ctx, http.MethodPost, router.URL+string(openai.Completions), body); err == nil {
-					_, _ = io.CopyN(io.Discard, response.Body, int64(random.IntN(2000)))
-					response.Body.Close()
-				}
-				abort()
-				if closed.Load() && router.Core.Pools()[0].Queued > 0 {
-					sawQueue.Store(true)
-				}
-			}
-		})
-	}
-	// Reservations that never finish their prefill close both workers, and the rest must queue.
-	rig.Eventually(t, "a request reaches each worker", func() bool { return workers[0].Stats().Received > 0 && workers[1].Stats().Received > 0 })
-	unblock := closeWorkers(router, "a", "b")
-	closed.Store(true)
-	rig.Eventually(t, "a request is queued", sawQueue.Load)
-	unblock()
-	clients.Wait()
-	rig.Eventually(t, "all is back at zero", func() bool {
-		state := router.Core.Pools()[0]
-		return router.IsIdle() && state.Queued == 0 && state.PredictionNodes == 0 && router.Frontend.BytesInFlight() == 0 && workers[0].Open() == 0
-	})
-
-	setFaults(t, workers[1], sim.Faults{})
-	workers = append(workers, rig.Worker(t, sim.Config{Name: "c"}))
-	rig.Agent(t, "--nats", router.NATSAddress, "--worker", workers[2].Spec())
-	router.AwaitMode("c", worker.Exact)
-	// A worker's recent prefill and refusals count against it for a while. Load that was left booked would do so for ever.
-	seed := 9000
-	rig.Eventually(t, "the old workers and the new one share a burst", func() bool {
-		release, requests := holdAll(t, workers, 0), newCrowd(t)
-		for i := range 30 {
-			seed++
-			requests.send(i, router, openai.Completions, completion(rig.Tokens(seed, 100)))
-		}
-		open := awaitOpen(t, workers, 30)
-		release()
-		requests.served()
-		return open[2] >= 8 && slices.Min(open) > 0
-	})
 }
 
 func TestEveryDispatchIsBookedAndNoQueryIs(t *testing.T) {

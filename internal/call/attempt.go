@@ -173,6 +173,23 @@ func (a *Attempt) Feed(out, chunk []byte, readErr error) (_ []byte, err error) {
 	return out, cmp.Or(err, readErr)
 }
 
+// FeedPiece is Feed for an answer that is streamed but is not events. Nothing in it marks its end, so io.EOF is no error.
+func (a *Attempt) FeedPiece(piece []byte, readErr error) ([]byte, error) {
+	a.record.Status = http.StatusOK
+	if readErr != nil && !errors.Is(readErr, io.EOF) {
+		return nil, readErr
+	}
+	if !a.interruption.unlessDone(func() { a.call.begun = true }) {
+		return nil, context.Canceled
+	}
+	a.call.meter.usage.Read(piece, &a.stream.usage)
+	a.noteOutput()
+	if readErr != nil {
+		a.end(monitor.Served)
+	}
+	return a.MakePublic(piece), nil
+}
+
 // Pending is how many bytes of an unfinished event are held.
 func (a *Attempt) Pending() int { return len(a.stream.events.Rest()) }
 
@@ -205,9 +222,6 @@ func (a *Attempt) Listen() {
 	}
 	a.allowInterruption()
 }
-
-// AwaitPiece renews the worker's deadline, after a piece of an answer that is streamed but is not events.
-func (a *Attempt) AwaitPiece() { a.watchdog.Reset(a.call.gate.Timeouts.StreamIdle) }
 
 // FirstToken notes that the worker has finished the prompt.
 func (a *Attempt) FirstToken() {

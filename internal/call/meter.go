@@ -72,7 +72,7 @@ func (m *meter) complete(paces *paces, r *Record) {
 		if !last.Resumed {
 			paces.learn(r.Model, elapsed, output)
 		}
-	case served || r.ClientLeft && last.Verdict == monitor.Abandoned:
+	case served || r.FirstToken > 0 || r.ClientLeft && last.Verdict == monitor.Abandoned:
 		r.Estimated, r.Usage = true, openai.Usage{Prompt: size.prompt, HasPrompt: true, Output: r.streamedTokens}
 		if !size.streamed && !last.IsPrefill {
 			r.Usage.Output = max(r.streamedTokens, m.outputIn(elapsed, paces, r))

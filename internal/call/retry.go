@@ -79,8 +79,9 @@ type failedLeg struct {
 
 func (c *Call) followFailure(leg failedLeg) {
 	v, s, verdict := leg.reservation, &c.retry, leg.record.Verdict
+	lacksRoute := v.FoundNoRoute()
 	// The engine has restarted, and lost the adapter. Our view was stale, and that is not its fault.
-	lostAdapter := verdict == monitor.Rejected && leg.record.Status == http.StatusNotFound && v.Target.Adapter.Digest != ""
+	lostAdapter := verdict == monitor.Rejected && leg.record.Status == http.StatusNotFound && v.Target.Adapter.Digest != "" && !lacksRoute
 	gaveOutput := leg.record.FirstToken > 0
 	if gaveOutput {
 		s.failures, s.transferFailures, s.exclude = 0, 0, nil
@@ -102,7 +103,7 @@ func (c *Call) followFailure(leg failedLeg) {
 		kind = freeRetry
 	case gaveOutput:
 		kind, s.resumes = freeRetry, s.resumes+1
-	case verdict == monitor.Unreachable || v.Trial || leg.interrupted:
+	case verdict == monitor.Unreachable || v.Trial || leg.interrupted || lacksRoute:
 		kind = freeRetry
 	case verdict == monitor.Rejected && !lostAdapter && !leg.worthRetrying && !c.begun:
 		return

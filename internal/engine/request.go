@@ -34,6 +34,8 @@ type Addressing interface {
 	Path(request *openai.Request, asked string) string
 	// TakesSalt reports whether the engine keeps salts apart on a route that runs the model.
 	TakesSalt(openai.Endpoint) bool
+	// TakesAdapter reports whether the engine obeys an adapter on a route.
+	TakesAdapter(openai.Endpoint) bool
 	// Lacks reports whether the engine is known not to have a route.
 	Lacks(openai.Endpoint) bool
 	// Reusable is the cached_tokens that the engine reports for a prompt of

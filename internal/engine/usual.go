@@ -21,6 +21,9 @@ func (Usual) Path(_ *openai.Request, asked string) string { return asked }
 // TakesSalt is true of every route.
 func (Usual) TakesSalt(openai.Endpoint) bool { return true }
 
+// TakesAdapter is true of every route.
+func (Usual) TakesAdapter(openai.Endpoint) bool { return true }
+
 // Lacks is true of no route.
 func (Usual) Lacks(openai.Endpoint) bool { return false }
 

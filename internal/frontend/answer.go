@@ -43,21 +43,21 @@ func (x *exchange) relayPieces(a *call.Attempt, response *http.Response) (final 
 	buffer := takeBuffer()
 	defer giveBack(buffer)
 	for piece := (*buffer)[:cap(*buffer)]; ; {
-		n, err := response.Body.Read(piece)
-		switch {
-		case err != nil && err != io.EOF && x.status == 0:
-			return a.Close(err, nil)
-		case err != nil && err != io.EOF:
-			x.abortAnswer()
-		case x.status == 0:
-			a.Answer(&call.Reply{Status: response.StatusCode, Header: response.Header}, false)
+		n, readErr := response.Body.Read(piece)
+		public, err := a.FeedPiece(piece[:n], readErr)
+		if err != nil {
+			if final = a.Close(err, nil); x.status != 0 {
+				x.abortAnswer()
+			}
+			return final
+		}
+		if x.status == 0 {
 			x.commitWorker(response.StatusCode, response.Header)
 		}
-		x.call.ReadUsage(piece[:n])
-		if x.write(a.MakePublic(piece[:n])) != nil || x.flush() != nil || err == io.EOF {
+		if x.write(public) != nil || x.flush() != nil || readErr != nil {
 			return true
 		}
-		a.AwaitPiece()
+		a.Listen()
 	}
 }
 

@@ -3,6 +3,7 @@ package router
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/zeebo/xxh3"
 
@@ -81,6 +82,7 @@ func (r *Router) Plan(ctx context.Context, request Request) (*Plan, error) {
 		p.tokens = []tokens.Result{tokens.Given(request.TokenIDs)}
 	} else {
 		p.readBody(ctx, &request)
+		p.request.Avoid = p.unfitWorkers(r.now(), request.Body.Endpoint)
 	}
 	p.expected.HasTenant = request.Tenant != ""
 	for i := range p.tokens {
@@ -150,6 +152,9 @@ func (p *Plan) readBody(ctx context.Context, given *Request) {
 		p.request.SaltedOn = body.Endpoint
 	}
 	p.attempt = monitor.Attempt{Endpoint: body.Endpoint, BodyBytes: len(body.Body), MaxTokens: 1}
+	if body.Endpoint.IsOpaque() { // it may generate, for any length of time
+		p.attempt.MaxTokens = 0
+	}
 	if !body.Endpoint.Generates() {
 		p.request.Route = body.Endpoint
 		return
@@ -161,6 +166,26 @@ func (p *Plan) readBody(ctx context.Context, given *Request) {
 	p.generates, p.preamble = true, preambleOf(body, p.Scope)
 	// Of a batch, an engine reports one prompt's cached tokens.
 	p.expected.ShowsReuse = batch == 1 && body.Endpoint.IsCompletion() && !body.SkipsCache()
+}
+
+// unfitWorkers lists those that would refuse the plan on a route which engines differ on.
+func (p *Plan) unfitWorkers(now time.Time, route openai.Endpoint) []string {
+	if route.IsCompletion() {
+		return nil
+	}
+	m := p.model
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	ids := m.group.WithoutRoute(now, route)
+	if p.adapter == "" {
+		return ids
+	}
+	for _, w := range m.pool.Workers() {
+		if !w.Addressing.TakesAdapter(route) {
+			ids = append(ids, w.Status.ID)
+		}
+	}
+	return ids
 }
 
 // maxChoices caps what one request can be charged. Engines refuse a larger n.

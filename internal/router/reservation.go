@@ -79,7 +79,8 @@ func (r *Router) Book(ctx context.Context, p *Plan, leg Leg) (*Reservation, erro
 	// A reservation can last an hour, so it does not keep the plan with its body.
 	v := &Reservation{router: r, request: p.request, version: p.version, scope: p.Scope, external: leg.External, result: p.expected}
 	v.attempt = new(p.attempt)
-	v.request.Avoid, v.request.Exclude = leg.Avoid, append(slices.Clip(p.request.Exclude), leg.Exclude...)
+	v.request.Avoid = append(slices.Clip(p.request.Avoid), leg.Avoid...)
+	v.request.Exclude = append(slices.Clip(p.request.Exclude), leg.Exclude...)
 	if leg.Whole {
 		v.request.Split = scheduler.SplitNever
 	}
@@ -155,7 +156,7 @@ func (v *Reservation) expect(p *Plan) {
 func (v *Reservation) steer(m *model) {
 	now := v.result.Booked
 	if failed := m.group.Unanswered(now, v.attempt.Hash); failed != nil {
-		v.request.Avoid, v.attempt.Earlier = []string{failed.WorkerID()}, []*monitor.Attempt{failed}
+		v.request.Avoid, v.attempt.Earlier = append(v.request.Avoid, failed.WorkerID()), []*monitor.Attempt{failed}
 		return
 	}
 	due := m.group.DueForTrial(now)
@@ -273,6 +274,12 @@ func (v *Reservation) NoteError(status int, message []byte) {
 func (v *Reservation) CausedEjection() (ejected bool) {
 	v.member.model.locked(func() { ejected = v.attempt.Ejected })
 	return ejected
+}
+
+// FoundNoRoute reports, after Finish, whether the worker turned out to lack the request's route. It is false if that was expected.
+func (v *Reservation) FoundNoRoute() (found bool) {
+	v.member.model.locked(func() { found = v.attempt.FoundNoRoute })
+	return found && !slices.Contains(v.request.Avoid, v.Worker)
 }
 
 // FirstToken notes that the worker has finished the prompt.

@@ -87,18 +87,20 @@ func parseBody(endpoint openai.Endpoint, data []byte) (*openai.Request, error) {
 	case err != nil:
 		return nil, apierror.Invalid("request_json", "request_json: %v", err)
 	case endpoint != "":
+		return body, nil
 	case body.Field("messages") != nil:
-		if isAnthropic(body) {
-			body.Endpoint = openai.Messages
+		if !isAnthropic(body) {
+			return body, nil
 		}
+		endpoint = openai.Messages
 	case body.Field("prompt") != nil:
-		body.Endpoint = openai.Completions
+		endpoint = openai.Completions
 	case body.Field("input") != nil:
-		body.Endpoint = openai.Responses
+		endpoint = openai.Responses
 	default:
 		return nil, apierror.Invalid("request_json", "request_json must have messages, prompt or input")
 	}
-	return body, nil
+	return parseBody(endpoint, data) // each endpoint has its own members for limits and choices
 }
 
 // These cannot match inside a string, where quotes are escaped.

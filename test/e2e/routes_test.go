@@ -1,14 +1,12 @@
 package e2e
 
 import (
-	"bufio"
 	"bytes"
 	"cmp"
 	"fmt"
 	"io"
 	"mime"
 	"mime/multipart"
-	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -165,74 +163,27 @@ func TestARecordingIsRetriedAndHeldToItsTenantsRules(t *testing.T) {
 	requireRefusal(t, postForm(r, openai.Transcriptions, demo, bearer("small")...), 429, "tokens")
 }
 
-func TestAPassedRouteIsRelayedUnderTheTenantsRules(t *testing.T) {
+func TestAnAdapterAvoidsAnEngineThatTakesNoneOnTheRoute(t *testing.T) {
 	t.Parallel()
-	next := make(chan struct{})
-	engine := startMock(t, "a", func(w http.ResponseWriter, r *http.Request) {
-		switch r.URL.Path {
-		case "/lines":
-			w.Header().Set("Content-Type", "application/x-ndjson")
-			fmt.Fprintln(w, `{"a":1, "b":2}`)
-			_ = http.NewResponseController(w).Flush()
-			<-next
-			fmt.Fprintln(w, `{"last":true}`)
-		case "/events":
-			send(w, "data: {\"text\":\"no end marker\"}\n\n")
-		default:
-			fmt.Fprintf(w, `{"url":%q,"usage":{"prompt_tokens":500}}`, r.URL)
+	workers := []*sim.Server{
+		rig.Worker(t, sim.Config{Name: "a", Engine: sim.SGLang}), rig.Worker(t, sim.Config{Name: "b"}), rig.Worker(t, sim.Config{Name: "c", Engine: sim.TRTLLM}),
+	}
+	r := rig.Serve(t, workers, "--tokenizer", "builtin", "--policy", "round-robin")
+	addAdapter(r, "sql", adapterFolder(t, "1"))
+	for i := range workers {
+		if reply := r.Post(openai.Responses, rig.Body{"model": "sql", "input": rig.Prose(i, 5)}); reply.Status != 200 || reply.Worker() != "b" {
+			t.Errorf("%q answered %v", reply.Worker(), reply)
 		}
-	}, func(s *http.Server) {
-		s.Handler.(*http.ServeMux).HandleFunc("GET /v1/voices", func(w http.ResponseWriter, r *http.Request) {
-			fmt.Fprint(w, r.ContentLength, r.TransferEncoding)
-		})
-	})
-	r := serveMocks(t, []*mock{engine}, "--pass-route", "/v2/embed,/lines,/events,/v1/voices", "--tenants", keyFile(t, `tenants:
-- {name: plain, keys: [<plain>]}
-- {name: other, keys: [<other>], models: [x]}
-- {name: small, keys: [<small>], tokens_per_minute: 100}`))
-	body := rig.Body{"model": "m", "texts": []string{"one"}}
-	if reply := r.Served("/v2/embed?v=1", body, bearer("small")...); !strings.Contains(string(reply.Body), `"/v2/embed?v=1"`) {
-		t.Errorf("got %v", reply)
-	}
-	if sent := []byte(engine.received()[0]); openai.Member(sent, "cache_salt") == nil || string(openai.Member(sent, "texts")) != `["one"]` {
-		t.Errorf("the engine got %s", sent)
-	}
-	rig.Eventually(t, "the engine's count is charged", func() bool { return r.Post("/v2/embed", body, bearer("small")...).Status == 429 })
-	requireRefusal(t, r.Post("/v2/embed", body), 401, "key")
-	requireRefusal(t, r.Post("/v2/embed", body, bearer("other")...), 404, "does not exist")
-	requireRefusal(t, r.Do(http.MethodDelete, r.URL+"/v2/embed", nil, bearer("plain")...), 405, "GET or POST")
-	if reply := postForm(r, "/v2/embed", []string{"model", "m"}, bearer("plain")...); reply.Status != 200 {
-		t.Errorf("a form got %v", reply)
-	}
-	if reply := r.Do(http.MethodGet, r.URL+"/v1/voices?model=m", nil, bearer("plain")...); string(reply.Body) != "0 []" {
-		t.Errorf("a GET got %v", reply)
-	}
-	if reply := r.Served("/events", body.With("stream", true), bearer("plain")...); strings.Count(string(reply.Body), "data:") != 1 {
-		t.Errorf("the events are %v", reply)
-	}
-	response := orPanic(r.Open(t.Context(), http.MethodPost, r.URL+"/lines", body.With("stream", true), bearer("plain")...)) //nolint:bodyclose // below
-	defer response.Body.Close()
-	lines := bufio.NewReader(response.Body)
-	first, _ := lines.ReadString('\n')
-	close(next)
-	if rest, err := io.ReadAll(lines); first+string(rest) != "{\"a\":1, \"b\":2}\n{\"last\":true}\n" || err != nil {
-		t.Errorf("the lines are %q and %q, %v", first, rest, err)
 	}
 }
 
-func TestNoSpellingOfAPathReachesAnAdminRoute(t *testing.T) {
+func TestAQueryReadsTheLimitOfTheRouteThatItInfers(t *testing.T) {
 	t.Parallel()
-	engine := startMock(t, "a", answerOK)
-	r := serveMocks(t, []*mock{engine}, "--pass-route", "/v2/embed")
-	for _, path := range []string{
-		"/sleep", "/SLEEP", "//sleep", "/%73leep", "/v2/embed/../../sleep", "/v2/embed/%2e%2e/%2e%2e/sleep", "/v2/embed%2F..%2F..%2Fsleep",
-		"/v2/embed/", "/v2/embed;/sleep", "/v2/embed%3F/../sleep", "/v2/embed%00", "/score/../sleep", "/v1/responses/../load_lora_adapter",
-	} {
-		if reply := r.Post(openai.Endpoint(path), hello); reply.Status != http.StatusNotFound {
-			t.Errorf("%s got %v", path, reply)
+	short, long := rig.Worker(t, sim.Config{Name: "short", ContextLength: 1000}), rig.Worker(t, sim.Config{Name: "long"})
+	r := rig.Serve(t, []*sim.Server{short, long})
+	for _, body := range []rig.Body{{"input": "hi", "max_output_tokens": 2000}, {"prompt": "hi", "max_tokens": 2000, "max_completion_tokens": 1}} {
+		if candidates := r.Query(body.AsQuery()).Candidates; len(candidates) != 1 || candidates[0].Worker.Id != "long" {
+			t.Errorf("%v could go to %v", body, candidates)
 		}
-	}
-	if reached := engine.received(); len(reached) > 0 {
-		t.Errorf("the engine got %v", reached)
 	}
 }

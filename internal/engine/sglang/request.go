@@ -24,7 +24,7 @@ func (Dialect) EngineModel(target engine.Target) string {
 
 // Address sets the model, the salt and the rank. Only the routes that generate take a salt.
 func (d Dialect) Address(request *openai.Request, target engine.Target, edits *openai.Edits, header http.Header) error {
-	if target.Adapter.EngineName != "" && ignoresAdapter(request.Endpoint) {
+	if target.Adapter.EngineName != "" && !d.TakesAdapter(request.Endpoint) {
 		return engine.RefuseAdapter(request, target)
 	}
 	engine.SetModel(request, edits, d.EngineModel(target))
@@ -32,9 +32,9 @@ func (d Dialect) Address(request *openai.Request, target engine.Target, edits *o
 	return engine.SetSalt(request, edits, target, d.TakesSalt(request.Endpoint))
 }
 
-// ignoresAdapter is true of the routes that would answer with the base model. SGLang's native ones do not read model at all.
-func ignoresAdapter(endpoint openai.Endpoint) bool {
-	return endpoint == openai.Rerank || endpoint == openai.Responses || endpoint == openai.Classify || endpoint.IsOpaque()
+// TakesAdapter is false of the routes that would answer with the base model. SGLang's native ones do not read model at all.
+func (Dialect) TakesAdapter(endpoint openai.Endpoint) bool {
+	return endpoint != openai.Rerank && endpoint != openai.Responses && endpoint != openai.Classify && !endpoint.IsOpaque()
 }
 
 // Path adds the /v1 that vLLM does without. SGLang's own /classify is another API, which takes no input.

@@ -13,18 +13,23 @@ import (
 // EngineModel returns the base model, because an adapter is named in lora_request.
 func (Dialect) EngineModel(target engine.Target) string { return engine.ServedName(target.Worker) }
 
-// Address sets the model, the adapter and the salt. Only the completion routes take an adapter.
+// Address sets the model, the adapter and the salt.
 func (d Dialect) Address(request *openai.Request, target engine.Target, edits *openai.Edits, _ http.Header) error {
 	engine.SetModel(request, edits, d.EngineModel(target))
 	edits.Delete("nvext") // the engine refuses fields that it does not know
 	if adapter := target.Adapter; adapter.EngineName != "" && request.Endpoint.RunsModel() {
-		if !request.Endpoint.IsCompletion() {
+		if !d.TakesAdapter(request.Endpoint) {
 			return engine.RefuseAdapter(request, target)
 		}
 		edits.Set("lora_request", fmt.Appendf(nil, `{"lora_name":%s,"lora_int_id":%d,"lora_path":%s}`,
 			openai.Quote(adapter.EngineName), AdapterID(adapter), openai.Quote(adapter.Path)))
 	}
 	return engine.SetSalt(request, edits, target, d.TakesSalt(request.Endpoint))
+}
+
+// TakesAdapter is true of the completion routes, and of those on which an adapter makes no difference.
+func (Dialect) TakesAdapter(endpoint openai.Endpoint) bool {
+	return endpoint.IsCompletion() || !endpoint.RunsModel()
 }
 
 // TakesSalt is true of chat alone. Text completions have no such field, and refuse it.

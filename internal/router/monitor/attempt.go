@@ -29,6 +29,8 @@ type Attempt struct {
 
 	// Ejected is set if the worker was ejected for this attempt.
 	Ejected bool
+	// FoundNoRoute is set as it ends, if the worker does not have its route.
+	FoundNoRoute bool
 
 	monitor                  *Monitor
 	sent, firstOutput, ended time.Time
@@ -60,11 +62,6 @@ func (a *Attempt) hasOutput() bool { return !a.firstOutput.IsZero() }
 // asksForLess is true of the two ways in which engines say that their queue is full.
 func (a *Attempt) asksForLess() bool {
 	return a.verdict == Overloaded || a.Status == http.StatusServiceUnavailable
-}
-
-// mayLackRoute is true of a 404 on a route that only some engines have, which says nothing of the worker's other work.
-func (a *Attempt) mayLackRoute() bool {
-	return a.Status == http.StatusNotFound && a.Endpoint != "" && !a.Endpoint.IsCompletion() && a.Endpoint != openai.Embeddings
 }
 
 // signatureOf is the same for errors that differ only in their numbers.

@@ -108,6 +108,7 @@ func (c *conduct) ended(now time.Time, a *Attempt, verdict Verdict, outputTokens
 		c.open = slices.Delete(c.open, i, i+1)
 		c.group.open--
 	}
+	c.group.noteRoute(now, a)
 	a.ended, a.verdict, a.signature, a.Message = now, verdict, signatureOf(a.Status, a.Message), nil
 	c.noteLife(now)
 	switch {

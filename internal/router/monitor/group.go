@@ -29,6 +29,7 @@ type Group struct {
 
 	sharedRefusals memory[struct{}] // by signature: those that a second worker made too
 	unanswered     memory[*Attempt] // by prompt: failures that the client saw, and may send again
+	missingRoutes  missingRoutes
 
 	links map[link]time.Time // when this replica first used each
 }

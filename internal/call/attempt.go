@@ -86,7 +86,8 @@ func (a *Attempt) failToPrepare(workerID string, err error) {
 	c.retry.failure = cmp.Or(c.retry.failure, err)
 	c.retry.loadFailures++
 	// Another worker is no help against a fault of the adapter itself, or once the time is used up.
-	if refusal := apierror.From(err); refusal.Kind.IsServerSide() && refusal.Kind != apierror.UpstreamTimeout {
+	// An adapter that has begun an answer has no such fault.
+	if kind := apierror.From(err).Kind; (kind.IsServerSide() || c.begun) && kind != apierror.UpstreamTimeout {
 		c.retry.allow(budgetedRetry, workerID, true)
 	}
 }

@@ -133,7 +133,9 @@ func (c *Call) mayAttempt(ctx context.Context) bool {
 	switch {
 	case kind == noRetry || ctx.Err() != nil || c.caller == Doctor:
 		return false
-	case max(s.failures, s.loadFailures) >= maxFailures || s.resumes > maxResumes || len(c.record.Attempts) >= maxAttempts:
+	case s.failures >= maxFailures || s.resumes > maxResumes || len(c.record.Attempts)+s.loadFailures >= maxAttempts:
+		return false
+	case s.loadFailures >= maxFailures && !c.begun:
 		return false
 	case s.transferFailures >= maxTransferFailures:
 		return false

@@ -54,6 +54,9 @@ func (s *split) begin(ctx context.Context) bool {
 	v := leg.reservation
 	if err := v.Prepare(ctx, slices.Contains(c.retry.avoid, v.Worker)); err != nil {
 		a.failToPrepare(v.Worker, err)
+		if s.mayGoWhole() { // the decode worker has just shown that it can serve the adapter
+			c.retry.whole, c.retry.next, c.retry.loadFailures = true, freeRetry, 0
+		}
 		return false
 	}
 	if c.caller == Scheduler {
@@ -198,9 +201,10 @@ func (s *split) describe(decode AttemptRecord, v *router.Reservation) (_ Attempt
 }
 
 // correct gives the decode leg's usage the prefill leg's hit, since some releases count as cached all that they were handed.
+// The prefill leg of a resumed stream may have hit some of the answer too.
 func (s *split) correct(usage openai.Usage) openai.Usage {
 	if s != nil && s.prefill.usage.HasPrompt && usage.HasPrompt {
-		usage.Cached, usage.HasCached = s.prefill.usage.Cached, s.prefill.usage.HasCached
+		usage.Cached, usage.HasCached = min(s.prefill.usage.Cached, usage.Prompt), s.prefill.usage.HasCached
 	}
 	return usage
 }

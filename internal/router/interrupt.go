@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/router/pool"
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // The reasons to take a request off its worker.
@@ -29,7 +30,11 @@ type Holder interface {
 func (w *member) interruptAttempts(now time.Time) {
 	room := maxLeavingInATick
 	leave := func(v *Reservation, cause error) {
-		if room > 0 && v.holder.CanLeave() && w.hasOtherWorker(now, v) {
+		if room == 0 || !v.holder.CanLeave() {
+			return
+		}
+		// A worker that is only being drained can still finish the request, so a move must not depend on a load.
+		if other, ok := w.otherWorker(now, v); ok && (!errors.Is(cause, ErrDrained) || v.loadAhead(&other)) {
 			v.holder.Leave(cause)
 			room--
 		}
@@ -61,8 +66,8 @@ func (m *model) watchDeparted(now time.Time) {
 	})
 }
 
-// hasOtherWorker is true if a healthy worker of the same engine could take a request over.
-func (w *member) hasOtherWorker(now time.Time, v *Reservation) bool {
+// otherWorker reports whether a healthy worker of the same engine could take a request over, and where it would go.
+func (w *member) otherWorker(now time.Time, v *Reservation) (_ pool.Decision, ok bool) {
 	request := v.request
 	request.Exclude, request.Candidates = append(slices.Clip(request.Exclude), w.id), 0
 	switch {
@@ -73,9 +78,26 @@ func (w *member) hasOtherWorker(now time.Time, v *Reservation) bool {
 	}
 	other, err := w.model.pool.Query(now, &request)
 	if err != nil {
-		return false
+		return other, false
 	}
 	info := &other.Target.Worker
 	fits := info.MaxContext == 0 || info.MaxContext >= min(v.Target.Worker.MaxContext, other.PromptTokens+max(request.MaxTokens, 1))
-	return fits && info.Engine == w.Status.Engine && w.model.members[other.Worker].Health == pool.Healthy
+	return other, fits && info.Engine == w.Status.Engine && w.model.members[other.Worker].Health == pool.Healthy
+}
+
+// loadAhead reports whether the workers of a decision have the request's adapter, and has each that lacks it try once to load it.
+// It needs the model's lock.
+func (v *Reservation) loadAhead(next *pool.Decision) (loaded bool) {
+	loaded = true
+	for _, leg := range []*pool.Decision{next, next.Prefill} {
+		if leg == nil || v.request.AdapterSource != pool.Registry || leg.Target.Adapter.State == worker.AdapterReady {
+			continue
+		}
+		loaded = false
+		if w := v.member.model.members[leg.Worker]; !slices.Contains(v.loadingOn, w.id) {
+			v.loadingOn = append(v.loadingOn, w.id)
+			w.start(func() { _, _ = w.loadAdapter(w.present, v.version) }) // the worker's status tells how it went
+		}
+	}
+	return loaded
 }

@@ -59,6 +59,7 @@ type Reservation struct {
 	decoder   *member          // of the other leg, if this is a prefill leg
 	holder    Holder
 	source    pullSource
+	loadingOn []string // the workers that were told to load its adapter, so that it can move
 	result    monitor.Result
 	prefilled bool
 	finished  bool

@@ -70,12 +70,20 @@ func longStream(body rig.Body) rig.Body {
 }
 
 // interrupt reads a stream that starts on worker a. It calls then once a has sent ten tokens, with b free to take over.
-func interrupt(t *testing.T, router *rig.Router, a *sim.Server, endpoint openai.Endpoint, body rig.Body, then func()) (got streamed, requestID string) {
+func interrupt(t *testing.T, router *rig.Router, a *sim.Server, endpoint openai.Endpoint, body rig.Body, then func(), headers ...string) (got streamed, requestID string) {
+	t.Helper()
+	return interruptAndRelease(t, router, a, endpoint, body, func(func()) { then() }, headers...)
+}
+
+// interruptAndRelease is interrupt for a then that may let a go on.
+func interruptAndRelease(
+	t *testing.T, router *rig.Router, a *sim.Server, endpoint openai.Endpoint, body rig.Body, then func(release func()), headers ...string,
+) (got streamed, requestID string) {
 	t.Helper()
 	router.Call(http.MethodPost, "/v1/router/workers/b/drain", nil, nil)
 	release := a.Hold(10)
 	defer release()
-	response, err := router.Open(t.Context(), http.MethodPost, router.URL+string(endpoint), body)
+	response, err := router.Open(t.Context(), http.MethodPost, router.URL+string(endpoint), body, headers...)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -87,7 +95,7 @@ func interrupt(t *testing.T, router *rig.Router, a *sim.Server, endpoint openai.
 			t.Fatalf("%s: %v", &text, err)
 		}
 	}
-	then()
+	then(release)
 	if _, err := text.ReadFrom(response.Body); err != nil {
 		t.Fatal(err)
 	}

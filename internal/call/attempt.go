@@ -319,6 +319,9 @@ func (a *Attempt) end(verdict monitor.Verdict) (worthRetrying bool) {
 	c, usage := a.call, a.split.correct(a.stream.usage)
 	a.record.Verdict, a.record.Ended = verdict, time.Since(c.record.Start)
 	a.record.Pull = a.reservation.EndPull(verdict, usage)
+	if verdict != monitor.Served && verdict != monitor.Abandoned && a.record.FirstToken == 0 {
+		usage = openai.Usage{} // a stream of Messages counts its prompt before any output
+	}
 	if record, v, sent := a.split.describe(a.record, a.reservation); sent || a.watchdog != nil {
 		c.record.addAttempt(record, v, usage, a.stream.tokens)
 	}

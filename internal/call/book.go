@@ -17,6 +17,7 @@ func (c *Call) book(ctx context.Context) (*router.Reservation, error) {
 		if planErr != nil {
 			return nil, err
 		}
-		c.plan, c.record.Sides, c.retry.earlier = plan, plan.Sides(), nil // workers are judged only against their own model's
+		c.plan, c.record.Sides, c.record.PlannedModel = plan, plan.Sides(), plan.BaseModel()
+		c.retry.earlier = nil // workers are judged only against their own model's
 	}
 }

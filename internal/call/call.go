@@ -122,10 +122,11 @@ func (c *Call) Next(ctx context.Context) (*Attempt, error) {
 		if err != nil {
 			return nil, err
 		}
-		c.plan, c.record.Sides, c.record.PlannedModel = plan, plan.Sides(), plan.BaseModel()
+		c.plan, c.record.PlannedModel = plan, plan.BaseModel()
 		if err := c.startMeter(ctx); err != nil {
 			return nil, err
 		}
+		c.record.Sides = plan.Sides() // only now, since a tenant's limit says nothing of a side
 		c.gate.retries.earn()
 	}
 	for c.mayAttempt(ctx) {

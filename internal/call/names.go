@@ -28,14 +28,17 @@ type Names struct {
 	sent     []byte            // the client's body
 }
 
-// publicAdapterName returns what clients call the adapter that engines know by a name. Of one that has
+// publicAdapterName returns what the tenant calls the adapter that engines know by a name. Of one that has
 // been removed, only the stem is left.
 func (n *Names) publicAdapterName(engineName string) string {
 	if n.adapters == nil {
 		n.adapters = n.router.AdapterNames()
 	}
 	stem := lora.Stem(engineName)
-	return cmp.Or(n.adapters[stem], stem)
+	if name := cmp.Or(n.adapters[stem], stem); n.tenant.MayUse(name) {
+		return name
+	}
+	return hiddenAdapter
 }
 
 // AppendError appends an engine's error, JSON or not, with public names for adapters.
@@ -48,11 +51,7 @@ func (n *Names) AppendError(out, text []byte) []byte {
 		if !lora.IsEngineName(word) {
 			continue
 		}
-		name := n.publicAdapterName(word)
-		if !n.tenant.MayUse(name) {
-			name = hiddenAdapter
-		}
-		quoted := openai.Quote(name)
+		quoted := openai.Quote(n.publicAdapterName(word))
 		out, copied = append(append(out, text[copied:start]...), quoted[1:len(quoted)-1]...), end
 	}
 	return append(out, text[copied:]...)
@@ -133,14 +132,18 @@ func (n *Names) PublicError(err error) error {
 	return &changed
 }
 
-// AppendStoredResponse appends text, whose JSON is data, with the public name of the adapter that made the response in it.
+// AppendStoredResponse appends text, whose JSON is data, with the public name of the model or adapter that made the response in it.
+// That is hidden from a tenant who reached it only through an alias.
 func (n *Names) AppendStoredResponse(out, text, data []byte) []byte {
 	if openai.ReportsError(data) {
 		return n.AppendError(out, text)
 	}
 	model := openai.Member(unwrapResponse(data), "model")
-	if name, _ := openai.String(model); lora.IsEngineName(name) {
+	switch name, _ := openai.String(model); {
+	case lora.IsEngineName(name):
 		return openai.AppendRenamed(out, text, model, openai.Quote(n.publicAdapterName(name)))
+	case name != "" && !n.tenant.MayUse(name):
+		return openai.AppendRenamed(out, text, model, openai.Quote(hiddenModel))
 	}
 	return append(out, text...)
 }

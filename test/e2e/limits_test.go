@@ -229,3 +229,15 @@ func TestABackgroundResponseIsBilledWhenItEnds(t *testing.T) {
 		}
 	}
 }
+
+func TestAStreamThatFailsBeforeAnyOutputUsesNoTokens(t *testing.T) {
+	t.Parallel()
+	r, logged := meteredRouter(t, startMock(t, "a", func(w http.ResponseWriter, r *http.Request) {
+		send(w, "event: message_start\ndata: "+`{"type":"message_start","message":{"usage":{"input_tokens":70,"output_tokens":0}}}`+"\n\n")
+		die(w, r)
+	}))
+	r.Post(openai.Messages, hello.With("stream", true), bearer("a", "x-request-id", "failed")...)
+	if got := logged("failed"); got != (loggedUsage{ID: "failed", Status: http.StatusBadGateway}) {
+		t.Errorf("it is logged as %+v", got)
+	}
+}

@@ -119,3 +119,28 @@ func TestAFailedLoadIsReportedUnderThePublicName(t *testing.T) {
 	addAdapter(r, "team/sql", adapterFolder(t, "w"))
 	wantAdapterRefusal(t, r.Post(openai.Completions, adapterPrompt("team/sql"), "x-kvrouter-worker", "b"), http.StatusBadGateway, `no room for team/sql"`)
 }
+
+func TestATenantsLimitIsNoErrorOfASide(t *testing.T) {
+	t.Parallel()
+	r := rig.Serve(t, rig.Workers(t, 1, sim.Config{}), "--tenants", keyFile(t, "tenants: [{name: a, keys: [<a>], tokens_per_minute: 100}]"))
+	setAlias(r, "chat", map[string]float64{"demo": 1})
+	refused := r.Post(openai.Chat, rig.Chat("chat", rig.Prose(1, 200)), bearer("a")...)
+	requireRefusal(t, refused, http.StatusTooManyRequests, "waiting will not help")
+	if sides := explanationOf(r, refused).Sides; len(sides) > 0 {
+		t.Errorf("it counts against %v", sides)
+	}
+}
+
+func TestAStoredResponseNamesNoTargetThatItsTenantMayNotUse(t *testing.T) {
+	t.Parallel()
+	r := rig.Serve(t, rig.Workers(t, 1, sim.Config{Adapters: []string{"preloaded"}}), "--tenants", keyFile(t, "tenants: [{name: a, keys: [<a>], models: [chat]}]"))
+	addAdapter(r, "secret", adapterFolder(t, "1"))
+	for target, want := range map[string]string{"demo": `"(another model)"`, "preloaded": `"(another model)"`, "secret": `"(another adapter)"`} {
+		setAlias(r, "chat", map[string]float64{target: 1})
+		made := r.Served(openai.Responses, rig.Body{"model": "chat", "input": "hi", "store": true}, bearer("a")...)
+		read := r.Do(http.MethodGet, r.URL+"/v1/responses/"+responseID(made), nil, bearer("a")...)
+		if got := string(openai.Member(read.Body, "model")); got != want || strings.Contains(string(read.Body), target) {
+			t.Errorf("a response of %s is read as %v", target, read)
+		}
+	}
+}

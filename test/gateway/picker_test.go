@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -134,6 +135,39 @@ func TestTenantsKeysSaltsLimitsAndAdaptersApply(t *testing.T) {
 		if !strings.Contains(string(lastRequest(w).Body), name) || strings.Contains(answer, name) || !strings.Contains(answer, `"team/sql"`) {
 			t.Errorf("the worker got %.80s, and the client %s", lastRequest(w).Body, answer)
 		}
+	}
+}
+
+func TestATenantsRulesHoldForTheGatewaysAttemptAndForTheRetry(t *testing.T) {
+	t.Parallel()
+	workers := rig.Workers(t, 2, sim.Config{APIKey: "own"})
+	tenants := writeFile(t, "version: 1\ntenants: [{name: one, requests_per_minute: 1, max_concurrency: 1}]")
+	r := rig.Serve(t, workers, "--ext-proc", rig.AnyPort, "--tenants", tenants, "--tenant-header", "x-tenant", "--worker-key-file", writeFile(t, "own"))
+	for _, w := range workers {
+		if err := w.SetFaults(sim.Faults{Status: http.StatusInternalServerError}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	dropped := []string{"X-Tenant", "Cookie", "X-Data-Parallel-Rank", "X-Vllm-Priority", "X-Override-Rid", "X-Kvrouter-Cached-Tokens"}
+	headers := []string{"X-Session-Id", "mine", "Authorization", "Bearer the-clients"}
+	for _, name := range dropped {
+		headers = append(headers, name, "one")
+	}
+	reply := envoy{}.before(t, r).Post(openai.Completions, completion(1).With("cache_salt", "mine").With("priority", -1), headers...)
+	if reply.Status != http.StatusInternalServerError || reply.Predicted() != -1 {
+		t.Errorf("the client got %v, with %v", reply, reply.Header)
+	}
+	salts := map[string]bool{}
+	for _, w := range workers {
+		sent := lastRequest(w)
+		salts[string(openai.Member(sent.Body, "cache_salt"))] = true
+		kept := slices.ContainsFunc(dropped, func(name string) bool { return sent.Header.Get(name) != "" })
+		if kept || sent.Header.Get("X-Session-Id") == "mine" || sent.Header.Get("Authorization") != "Bearer own" || openai.Member(sent.Body, "priority") != nil {
+			t.Errorf("a worker got %s, with %v", sent.Body, sent.Header)
+		}
+	}
+	if len(salts) != 1 || salts[`"mine"`] || salts[""] {
+		t.Errorf("the attempts had the salts %v", salts)
 	}
 }
 

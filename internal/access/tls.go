@@ -49,3 +49,21 @@ func ClientTLS(caFile string) (*tls.Config, error) {
 	}
 	return &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: roots}, nil
 }
+
+// RequireClientCertificates returns a copy of a server's configuration that admits only the clients which an authority
+// in a PEM file vouches for. With an empty path, it returns the configuration itself. The file is read once.
+func RequireClientCertificates(server *tls.Config, caFile string) (*tls.Config, error) {
+	if caFile == "" {
+		return server, nil
+	}
+	if server == nil {
+		return nil, errors.New("a client can show a certificate only over TLS; add --tls-cert or --ext-proc-self-signed")
+	}
+	trust, err := ClientTLS(caFile)
+	if err != nil {
+		return nil, err
+	}
+	server = server.Clone()
+	server.ClientAuth, server.ClientCAs = tls.RequireAndVerifyClientCert, trust.RootCAs
+	return server, nil
+}

@@ -14,13 +14,14 @@ import (
 type PickerOptions struct {
 	ExtProc           string `group:"Gateway" placeholder:"ADDR" help:"Address for a gateway, to which the router is the endpoint picker. By default none."`
 	ExtProcSelfSigned bool   `group:"Gateway" help:"Serve --ext-proc with TLS and a certificate made at start, unless --tls-cert gives one."`
+	ExtProcClientCA   string `group:"Gateway" name:"ext-proc-client-ca" placeholder:"FILE" help:"Admit to --ext-proc only a gateway whose certificate one of these authorities has signed."`
 }
 
 func (r *Router) startPicker() error {
 	o := &r.options
 	if o.ExtProc == "" {
-		if o.ExtProcSelfSigned {
-			return errors.New("--ext-proc-self-signed needs --ext-proc")
+		if o.ExtProcSelfSigned || o.ExtProcClientCA != "" {
+			return errors.New("--ext-proc-self-signed and --ext-proc-client-ca need --ext-proc")
 		}
 		return nil
 	}
@@ -35,6 +36,9 @@ func (r *Router) startPicker() error {
 		if config.TLS, err = access.SelfSignedTLS(); err != nil {
 			return flagError("ext-proc-self-signed", err)
 		}
+	}
+	if config.TLS, err = access.RequireClientCertificates(config.TLS, o.ExtProcClientCA); err != nil {
+		return flagError("ext-proc-client-ca", err)
 	}
 	r.picker, r.PickerAddress = extproc.New(config), listener.Addr().String()
 	r.serve(func() error { return r.picker.Serve(listener) }, r.picker.Stop)

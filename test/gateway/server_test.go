@@ -16,6 +16,7 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
 
+	"github.com/kvrouter/kvrouter/internal/access/accesstest"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
 
@@ -36,6 +37,27 @@ func TestThePickerIsAliveBeforeItIsReadyAndOffersTLS(t *testing.T) {
 	conn := dial(t, r, credentials.NewTLS(&tls.Config{InsecureSkipVerify: true})) // as gateways do
 	if !isServing(t, conn, "liveness") || isServing(t, conn, "readiness") || isServing(t, conn, pickerService) {
 		t.Error("a router that waits for its worker should be alive, and not ready")
+	}
+}
+
+func TestWithAClientCAOnlyTheGatewayReachesThePicker(t *testing.T) {
+	t.Parallel()
+	newPair := func() (string, []tls.Certificate) {
+		certificate, key := accesstest.Certificate(t)
+		pair, err := tls.X509KeyPair([]byte(certificate), []byte(key))
+		if err != nil {
+			t.Fatal(err)
+		}
+		return certificate, []tls.Certificate{pair}
+	}
+	authority, gateways := newPair()
+	_, others := newPair()
+	r, _ := serve(t, 1, "--ext-proc-self-signed", "--ext-proc-client-ca", writeFile(t, authority))
+	for holder, certificates := range map[string][]tls.Certificate{"the gateway": gateways, "another": others, "nobody": nil} {
+		conn := dial(t, r, credentials.NewTLS(&tls.Config{InsecureSkipVerify: true, Certificates: certificates}))
+		if _, err := healthpb.NewHealthClient(conn).Check(t.Context(), &healthpb.HealthCheckRequest{}); (err == nil) != (holder == "the gateway") {
+			t.Errorf("with the certificate of %s, a call ends with %v", holder, err)
+		}
 	}
 }
 

@@ -128,13 +128,13 @@ func TestARouteThatFewWorkersHaveIsFoundAndRemembered(t *testing.T) {
 
 func TestAPassedStreamIsLoadUntilItEnds(t *testing.T) {
 	t.Parallel()
-	endings := make(chan http.HandlerFunc, 1)
+	endings := map[string]chan http.HandlerFunc{"served": make(chan http.HandlerFunc), "broken": make(chan http.HandlerFunc)}
 	r, logged := meteredRouter(t, startMock(t, "a", func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/x-ndjson")
 		fmt.Fprintln(w, `{"text":"one"}`)
 		_ = http.NewResponseController(w).Flush()
 		select {
-		case end := <-endings:
+		case end := <-endings[r.Header.Get("X-Request-Id")]:
 			end(w, r)
 		case <-r.Context().Done():
 		}
@@ -151,7 +151,7 @@ func TestAPassedStreamIsLoadUntilItEnds(t *testing.T) {
 			t.Errorf("an open stream counts as %d requests", load)
 		}
 		if end != nil {
-			endings <- end
+			endings[outcome] <- end
 			if _, err := io.ReadAll(response.Body); (err == nil) != (outcome == "served") {
 				t.Errorf("a stream that was %s ends with %v", outcome, err)
 			}

@@ -18,7 +18,9 @@ import (
 
 const (
 	recheckInterval = time.Second
-	maxFileBytes    = 16 << 20
+	// A file that changed more lately may be half written, and half a list of tenants is a valid one.
+	settleTime   = 250 * time.Millisecond
+	maxFileBytes = 16 << 20
 )
 
 // watched is a value parsed from files, which follows them.
@@ -60,8 +62,8 @@ func watch[T any](kind string, log *zap.Logger, parse func([][]byte) (*T, error)
 func (w *watched[T]) current() *T {
 	if w.due() && w.checking.TryLock() {
 		if w.due() {
-			w.recheck()
-			w.nextCheck.Store(int64(time.Since(w.loadedAt) + recheckInterval))
+			wait := w.recheck()
+			w.nextCheck.Store(int64(time.Since(w.loadedAt) + wait))
 		}
 		w.checking.Unlock()
 	}
@@ -70,8 +72,22 @@ func (w *watched[T]) current() *T {
 
 func (w *watched[T]) due() bool { return int64(time.Since(w.loadedAt)) >= w.nextCheck.Load() }
 
-func (w *watched[T]) recheck() {
+// recheck returns how long to wait before the next one.
+func (w *watched[T]) recheck() time.Duration {
 	contents, err := readFiles(w.paths)
+	if slices.ContainsFunc(w.paths, justChanged) {
+		return settleTime
+	}
+	w.reload(contents, err)
+	return recheckInterval
+}
+
+func justChanged(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && time.Since(info.ModTime()).Abs() < settleTime
+}
+
+func (w *watched[T]) reload(contents [][]byte, err error) {
 	if err != nil {
 		if err.Error() != w.readFailure {
 			w.warn(err)

@@ -72,6 +72,24 @@ func TestBrokenEditKeepsTheLastGoodContentsAndIsLoggedOnce(t *testing.T) {
 	})
 }
 
+func TestAFileIsNotTakenWhileItIsBeingWritten(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const first, second = "tenants:\n- {name: a, keys: [<a>]}\n", "- {name: b, keys: [<b>]}\n"
+		path := newFile(t, first+second)
+		tenants := must(LoadTenants(path, "", nil))
+		time.Sleep(recheckInterval)
+		write(t, path, first)
+		must(0, os.Chtimes(path, time.Now(), time.Now())) // the disk does not follow this test's clock
+		if _, err := tenants.Authenticate(headers("x-api-key", "b")); err != nil {
+			t.Errorf("a tenant in the half that is still to come got %v", err)
+		}
+		time.Sleep(settleTime)
+		if _, err := tenants.Authenticate(headers("x-api-key", "b")); status(err) != http.StatusUnauthorized {
+			t.Errorf("once the file had settled without it, the tenant got %v", err)
+		}
+	})
+}
+
 func TestSecretFollowsTheLinkSwapOfAKubernetesVolume(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		volume := t.TempDir()

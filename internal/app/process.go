@@ -119,7 +119,10 @@ func (p *process) connect(name string, embedded *fleet.Embedded) error {
 	if config.TLS, err = access.ClientTLS(o.NATSCA); err != nil {
 		return flagError("nats-ca", err)
 	}
-	if p.conn, err = fleet.Connect(config); err != nil {
+	p.conn, err = fleet.Connect(config)
+	if unread, isFile := errors.AsType[*os.PathError](err); isFile {
+		return flagError("nats-creds", unread)
+	} else if err != nil {
 		return flagError("nats", err)
 	}
 	p.onClose(p.conn.Close)

@@ -167,7 +167,9 @@ func TestResolversAreTriedInOrderAndAFailingOneHidesNone(t *testing.T) {
 
 func TestBadResolverSpecsAreRefused(t *testing.T) {
 	sources := must(NewSources(SourceConfig{Roots: []string{t.TempDir()}}))
-	for spec, cause := range map[string]string{" ": "empty", "gs://a": "not supported", "s3://": "bucket", "http://": "not valid", t.TempDir(): "outside"} {
+	for spec, cause := range map[string]string{
+		" ": "empty", "gs://a": "not supported", "s3://": "bucket", "http://": "not valid", t.TempDir(): "outside", "localhost:8090/resolve": "no scheme",
+	} {
 		if _, err := ParseResolvers([]string{spec}, sources); err == nil || !strings.Contains(err.Error(), cause) {
 			t.Errorf("%q: got %v, want %q", spec, err, cause)
 		}

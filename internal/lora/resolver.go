@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"regexp"
 	"strings"
 )
 
@@ -40,11 +41,15 @@ func ParseResolvers(specs []string, sources *Sources) ([]Resolver, error) {
 	return resolvers, nil
 }
 
+var hostAndPort = regexp.MustCompile(`^[^/]+:\d+(/|$)`)
+
 func parseResolver(spec string, sources *Sources) (Resolver, error) {
 	scheme, _, isURI := strings.Cut(spec, "://")
 	switch scheme = strings.ToLower(scheme); {
 	case spec == "":
 		return nil, errors.New("it is empty; give a folder, s3://BUCKET/PREFIX or an http(s) URL")
+	case hostAndPort.MatchString(spec):
+		return nil, errors.New("it has a port but no scheme; write http:// before it, or ./ if it is a folder")
 	case !isURI:
 		uri, err := FileURI(spec)
 		if err != nil {

@@ -45,3 +45,17 @@ func TestABadValueIsNamedByItsLineAndNeverQuoted(t *testing.T) {
 		}
 	}
 }
+
+func TestASyntaxErrorNamesWhatCannotBeSeen(t *testing.T) {
+	for text, want := range map[string]string{
+		"nested:\r\n\tname: a\r\n":              "line 2 is indented with a tab",
+		"\xff\xfea\x00:\x00\n\x00\t\x00b\x00":   "line 2 is indented with a tab",
+		"# a\u00a0note\ncount:\u00a01\nname: a": "line 2 has a no-break space",
+		"```yaml\nname: a\n```":                 "line 1 is a Markdown fence",
+		"count: 1\nname: Zo\xeb\n":              "line 2 is not UTF-8",
+	} {
+		if err := Unmarshal([]byte(text), &sample{}); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v, want %q", text, err, want)
+		}
+	}
+}

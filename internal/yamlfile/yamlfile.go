@@ -23,7 +23,7 @@ func Root(data []byte) (*yaml.Node, error) {
 		case errors.Is(err, io.EOF):
 			return root, nil
 		case err != nil:
-			return nil, err
+			return nil, withLikelyCause(err, data)
 		case IsNull(document.Content[0]):
 		case root != nil:
 			return nil, At(&document, "a second YAML document starts here; the file must hold one")

@@ -25,6 +25,7 @@ type workersCommand struct {
 type workersListCommand struct {
 	Sort   string `default:"" enum:", state, requests, prefill, decode, ejections, cached, model, id" placeholder:"ORDER" help:"state, requests, prefill, decode, ejections, cached, model or id. By default the worst and then the busiest come first, but --json is in order of id."`
 	Filter string `placeholder:"WORDS" help:"Only workers with every word in their id, URL, model, engine, role, state, mode or kinds of problem."`
+	Wide   bool   `help:"Also show speeds, roles and ejections, and say why a worker is unhealthy. --sort implies it."`
 }
 
 // Run prints the workers.
@@ -45,7 +46,7 @@ func (c *workersListCommand) Run(ctx context.Context, parent *workersCommand) er
 		case len(reply.Workers) == 0:
 			t.line("None of the %d workers matches %q.", all, c.Filter)
 		default:
-			listWorkers(t, reply.Workers...)
+			listWorkers(t, c.Wide || c.Sort != "", reply.Workers...)
 		}
 		for _, problem := range reply.RouterProblems {
 			printProblem(t, "The router", problem)
@@ -53,15 +54,25 @@ func (c *workersListCommand) Run(ctx context.Context, parent *workersCommand) er
 	})
 }
 
-func listWorkers(t *table, workers ...*pb.Worker) {
-	t.row("ID", "MODEL", "ENGINE", "STATE", "MODE", "REQUESTS", "CACHED BLOCKS", "ADAPTERS", "PREFILL/S", "DECODE/S", "URL", "ROLE", "EJECTIONS")
+// listWorkers has the first release's columns and states unless it is wide, because scripts read them.
+func listWorkers(t *table, wide bool, workers ...*pb.Worker) {
+	row := func(usual []any, more ...any) {
+		if wide {
+			usual = append(usual, more...)
+		}
+		t.row(usual...)
+	}
+	row([]any{"ID", "MODEL", "ENGINE", "STATE", "MODE", "REQUESTS", "CACHED BLOCKS", "ADAPTERS", "URL"}, "PREFILL/S", "DECODE/S", "ROLE", "EJECTIONS")
 	for _, w := range workers {
 		state := explain.Health(w)
+		if !wide && !w.Healthy {
+			state = "unhealthy"
+		}
 		if w.Draining {
 			state += ", draining"
 		}
-		t.row(w.Id, cmp.Or(w.Model, "-"), cmp.Or(w.Engine, "-"), state, w.Mode, w.ActiveRequests, w.CachedBlocks, len(w.Adapters),
-			speed(w.PrefillTokensPerSecond), speed(w.DecodeTokensPerSecond), w.Url, cmp.Or(w.Role, "both"), w.Ejections)
+		row([]any{w.Id, cmp.Or(w.Model, "-"), cmp.Or(w.Engine, "-"), state, w.Mode, w.ActiveRequests, w.CachedBlocks, len(w.Adapters), w.Url},
+			speed(w.PrefillTokensPerSecond), speed(w.DecodeTokensPerSecond), cmp.Or(w.Role, "both"), w.Ejections)
 	}
 	for _, w := range workers {
 		for _, problem := range w.Problems {
@@ -110,7 +121,7 @@ func (c *workersDrainCommand) Run(ctx context.Context, parent *workersCommand) e
 		}
 		reply.Worker.ActiveRequests = 0
 	}
-	return admin.print(&reply, func(t *table) { listWorkers(t, reply.Worker) })
+	return admin.print(&reply, func(t *table) { listWorkers(t, false, reply.Worker) })
 }
 
 // awaitIdle pauses before its first look, so that other replicas have stopped too and said what they booked.
@@ -139,5 +150,5 @@ type workersUndrainCommand struct {
 func (c *workersUndrainCommand) Run(ctx context.Context, parent *workersCommand) error {
 	var reply pb.UndrainWorkerResponse
 	path := "/v1/router/workers/" + url.PathEscape(c.ID) + "/undrain"
-	return parent.Flags.show(ctx, http.MethodPost, path, nil, &reply, func(t *table) { listWorkers(t, reply.Worker) })
+	return parent.Flags.show(ctx, http.MethodPost, path, nil, &reply, func(t *table) { listWorkers(t, false, reply.Worker) })
 }

@@ -16,7 +16,7 @@ type workersAddCommand struct {
 func (c *workersAddCommand) Run(ctx context.Context, parent *workersCommand) error {
 	var reply pb.AddWorkerResponse
 	request := &pb.AddWorkerRequest{Spec: c.Spec}
-	return parent.Flags.show(ctx, http.MethodPost, "/v1/router/workers", request, &reply, func(t *table) { listWorkers(t, reply.Worker) })
+	return parent.Flags.show(ctx, http.MethodPost, "/v1/router/workers", request, &reply, func(t *table) { listWorkers(t, false, reply.Worker) })
 }
 
 type workersRemoveCommand struct {

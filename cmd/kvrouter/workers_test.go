@@ -25,9 +25,10 @@ func TestWorkersListsTheWorstAndTheBusiestFirstAndCanSortAndFilter(t *testing.T)
 		t.Helper()
 		expectPrinted(t, pattern, append([]string{"workers", "--admin", r.AdminURL}, args...)...)
 	}
-	expect(`\noff +- +- +unreachable .*\nmute .*\nc .*\na .*\nb .*off: unreachable: .*connection refused`)
+	expect(`\noff +- +- +unhealthy .*\nmute .*\nc .*\na .*\nb .*off: unreachable: .*connection refused`)
+	expect(`EJECTIONS\noff +- +- +unreachable `, "--wide")
 	expect(`EJECTIONS\nc .*\na `, "--sort", "requests")
-	expect(`EJECTIONS\nmute [^\n]*\n\nmute: events_silent`, "--filter", "Healthy problem")
+	expect(`URL\nmute [^\n]*\n\nmute: events_silent`, "--filter", "Healthy problem")
 	expect(`None of the 5 workers matches "z9"`, "list", "--filter", "z9")
 	expect(`"id": "a".*"id": "b".*"id": "c".*"id": "mute".*"id": "off"`, "--json")
 }

@@ -51,7 +51,7 @@ func NewRequests(registry prometheus.Registerer) *Requests {
 		pulls:        counter("kvrouter_pulls_total", "Prefixes that a worker was to copy from another: delivered, missed, stalled or unknown.", "model", "outcome"),
 		pulledTokens: counter("kvrouter_pulled_tokens_total", "Prompt tokens that were pulled, going by the engines' counts of cached tokens.", "model"),
 
-		reportedPrompt: counter("kvrouter_reported_prompt_tokens_total", "Prompt tokens of the responses that report cached tokens.", "model", "tenant"),
+		reportedPrompt: counter("kvrouter_reported_prompt_tokens_total", "Prompt tokens of the responses that report cached tokens.", "model", "tenant", "adapter"),
 		reportedCached: counter("kvrouter_reported_cached_tokens_total", "Cached tokens that the engines reported.", "model", "tenant", "adapter"),
 
 		usage: usage{
@@ -108,7 +108,7 @@ func (m *Requests) Observe(record *call.Record) {
 	m.available.WithLabelValues(model, tenant).Add(float64(record.AvailableTokens))
 	m.predicted.WithLabelValues(model, tenant).Add(float64(record.PredictedTokens()))
 	if usage := record.Usage; usage.HasPrompt && usage.HasCached {
-		m.reportedPrompt.WithLabelValues(model, tenant).Add(float64(usage.Prompt))
+		m.reportedPrompt.WithLabelValues(model, tenant, account.Adapter).Add(float64(usage.Prompt))
 		m.reportedCached.WithLabelValues(model, tenant, account.Adapter).Add(float64(usage.Cached))
 	}
 }

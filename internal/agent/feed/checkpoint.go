@@ -37,12 +37,18 @@ func (f *Feed) Checkpoint() []byte {
 		return nil
 	}
 	f.flush()
+	// The older format is written where it is enough, so that a rollback keeps the mirror.
+	version := uint32(checkpointVersion)
+	blocks, older := mirror.ToFormat1(f.mirror.Append(nil))
+	if older {
+		version = 1
+	}
 	data, _ := binary.Append(nil, binary.LittleEndian, checkpointHeader{ // its size is fixed, so this cannot fail
-		Magic: checkpointMagic, Version: checkpointVersion, Model: xxh3.HashString(f.config.Mirror.Model),
+		Magic: checkpointMagic, Version: version, Model: xxh3.HashString(f.config.Mirror.Model),
 		Next: f.next, LastDigest: digest, LastTime: f.lastTime, History: f.history,
 		ShowsSalt: f.state.ShowsSalt, ShowsAdapter: f.state.ShowsAdapter,
 	})
-	data = f.mirror.Append(data)
+	data = append(data, blocks...)
 	return binary.LittleEndian.AppendUint64(data, xxh3.Hash(data))
 }
 

@@ -478,7 +478,7 @@ func TestABadCheckpointNamesItsFault(t *testing.T) {
 		}
 	}
 	newer := bytes.Clone(good)
-	newer[len(checkpointMagic)]++
+	newer[len(checkpointMagic)] = checkpointVersion + 1
 	if err := New(r.config).Restore(newer); err == nil || !strings.Contains(err.Error(), "format version 3") {
 		t.Error(err)
 	}

@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"math"
@@ -84,6 +85,9 @@ func (m *Mirror) restoreGroups(r *cursor) bool {
 // FromFormat1 migrates the state that the first release appended. It kept no blocks by hash alone,
 // so the window groups that it lists stay unfollowed for as long as the engine runs.
 func FromFormat1(data []byte) []byte { return append([]byte{0}, data...) }
+
+// ToFormat1 undoes FromFormat1. It reports false, and returns data, if that has blocks which are known by hash alone.
+func ToFormat1(data []byte) ([]byte, bool) { return bytes.CutPrefix(data, []byte{0}) }
 
 var errDamaged = errors.New("the mirror's blocks do not fit together")
 

@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [chaos, load]
+  build-tags: [chaos, load, upgrade]
 
 linters:
   default: standard

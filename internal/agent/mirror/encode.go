@@ -5,81 +5,65 @@ import (
 	"encoding/binary"
 	"errors"
 	"math"
+	"slices"
 
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/engine"
-	"github.com/kvrouter/kvrouter/internal/index"
 )
 
 // Append appends the mirror's state, for Restore. It holds hashes only, never
 // tokens or salts. Call it straight after Flush.
 func (m *Mirror) Append(data []byte) []byte {
-	data = m.appendGroups(data)
-	ambiguous := 0
-	if m.ambiguous {
+	l, ambiguous := &m.layout, 0
+	data = appendNumbers(data, len(l.groups))
+	for _, g := range l.groups {
+		data = appendNumbers(data, g.id, g.lookback, g.blockSize, g.blocks.used)
+		for id, held := range g.blocks.all() {
+			data = appendHandle(data, g.blocks.hashOf(id), *held)
+		}
+	}
+	if m.forest.ambiguous {
 		ambiguous = 1
 	}
-	for _, n := range append([]int{ambiguous, m.blockSize, m.group, m.window, len(m.unfollowed)}, m.unfollowed...) {
-		data = binary.AppendUvarint(data, uint64(n))
-	}
-	// Nodes are numbered anew, parents first.
-	numbers, order := make([]nodeID, len(m.nodes)), []nodeID{root, mediaNode, unexplainedNode}
+	data = appendNumbers(data, ambiguous, l.blockSize, l.group, l.window, len(l.unfollowed))
+	return appendForest(appendNumbers(data, l.unfollowed...), m.forest)
+}
+
+// appendForest appends the nodes, numbered anew with parents first, and then the handles that have a copy.
+func appendForest(data []byte, f *forest) []byte {
+	const usualBytes = 2*3 + 3*8 + 1 // of a node and its handle
+	numbers := make([]entryID, len(f.nodes.pages)*pageEntries)
+	order := append(make([]entryID, 0, int(firstNode)+f.nodes.used), root, mediaNode, unexplainedNode)
 	for i := 0; i < len(order); i++ {
-		numbers[order[i]] = nodeID(i)
-		for child := m.nodes[order[i]].child; child != root; child = m.nodes[child].next {
+		numbers[order[i]] = entryID(i)
+		for child := f.nodes.at(order[i]).child; child != root; child = f.nodes.at(child).next {
 			order = append(order, child)
 		}
 	}
-	data = binary.AppendUvarint(data, uint64(len(order[firstNode:])))
+	data = appendNumbers(slices.Grow(data, usualBytes*len(order)), len(order[firstNode:]))
 	for _, id := range order[firstNode:] {
-		n := &m.nodes[id]
-		data = binary.AppendUvarint(data, uint64(numbers[n.parent]))
+		n := f.nodes.at(id)
+		data = appendNumbers(data, int(numbers[n.parent]))
 		data = binary.LittleEndian.AppendUint64(data, uint64(n.key))
-		data = binary.LittleEndian.AppendUint64(data, n.hash)
+		data = binary.LittleEndian.AppendUint64(data, f.nodes.hashOf(id))
 	}
-	for _, s := range m.handles.slots {
-		if s.copies != 0 {
-			data = binary.AppendUvarint(data, uint64(numbers[s.node]))
-			data = binary.LittleEndian.AppendUint64(data, s.hash)
-			data = binary.AppendUvarint(data, uint64(s.copies))
+	for id, n := range f.nodes.all() {
+		if n.copies != 0 {
+			data = appendHandle(appendNumbers(data, int(numbers[n.standsFor(id)])), f.nodes.hashOf(id), n.copies)
 		}
 	}
 	return data
 }
 
-func (m *Mirror) appendGroups(data []byte) []byte {
-	data = binary.AppendUvarint(data, uint64(len(m.groups)))
-	for _, g := range m.groups {
-		for _, n := range []int{g.id, g.lookback, g.blockSize, g.blocks.used} {
-			data = binary.AppendUvarint(data, uint64(n))
-		}
-		for _, s := range g.blocks.slots {
-			if s.node != 0 {
-				data = binary.AppendUvarint(binary.LittleEndian.AppendUint64(data, s.hash), uint64(s.copies))
-			}
-		}
+func appendNumbers(data []byte, numbers ...int) []byte {
+	for _, n := range numbers {
+		data = binary.AppendUvarint(data, uint64(n))
 	}
 	return data
 }
 
-func (m *Mirror) restoreGroups(r *cursor) bool {
-	for range r.number(maxGroups) {
-		g := m.claimGroup(r.number(math.MaxInt32))
-		g.lookback, g.blockSize = r.number(math.MaxInt32), r.number(math.MaxInt32)
-		for range r.number(min(m.config.MaxBlocks, len(r.data))) {
-			s := g.blocks.claim(r.word())
-			s.node, s.copies = mediaNode, copies(r.number(math.MaxUint32))
-			if s.copies == 0 {
-				return false
-			}
-			for medium := range engine.Medium(index.Tiers) {
-				if s.copies.in(medium) {
-					m.used |= 1 << medium
-				}
-			}
-		}
-	}
-	return true
+func appendHandle(data []byte, hash uint64, held copies) []byte {
+	return binary.AppendUvarint(binary.LittleEndian.AppendUint64(data, hash), uint64(held))
 }
 
 // FromFormat1 migrates the state that the first release appended. It kept no blocks by hash alone,
@@ -94,58 +78,60 @@ var errDamaged = errors.New("the mirror's blocks do not fit together")
 // Restore returns the mirror that Append described. Its first Flush starts anew.
 func Restore(config Config, data []byte) (*Mirror, error) {
 	m, r := New(config), &cursor{data: data}
-	if !m.restoreGroups(r) {
-		return nil, errDamaged
-	}
-	m.ambiguous = r.number(1) == 1
-	m.blockSize, m.group, m.window = r.number(engine.MaxBlockSize), r.number(math.MaxInt32), r.number(math.MaxInt32)
+	l, f, limit := &m.layout, m.forest, m.config.MaxBlocks
 	for range r.number(maxGroups) {
-		m.unfollowed = append(m.unfollowed, r.number(math.MaxInt32))
+		f.used |= restoreGroup(r, l.claimGroup(r.number(math.MaxInt32)), limit)
 	}
-	nodes := r.number(min(m.config.MaxBlocks, len(data)))
-	keys := make(map[block.Key]struct{}, nodes)
-	for range nodes {
-		parent, key, hash := nodeID(r.number(len(m.nodes)-1)), block.Key(r.word()), r.word()
-		_, repeated := keys[key]
-		s := m.handles.claim(hash)
-		if r.failed || repeated || s.node != 0 || parent == mediaNode || parent == unexplainedNode {
-			return nil, errDamaged
-		}
-		keys[key] = struct{}{}
-		s.node = m.childOf(parent, key, hash)
-		m.touch(s.node)
+	f.ambiguous = r.number(1) == 1
+	l.blockSize, l.group, l.window = r.number(engine.MaxBlockSize), r.number(math.MaxInt32), r.number(math.MaxInt32)
+	for range r.number(maxGroups) {
+		l.unfollowed = append(l.unfollowed, r.number(math.MaxInt32))
 	}
-	for len(r.data) > 0 {
-		id, hash, held := nodeID(r.number(len(m.nodes)-1)), r.word(), copies(r.number(math.MaxUint32))
-		if !m.restoreHandle(id, hash, held) {
-			return nil, errDamaged
-		}
-	}
-	if r.failed {
+	if !restoreForest(r, f, limit) || r.failed {
 		return nil, errDamaged
 	}
 	m.renewed = true
 	return m, nil
 }
 
-func (m *Mirror) restoreHandle(id nodeID, hash uint64, held copies) bool {
-	s := m.handles.claim(hash)
-	if id == root || held == 0 || s.copies != 0 || s.node != 0 && s.node != id || m.handles.used > m.config.MaxBlocks {
-		return false
-	}
-	s.node = id
-	if id == unexplainedNode {
-		m.unexplained++
-	}
-	for medium := range engine.Medium(index.Tiers) {
-		if held.in(medium) {
-			m.addCopy(s, medium, true)
-			if !s.copies.in(medium) {
-				return false
-			}
+// restoreGroup returns the media that the group uses.
+func restoreGroup(r *cursor, g *hashGroup, maxBlocks int) (media tierSet) {
+	g.lookback, g.blockSize = r.number(math.MaxInt32), r.number(math.MaxInt32)
+	for range r.number(min(maxBlocks, len(r.data))) {
+		hash, held := r.word(), copies(r.number(math.MaxUint32))
+		if held == 0 || g.copiesOf(hash) != 0 {
+			r.fail()
+			break
 		}
+		_, entry := g.blocks.add(hash)
+		*entry, media = held, media|held.media()
 	}
-	s.copies = held
+	return media
+}
+
+func restoreForest(r *cursor, f *forest, maxBlocks int) bool {
+	count := r.number(min(maxBlocks, len(r.data)))
+	numbered, keys := []entryID{root, mediaNode, unexplainedNode}, make(map[block.Key]bool, count)
+	for range count {
+		parent, key, hash := numbered[r.number(len(numbered)-1)], block.Key(r.word()), r.word()
+		if r.failed || keys[key] || f.nodeOf(hash) != root || parent == mediaNode || parent == unexplainedNode {
+			return false
+		}
+		id, n := f.addChild(parent, key, hash)
+		f.touch(id, n)
+		numbered, keys[key] = append(numbered, id), true
+	}
+	for len(r.data) > 0 {
+		of, hash, held := numbered[r.number(len(numbered)-1)], r.word(), copies(r.number(math.MaxUint32))
+		id, n := f.nodes.find(hash)
+		if n == nil {
+			id, n = f.addAlias(of, hash)
+		}
+		if of == root || held == 0 || n.copies != 0 || n.standsFor(id) != of || f.nodes.used > maxBlocks {
+			return false
+		}
+		f.setCopies(id, n, held)
+	}
 	return true
 }
 
@@ -155,10 +141,12 @@ type cursor struct {
 	failed bool
 }
 
+func (c *cursor) fail() { c.data, c.failed = nil, true }
+
 func (c *cursor) number(limit int) int {
 	n, size := binary.Uvarint(c.data)
 	if size <= 0 || n > uint64(limit) {
-		c.data, c.failed = nil, true
+		c.fail()
 		return 0
 	}
 	c.data = c.data[size:]
@@ -167,7 +155,7 @@ func (c *cursor) number(limit int) int {
 
 func (c *cursor) word() uint64 {
 	if len(c.data) < 8 {
-		c.data, c.failed = nil, true
+		c.fail()
 		return 0
 	}
 	word := binary.LittleEndian.Uint64(c.data)

@@ -1,198 +1,255 @@
 package mirror
 
 import (
-	"math"
-
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/index"
 )
 
-// nodeID is a position in forest.nodes.
-type nodeID uint32
-
 const (
 	// root is the parent of every first block. As a link, it means none.
-	root nodeID = 0
+	root entryID = iota
 	// Blocks that can match no prompt share a node, so that their children are not taken for orphans.
-	mediaNode       nodeID = 1
-	unexplainedNode nodeID = 2
-	firstNode       nodeID = 3
+	mediaNode
+	unexplainedNode
+	firstNode
 )
 
-// node is one key. It lives while the engine holds it or anything below it.
+// A node is one key, with the first handle that the engine gave it. It lives while the engine holds it or anything
+// below it.
+//
+// Any other handle is an alias, which has only its copies and, as parent, the node that it stands for. Several handles
+// share a key when the engine hashes more than the tokens, such as the token that follows.
 type node struct {
-	key  block.Key
-	hash uint64 // its first handle, which is kept even while the node is a hole
-
-	parent, child  nodeID
-	next, previous nodeID // siblings; next also links the free nodes
+	key            block.Key
+	parent, child  entryID
+	next, previous entryID // siblings
 	depth          int32
+	copies         copies
 
-	// holders counts, by medium, the handles that have a copy. Several handles share
-	// a key when the engine hashes more than the tokens, such as the token that follows.
-	holders   [index.Tiers]uint16
+	aliased   tierSet // the media in which an alias has a copy
+	held      tierSet // the tiers in which the block counts
 	published tierSet
 	hitPoint  tierSet // the tiers in which it is published as one
 	flags     uint8
 }
 
 const (
-	isDirty = 1 << iota // listed in forest.dirty
-	isFork              // listed in forest.forks
-	isFree
+	isAlias    = 1 << iota
+	isDirty    // listed in forest.dirty
+	isFork     // listed in forest.forks
+	isFree     // pruned by this flush
 	isReviewed // this flush has settled whether it is a hit point
 )
 
-// tierSet has a bit for each index.Tier.
-type tierSet uint8
-
-const allTiers tierSet = 1<<index.Tiers - 1
-
-func (s tierSet) has(tier index.Tier) bool { return s>>tier&1 != 0 }
-
-// heldIn reports whether the block lies in the tier's medium or a faster one.
-func (n *node) heldIn(tier index.Tier) bool {
-	return n.holders[engine.GPU] > 0 ||
-		tier >= index.Host && n.holders[engine.CPU] > 0 || tier >= index.Disk && n.holders[engine.Disk] > 0
-}
-
-// copies is how often one handle is held. A repeated prompt can put thousands of
-// copies on the GPU, while offload tiers hold a block once.
-type copies uint32
-
-var copyFields = [...]struct{ one, mask copies }{
-	engine.GPU: {1, 1<<30 - 1}, engine.CPU: {1 << 30, 1 << 30}, engine.Disk: {1 << 31, 1 << 31},
-}
-
-func (c copies) in(medium engine.Medium) bool { return c&copyFields[medium].mask != 0 }
-
-// forest holds the blocks in flat arrays without pointers, which the garbage collector need not scan.
-type forest struct {
-	nodes []node
-	free  nodeID
-
-	handles table // by the engine's hash
-	// forks finds a child by its key. A parent's first child need not be in it, so plain chains never touch it.
-	forks table
-
-	dirty       []nodeID // whose holders have changed since the last flush
-	tiers       tierSet  // those that are published
-	used        tierSet  // those that the engine has stored to
-	unexplained int      // handles of unexplainedNode
-
-	hitPointsKnown bool // they have been published, under the present rules
-}
-
-func newForest() forest {
-	f := forest{nodes: make([]node, firstNode), used: 1 << index.Device}
-	f.nodes[root] = node{depth: -1, published: allTiers}
-	return f
-}
-
-// childOf returns the node of key below parent, and makes it under hash if there is none.
-func (f *forest) childOf(parent nodeID, key block.Key, hash uint64) nodeID {
-	eldest := f.nodes[parent].child
-	if eldest != root {
-		if f.nodes[eldest].key == key {
-			return eldest
-		}
-		if s := f.forks.find(uint64(key)); s != nil {
-			return s.node
-		}
+// standsFor returns the node of the handle whose position is id.
+func (n *node) standsFor(id entryID) entryID {
+	if n.flags&isAlias != 0 {
+		return n.parent
 	}
-	id := f.free
-	if id == root {
-		id = nodeID(len(f.nodes))
-		f.nodes = append(f.nodes, node{})
-	}
-	n := &f.nodes[id]
-	f.free = n.next
-	*n = node{key: key, hash: hash, parent: parent, depth: f.nodes[parent].depth + 1}
-	if eldest == root {
-		f.nodes[parent].child = id
-		return id
-	}
-	n.previous, n.next, n.flags = eldest, f.nodes[eldest].next, isFork
-	f.nodes[eldest].next = id
-	if n.next != root {
-		f.nodes[n.next].previous = id
-	}
-	f.forks.claim(uint64(key)).node = id
 	return id
 }
 
-// prune frees a node that nothing needs, and then its ancestors likewise.
-func (f *forest) prune(id nodeID) {
-	for id != root {
-		n := &f.nodes[id]
-		if n.child != root || n.heldIn(index.Disk) || n.flags&isFree != 0 {
-			return
+func (n *node) lost(tier index.Tier) bool { return (n.published &^ n.held).has(tier) }
+
+// A forest is the chains of blocks that one cache group holds.
+type forest struct {
+	nodes table[node]
+	// forks finds a child by its key. A parent's first child need not be in it, so plain chains never touch it.
+	forks map[block.Key]entryID
+	// aliases counts, by medium, the aliases of a node that have a copy.
+	aliases map[entryID][index.Tiers]int32
+
+	dirty       []entryID // nodes whose media have changed since the last flush
+	used        tierSet   // the media that the engine has stored to
+	unexplained int       // aliases of unexplainedNode
+	ambiguous   bool      // one hash has stood for two keys
+}
+
+func newForest() *forest {
+	f := &forest{forks: map[block.Key]entryID{}, aliases: map[entryID][index.Tiers]int32{}, used: deviceOnly}
+	f.nodes.addPage()
+	*f.nodes.at(root) = node{depth: -1, held: allTiers, published: allTiers}
+	return f
+}
+
+// nodeOf returns the node that a hash stands for, or root if the hash is not known.
+func (f *forest) nodeOf(hash uint64) entryID {
+	if id, n := f.nodes.find(hash); n != nil {
+		return n.standsFor(id)
+	}
+	return root
+}
+
+// storeChain adds a copy of each of the event's blocks, which follow parent, and returns the node of the last.
+// The blocks beyond the end of keys can match no prompt.
+func (f *forest) storeChain(event *engine.Event, parent entryID, keys []block.Key) entryID {
+	f.nodes.preload(event.Hashes)
+	for i, hash := range event.Hashes {
+		keyed := i < len(keys) && (parent == root || parent >= firstNode)
+		id, n := f.nodes.find(hash)
+		known := n != nil
+		switch {
+		case known:
+		case keyed:
+			id, n = f.addChild(parent, keys[i], hash)
+		case parent == unexplainedNode:
+			id, n = f.addAlias(unexplainedNode, hash)
+		default:
+			id, n = f.addAlias(mediaNode, hash)
 		}
-		if n.previous == root {
-			f.nodes[n.parent].child = n.next
-		} else {
-			f.nodes[n.previous].next = n.next
+		parent = n.standsFor(id)
+		if known && keyed && parent >= firstNode && f.nodes.at(parent).key != keys[i] {
+			// Offload tiers may describe a block less fully than the GPU did.
+			f.ambiguous, keys = f.ambiguous || event.Medium == engine.GPU, nil
 		}
-		if n.next != root {
-			f.nodes[n.next].previous = n.previous
+		f.setCopies(id, n, n.copies.after(event))
+	}
+	return parent
+}
+
+// addChild adds a handle for key below parent: a new node, or an alias if the key has one.
+func (f *forest) addChild(parent entryID, key block.Key, hash uint64) (entryID, *node) {
+	p := f.nodes.at(parent)
+	if p.child != root {
+		if f.nodes.at(p.child).key == key {
+			return f.addAlias(p.child, hash)
 		}
-		if n.flags&isFork != 0 {
-			f.forks.delete(uint64(n.key))
+		if fork, ok := f.forks[key]; ok {
+			return f.addAlias(fork, hash)
 		}
-		f.handles.delete(n.hash)
-		n.flags, n.next, f.free = isFree, f.free, id
-		id = n.parent
+	}
+	id, n := f.nodes.add(hash)
+	*n = node{key: key, parent: parent, depth: p.depth + 1}
+	if p.child == root {
+		p.child = id
+		return id, n
+	}
+	eldest := f.nodes.at(p.child)
+	n.previous, n.next, n.flags = p.child, eldest.next, isFork
+	eldest.next, f.forks[key] = id, id
+	if n.next != root {
+		f.nodes.at(n.next).previous = id
+	}
+	return id, n
+}
+
+// addAlias adds a handle, to which the caller must give a copy.
+func (f *forest) addAlias(of entryID, hash uint64) (entryID, *node) {
+	if of == unexplainedNode {
+		f.unexplained++
+	}
+	id, n := f.nodes.add(hash)
+	*n = node{parent: of, flags: isAlias}
+	return id, n
+}
+
+// change applies an event to those of its blocks that are known. The others are from before the mirror began,
+// or fragments that it left out.
+func (f *forest) change(event *engine.Event) {
+	f.nodes.preload(event.Hashes)
+	for _, hash := range event.Hashes {
+		if id, n := f.nodes.find(hash); n != nil {
+			f.setCopies(id, n, n.copies.after(event))
+		}
 	}
 }
 
-func (f *forest) touch(id nodeID) {
-	if n := &f.nodes[id]; n.flags&isDirty == 0 {
+// clearDevice empties the GPU and keeps what was offloaded. Nothing counts as published any more.
+func (f *forest) clearDevice() {
+	for id, n := range f.nodes.all() {
+		n.published, n.hitPoint = 0, 0
+		f.setCopies(id, n, n.copies&^gpuCopies)
+	}
+}
+
+func (f *forest) setCopies(id entryID, n *node, c copies) {
+	before, after := n.copies.media(), c.media()
+	n.copies = c
+	switch {
+	case before == after:
+	case n.flags&isAlias != 0:
+		f.recountAlias(id, n.parent, before, after)
+	default:
+		f.mediaChanged(id, n)
+	}
+}
+
+// recountAlias follows an alias from one set of media to another, and deletes it with its last copy.
+func (f *forest) recountAlias(alias, of entryID, before, after tierSet) {
+	if after == 0 {
+		f.nodes.delete(alias)
+		if of == unexplainedNode {
+			f.unexplained--
+		}
+	}
+	if of < firstNode {
+		return
+	}
+	n, counts := f.nodes.at(of), f.aliases[of]
+	n.aliased = 0
+	for medium := range counts {
+		if counts[medium] += int32(after>>medium&1) - int32(before>>medium&1); counts[medium] > 0 {
+			n.aliased |= 1 << medium
+		}
+	}
+	if f.aliases[of] = counts; n.aliased == 0 {
+		delete(f.aliases, of)
+	}
+	f.mediaChanged(of, n)
+}
+
+func (f *forest) mediaChanged(id entryID, n *node) {
+	media := n.copies.media() | n.aliased
+	n.held = media.andSlower()
+	f.used |= media
+	f.touch(id, n)
+}
+
+func (f *forest) touch(id entryID, n *node) {
+	if n.flags&isDirty == 0 {
 		n.flags |= isDirty
 		f.dirty = append(f.dirty, id)
 	}
 }
 
-// addCopy counts one more copy of a handle, or with single makes sure that there is one.
-func (f *forest) addCopy(s *slot, medium engine.Medium, single bool) {
-	field := copyFields[medium]
-	switch held := s.copies & field.mask; {
-	case held == 0 && s.node >= firstNode:
-		holders := &f.nodes[s.node].holders[medium]
-		if *holders == math.MaxUint16 {
-			return // the key is amply held without this handle
+// touchHashes is for blocks that have changed in another group.
+func (f *forest) touchHashes(hashes []uint64) {
+	for _, hash := range hashes {
+		if id := f.nodeOf(hash); id >= firstNode {
+			f.touch(id, f.nodes.at(id))
 		}
-		*holders++
-		f.used |= 1 << medium
-		f.touch(s.node)
-	case held == field.mask || held != 0 && single:
-		return
-	}
-	s.copies += field.one
-}
-
-// dropCopies takes one copy of a handle out of a medium, or all of them.
-func (f *forest) dropCopies(s *slot, medium engine.Medium, all bool) {
-	if !s.copies.in(medium) {
-		return
-	}
-	s.copies -= copyFields[medium].one
-	if all {
-		s.copies &^= copyFields[medium].mask
-	}
-	if !s.copies.in(medium) && s.node >= firstNode {
-		f.nodes[s.node].holders[medium]--
-		f.touch(s.node)
 	}
 }
 
-// forgetIfSpent deletes a handle that has no copy, unless its node goes by it.
-func (f *forest) forgetIfSpent(s *slot) {
-	if s.copies != 0 || s.node >= firstNode && f.nodes[s.node].hash == s.hash {
-		return
+// settle ends a flush.
+func (f *forest) settle() {
+	for _, id := range f.dirty {
+		n := f.nodes.at(id)
+		if n.flags &^= isDirty | isReviewed; n.flags&isFree == 0 {
+			f.prune(id, n)
+		}
 	}
-	if s.node == unexplainedNode {
-		f.unexplained--
+	f.dirty = f.dirty[:0]
+}
+
+// prune frees a node that nothing needs, and then its ancestors likewise.
+func (f *forest) prune(id entryID, n *node) {
+	for n.child == root && n.held == 0 {
+		parent := f.nodes.at(n.parent)
+		if n.previous == root {
+			parent.child = n.next
+		} else {
+			f.nodes.at(n.previous).next = n.next
+		}
+		if n.next != root {
+			f.nodes.at(n.next).previous = n.previous
+		}
+		if n.flags&isFork != 0 {
+			delete(f.forks, n.key)
+		}
+		n.flags = isFree
+		f.nodes.delete(id)
+		id, n = n.parent, parent
 	}
-	f.handles.delete(s.hash)
 }

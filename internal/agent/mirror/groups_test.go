@@ -70,7 +70,7 @@ func TestOffloadedBlocksMayComeBeforeTheirTokens(t *testing.T) {
 	r.apply(Applied, stored(1, 8))
 	r.apply(Applied, about(engine.Removed, engine.GPU, 1, 8))
 	r.expect(plain, 0, 5)
-	if r.apply(Applied, about(engine.Removed, engine.CPU, 0, 5)); r.findGroup(0).blocks.used != 0 {
+	if r.apply(Applied, about(engine.Removed, engine.CPU, 0, 5)); r.layout.findGroup(0).blocks.used != 0 {
 		t.Error("placed blocks still wait")
 	}
 	r.expect(plain, 0, 0)
@@ -82,8 +82,8 @@ func TestBlocksKnownByHashAreBounded(t *testing.T) {
 	for i := 10; i < 100; i++ {
 		r.apply(Noted, about(engine.Stored, engine.CPU, i, i+1))
 	}
-	if r.expect(plain, 2, 2); r.findGroup(0).blocks.used > 10 {
-		t.Errorf("%d blocks wait", r.findGroup(0).blocks.used)
+	if r.expect(plain, 2, 2); r.layout.findGroup(0).blocks.used > 10 {
+		t.Errorf("%d blocks wait", r.layout.findGroup(0).blocks.used)
 	}
 	r.apply(Overflowed, inWindow(engine.Stored, 0, 11))
 }

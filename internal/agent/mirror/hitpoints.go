@@ -5,13 +5,12 @@ import (
 	"slices"
 
 	"github.com/kvrouter/kvrouter/internal/block"
-	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/index"
 )
 
 // A windowRule is what one window group asks of a hit, in blocks of the followed group.
 type windowRule struct {
-	blocks *table
+	group  *hashGroup
 	stride int32 // one of its blocks ends at every so many
 	reach  int32 // it must hold all of its blocks that end among the hit's last so many
 }
@@ -19,8 +18,11 @@ type windowRule struct {
 // firstHit is, by tier, the least depth at which a hit can end, given the window blocks that are missing above.
 type firstHit [index.Tiers]int32
 
-// hitPointFinder is the scratch space of publishHitPoints.
+// hitPointFinder works out at which of a forest's blocks a hybrid model's hit can end.
 type hitPointFinder struct {
+	forest *forest
+	known  bool // they have been published, for the present rules and tiers
+
 	rules        []windowRule
 	reach        int32 // the longest of the rules'
 	stack        []hitPointStep
@@ -28,102 +30,96 @@ type hitPointFinder struct {
 }
 
 type hitPointStep struct {
-	id    nodeID
+	id    entryID
 	first firstHit
 	until int32 // no change above affects this depth or any below
 }
 
-func (m *Mirror) windowRules() []windowRule {
-	rules := m.finder.rules[:0]
-	m.finder.reach = 0
-	for i := range m.groups {
-		if g := &m.groups[i]; g.lookback > 0 && m.blockSize != 0 {
-			stride := max(1, g.blockSize/m.blockSize)
-			blocks := (g.lookback-1)/(stride*m.blockSize) + 1
-			rule := windowRule{blocks: &g.blocks, stride: int32(stride), reach: int32(min(blocks*stride, DefaultMaxBlocks))}
-			rules, m.finder.reach = append(rules, rule), max(m.finder.reach, rule.reach)
+func (f *hitPointFinder) readRules(l *layout) {
+	f.rules, f.reach = f.rules[:0], 0
+	for _, g := range l.groups {
+		if g.isWindow() && l.blockSize != 0 {
+			stride := max(1, g.blockSize/l.blockSize)
+			blocks := (g.lookback-1)/(stride*l.blockSize) + 1
+			rule := windowRule{group: g, stride: int32(stride), reach: int32(min(blocks*stride, DefaultMaxBlocks))}
+			f.rules, f.reach = append(f.rules, rule), max(f.reach, rule.reach)
 		}
 	}
-	m.finder.rules = rules
-	return rules
 }
 
-// publishHitPoints writes the hit points that the dirty nodes have made or ended.
-func (m *Mirror) publishHitPoints() {
-	if len(m.windowRules()) == 0 {
+// publish writes the hit points that the dirty nodes have made or ended.
+func (f *hitPointFinder) publish(l *layout, out *changeWriter) {
+	if f.readRules(l); len(f.rules) == 0 {
 		return
 	}
-	if !m.hitPointsKnown || m.used != m.tiers {
-		m.hitPointsKnown = true
-		m.writeHitPoints(index.Change{}, nil)
-		for id := firstNode; int(id) < len(m.nodes); id++ {
-			if m.nodes[id].flags&isFree == 0 {
-				m.touch(id)
+	nodes := &f.forest.nodes
+	if !f.known {
+		f.known = true
+		out.addHitPoints(index.Change{}, nil)
+		for id, n := range nodes.all() {
+			if n.flags&isAlias == 0 {
+				f.forest.touch(id, n)
 			}
 		}
 	}
-	slices.SortFunc(m.dirty, func(a, b nodeID) int { return cmp.Compare(m.nodes[a].depth, m.nodes[b].depth) })
-	for _, id := range m.dirty {
-		if m.nodes[id].flags&isReviewed == 0 {
-			m.reviewHitPoints(id)
+	slices.SortFunc(f.forest.dirty, func(a, b entryID) int { return cmp.Compare(nodes.at(a).depth, nodes.at(b).depth) })
+	for _, id := range f.forest.dirty {
+		if nodes.at(id).flags&isReviewed == 0 {
+			f.review(id)
 		}
 	}
-	f := &m.finder
 	for tier := range index.Tier(index.Tiers) {
 		if len(f.lost[tier]) > 0 {
-			m.writeHitPoints(index.Change{Tier: tier, Remove: true}, f.lost[tier])
+			out.addHitPoints(index.Change{Tier: tier, Remove: true}, f.lost[tier])
 		}
 		if len(f.gained[tier]) > 0 {
-			m.writeHitPoints(index.Change{Tier: tier}, f.gained[tier])
+			out.addHitPoints(index.Change{Tier: tier}, f.gained[tier])
 		}
 		f.lost[tier], f.gained[tier] = f.lost[tier][:0], f.gained[tier][:0]
 	}
 }
 
-// reviewHitPoints goes down from top for as long as a dirty node is within a window's reach.
-func (m *Mirror) reviewHitPoints(top nodeID) {
-	f, start := &m.finder, hitPointStep{id: top}
-	for id := m.nodes[top].parent; id != root && m.nodes[top].depth-m.nodes[id].depth < f.reach; id = m.nodes[id].parent {
-		f.account(&m.nodes[id], &start.first)
+// review goes down from top for as long as a dirty node is within a window's reach.
+func (f *hitPointFinder) review(top entryID) {
+	nodes, start := &f.forest.nodes, hitPointStep{id: top}
+	for id := nodes.at(top).parent; id != root && nodes.at(top).depth-nodes.at(id).depth < f.reach; id = nodes.at(id).parent {
+		f.account(id, &start.first)
 	}
 	for f.stack = append(f.stack[:0], start); len(f.stack) > 0; {
 		step := f.stack[len(f.stack)-1]
 		f.stack = f.stack[:len(f.stack)-1]
-		n := &m.nodes[step.id]
+		n := nodes.at(step.id)
 		if n.flags&isDirty != 0 {
 			n.flags |= isReviewed
 			step.until = n.depth + f.reach
 		}
-		f.account(n, &step.first)
-		f.mark(n, &step.first, m.used)
-		for child := n.child; child != root && n.depth+1 < step.until; child = m.nodes[child].next {
+		f.account(step.id, &step.first)
+		f.mark(n, &step.first)
+		for child := n.child; child != root && n.depth+1 < step.until; child = nodes.at(child).next {
 			f.stack = append(f.stack, hitPointStep{child, step.first, step.until})
 		}
 	}
 }
 
-// account moves first past every hit that needs a block that a window group lacks at n.
-func (f *hitPointFinder) account(n *node, first *firstHit) {
+// account moves first past every hit that needs a block that a window group lacks at a node.
+func (f *hitPointFinder) account(id entryID, first *firstHit) {
+	depth, hash := f.forest.nodes.at(id).depth, f.forest.nodes.hashOf(id)
 	for _, rule := range f.rules {
-		var held copies
-		next := n.depth + 1
+		var held tierSet
+		next := depth + 1
 		if next%rule.stride == 0 {
-			next = n.depth + rule.reach
-			if s := rule.blocks.find(n.hash); s != nil {
-				held = s.copies
-			}
+			next, held = depth+rule.reach, rule.group.copiesOf(hash).media().andSlower()
 		}
-		// A block counts in its own tier and in every slower one.
-		for tier := 0; tier < index.Tiers && !held.in(engine.Medium(tier)); tier++ {
+		for tier := index.Device; tier < index.Tiers && !held.has(tier); tier++ {
 			first[tier] = max(first[tier], next)
 		}
 	}
 }
 
 // mark notes where n has become a hit point, or ceased to be one. A node that is not held is none, so it can be pruned.
-func (f *hitPointFinder) mark(n *node, first *firstHit, used tierSet) {
+func (f *hitPointFinder) mark(n *node, first *firstHit) {
 	for tier := range index.Tier(index.Tiers) {
-		is := used.has(tier) && n.heldIn(tier) && n.depth >= first[tier]
+		is := (f.forest.used & n.held).has(tier) && n.depth >= first[tier]
 		switch {
 		case is == n.hitPoint.has(tier):
 			continue
@@ -136,24 +132,16 @@ func (f *hitPointFinder) mark(n *node, first *firstHit, used tierSet) {
 	}
 }
 
-// writeAllHitPoints is for a snapshot.
-func (m *Mirror) writeAllHitPoints() {
-	for tier := range index.Tier(index.Tiers) {
-		if !m.hitPointsKnown || !m.tiers.has(tier) {
-			continue
-		}
-		var keys []block.Key
-		for i := range m.nodes {
-			if m.nodes[i].hitPoint.has(tier) {
-				keys = append(keys, m.nodes[i].key)
-			}
-		}
-		m.writeHitPoints(index.Change{Tier: tier}, keys)
+// writeAll is for a snapshot.
+func (f *hitPointFinder) writeAll(tier index.Tier, out *changeWriter) {
+	if !f.known {
+		return
 	}
-}
-
-func (m *Mirror) writeHitPoints(change index.Change, keys []block.Key) {
-	first := len(m.out.keys)
-	change.HitPoints, m.out.keys = true, append(m.out.keys, keys...)
-	m.out.add(change, first)
+	var keys []block.Key
+	for _, n := range f.forest.nodes.all() {
+		if n.hitPoint.has(tier) {
+			keys = append(keys, n.key)
+		}
+	}
+	out.addHitPoints(index.Change{Tier: tier}, keys)
 }

@@ -21,8 +21,12 @@ import (
 	"github.com/kvrouter/kvrouter/internal/index"
 )
 
-// DefaultMaxBlocks is far above a real cache with its offload tiers, even at one token per block.
-const DefaultMaxBlocks = 1 << 24
+const (
+	// DefaultMaxBlocks is far above a real cache with its offload tiers, even at one token per block.
+	DefaultMaxBlocks = 1 << 24
+	// maxUnplaced bounds the offloaded blocks that wait for their tokens. Some stores never announce a removal.
+	maxUnplaced = 1 << 20
+)
 
 // Config describes the rank to mirror.
 type Config struct {
@@ -48,222 +52,189 @@ const (
 	Overflowed
 )
 
-// Mirror is one rank's cache.
+// Mirror is one rank's cache. It hands each event to the part that keeps its group.
 type Mirror struct {
-	config Config
-	forest
-	layout
-	ambiguous bool
+	config    Config
+	baseScope block.Scope
+
+	layout    layout
+	forest    *forest
+	publisher publisher
 	renewed   bool // what was flushed before no longer counts
 
-	baseScope block.Scope
-	keys      []block.Key
-	out       changeWriter
-	finder    hitPointFinder
-}
-
-// layout is what the events have shown of the engine's cache. It outlasts a clear.
-type layout struct {
-	blockSize  int // 0 until a store tells
-	group      int // the one that is followed, once blockSize is known
-	window     int
-	groups     []hashGroup
-	unfollowed []int // the groups that hits depend on, by a rule that is not known
+	keys []block.Key // scratch space
 }
 
 // New returns an empty mirror.
 func New(config Config) *Mirror {
 	config.MaxBlocks = cmp.Or(config.MaxBlocks, DefaultMaxBlocks)
-	return &Mirror{config: config, forest: newForest(), baseScope: block.NewScope(config.Model, "", "")}
+	f := newForest()
+	return &Mirror{config: config, baseScope: block.NewScope(config.Model, "", ""), forest: f, publisher: newPublisher(f)}
 }
 
 // BlockSize is the size that the keys use, or 0 before the first store.
-func (m *Mirror) BlockSize() int { return m.blockSize }
+func (m *Mirror) BlockSize() int { return m.layout.blockSize }
 
 // Handles counts the engine's hashes that the mirror remembers.
-func (m *Mirror) Handles() int { return m.handles.used }
+func (m *Mirror) Handles() int { return m.forest.nodes.used }
 
 // Unexplained reports whether the engine holds blocks whose scope is unknown.
-func (m *Mirror) Unexplained() bool { return m.unexplained > 0 }
+func (m *Mirror) Unexplained() bool { return m.forest.unexplained > 0 }
 
 // Ambiguous reports whether the engine has used one hash for different blocks,
 // so that its removals cannot be told apart.
-func (m *Mirror) Ambiguous() bool { return m.ambiguous }
+func (m *Mirror) Ambiguous() bool { return m.forest.ambiguous }
 
 // UpperBound reports whether hits also depend on blocks that the mirror cannot follow.
 func (m *Mirror) UpperBound() bool {
-	return len(m.unfollowed) > 0 || slices.ContainsFunc(m.groups, func(g hashGroup) bool { return g.lookback > 0 && g.blockSize < m.blockSize })
+	l := &m.layout
+	return len(l.unfollowed) > 0 || slices.ContainsFunc(l.groups, func(g *hashGroup) bool { return g.isWindow() && g.blockSize < l.blockSize })
 }
 
 // Windowed reports whether hits also depend on a window group.
-func (m *Mirror) Windowed() bool {
-	return slices.ContainsFunc(m.groups, func(g hashGroup) bool { return g.lookback > 0 })
-}
+func (m *Mirror) Windowed() bool { return slices.ContainsFunc(m.layout.groups, (*hashGroup).isWindow) }
 
 // Unflushed counts the blocks that the next Flush has to look at.
-func (m *Mirror) Unflushed() int { return len(m.dirty) }
+func (m *Mirror) Unflushed() int { return len(m.forest.dirty) }
+
+// Flush returns the changes since the last Flush, which the caller then owns. If
+// renewed, all earlier changes are void and these start from an empty cache.
+func (m *Mirror) Flush() (changes []index.Change, renewed bool) {
+	changes = m.publisher.flush(&m.layout)
+	m.forest.settle()
+	renewed, m.renewed = m.renewed, false
+	return changes, renewed
+}
+
+// Snapshot returns stores that add up to all that has been flushed. Call it straight after Flush.
+func (m *Mirror) Snapshot() []index.Change { return m.publisher.snapshot() }
 
 // Reset forgets every block. The next Flush starts anew.
 func (m *Mirror) Reset() {
-	m.resetChains()
-	for i := range m.groups {
-		m.groups[i].blocks = table{}
+	m.renew(newForest())
+	for _, g := range m.layout.groups {
+		g.clear()
 	}
 }
 
-func (m *Mirror) resetChains() {
-	m.forest, m.ambiguous, m.renewed = newForest(), false, true
-}
+// renew has the next Flush publish all of a forest, in place of what was published before.
+func (m *Mirror) renew(f *forest) { m.forest, m.publisher, m.renewed = f, newPublisher(f), true }
 
 // Apply takes in one valid event.
 func (m *Mirror) Apply(event *engine.Event) Outcome {
 	switch {
 	case event.Kind == engine.Stored:
 		return m.store(event)
-	case event.Kind == engine.ClearedAll || event.Kind == engine.Cleared && m.used == 1<<index.Device:
+	case event.Kind == engine.ClearedAll || event.Kind == engine.Cleared && m.forest.used == deviceOnly:
 		m.Reset()
 		return Applied
 	case event.Kind == engine.Cleared:
-		m.clearDevice()
+		m.forest.clearDevice()
+		m.renew(m.forest)
+		for _, g := range m.layout.groups {
+			g.clearDevice()
+		}
 		return Applied
 	}
-	if g := m.findGroup(event.Group); g != nil {
-		m.removeByHash(g, event)
-		if !m.isFollowed(event.Group) {
+	if g := m.layout.findGroup(event.Group); g != nil {
+		m.changeByHash(g, event)
+		if !m.layout.isFollowed(event.Group) {
 			return Noted
 		}
 	}
-	if event.Group != m.group {
+	if event.Group != m.layout.group {
 		return Skipped
 	}
-	m.handles.preload(event.Hashes)
-	for _, hash := range event.Hashes {
-		s := m.handles.find(hash)
-		if s == nil {
-			continue // from before the mirror began, or a fragment that it left out
-		}
-		m.changeCopies(s, event)
-		m.forgetIfSpent(s)
-	}
+	m.forest.change(event)
 	return Applied
 }
 
-// changeCopies applies a removal, a drop or a move to one block.
-func (m *Mirror) changeCopies(s *slot, event *engine.Event) {
-	if event.Kind == engine.Removed {
-		m.dropCopies(s, event.Medium, false)
-		return
+func (m *Mirror) changeByHash(g *hashGroup, event *engine.Event) {
+	g.blocks.preload(event.Hashes)
+	for _, hash := range event.Hashes {
+		g.change(hash, event)
 	}
-	for medium := range engine.Medium(index.Tiers) {
-		m.dropCopies(s, medium, true)
+	if g.isWindow() {
+		m.forest.touchHashes(event.Hashes)
 	}
-	if event.Kind == engine.Moved {
-		m.addCopy(s, event.Medium, true)
-	}
-}
-
-// clearDevice empties the GPU and keeps what was offloaded.
-func (m *Mirror) clearDevice() {
-	for _, hash := range m.handles.hashesIn(engine.GPU) {
-		s := m.handles.find(hash)
-		m.dropCopies(s, engine.GPU, true)
-		m.forgetIfSpent(s)
-	}
-	for i := range m.groups {
-		blocks := &m.groups[i].blocks
-		for _, hash := range blocks.hashesIn(engine.GPU) {
-			s := blocks.find(hash)
-			m.dropCopies(s, engine.GPU, true)
-			if s.copies == 0 {
-				blocks.delete(hash)
-			}
-		}
-	}
-	for id := firstNode; int(id) < len(m.nodes); id++ {
-		m.nodes[id].published, m.nodes[id].hitPoint = 0, 0
-	}
-	m.tiers, m.renewed = 0, true
 }
 
 func (m *Mirror) store(event *engine.Event) Outcome {
-	if g := m.windowGroup(event); g != nil {
-		return m.storeInWindow(g, event)
+	l, onGPU := &m.layout, event.Medium == engine.GPU
+	if l.learnWindow(event) {
+		m.publisher.hitPoints.known = false
 	}
-	switch onGPU := event.Medium == engine.GPU; {
-	case !onGPU && m.blockSize == 0 && len(m.unfollowed) == 0: // it is not known yet which group is which
+	switch g := l.findGroup(event.Group); {
+	case g != nil && g.isWindow():
+		return m.storeInWindow(g, event)
+	case !onGPU && l.blockSize == 0 && len(l.unfollowed) == 0: // it is not known yet which group is which
 		for _, hash := range event.Hashes {
 			m.storeUnplaced(hash, event)
 		}
 		return Noted
 	case event.Sparse:
-		return m.shun(event.Group)
-	case onGPU && len(event.Tokens) > 0 && !m.follow(event), !m.isFollowed(event.Group):
+		return m.giveUp(event.Group)
+	case onGPU && len(event.Tokens) > 0:
+		followed, replaced := l.follow(event, m.config.BlockSize)
+		if !followed {
+			return Skipped
+		}
+		if replaced {
+			m.renew(newForest()) // nothing is lost: this is the first event of its kind
+		}
+	case !l.isFollowed(event.Group):
 		return Skipped
 	}
-	if m.handles.used+len(event.Hashes) > m.config.MaxBlocks {
+	if m.Handles()+len(event.Hashes) > m.config.MaxBlocks {
 		m.Reset()
 		return Overflowed
 	}
 	parent, placed := m.parentOf(event)
-	if placed && len(event.Tokens) > 0 && event.BlockSize == m.blockSize &&
-		(event.Medium == engine.GPU || parent != unexplainedNode) {
+	if placed && len(event.Tokens) > 0 && event.BlockSize == l.blockSize && (onGPU || parent != unexplainedNode) {
 		return m.storeChain(event, parent)
 	}
 	return m.storeKnown(event)
 }
 
-// shun gives up on a group that keeps only parts of chains, by a rule that is not known.
-func (m *Mirror) shun(group int) Outcome {
-	m.leaveUnfollowed(group)
-	if !m.isFollowed(group) {
+func (m *Mirror) storeInWindow(g *hashGroup, event *engine.Event) Outcome {
+	if g.blocks.used+len(event.Hashes) > m.config.MaxBlocks {
+		m.Reset()
+		return Overflowed
+	}
+	m.changeByHash(g, event)
+	m.forest.used |= 1 << event.Medium
+	return Noted
+}
+
+// storeUnplaced keeps an offloaded block until its tokens are known. Forgetting such blocks can only undercount.
+func (m *Mirror) storeUnplaced(hash uint64, event *engine.Event) {
+	g := m.layout.claimGroup(event.Group)
+	if g == nil {
+		return
+	}
+	if g.blocks.used >= min(maxUnplaced, m.config.MaxBlocks) {
+		g.clear()
+	}
+	g.change(hash, event)
+	m.forest.used |= 1 << event.Medium
+}
+
+// giveUp stops following a group that keeps only parts of chains, by a rule that is not known.
+func (m *Mirror) giveUp(group int) Outcome {
+	m.layout.leaveUnfollowed(group)
+	if !m.layout.isFollowed(group) {
 		return Skipped
 	}
-	m.blockSize = 0
+	m.layout.blockSize = 0
 	m.Reset()
 	return Incomplete
 }
 
-func (m *Mirror) leaveUnfollowed(group int) {
-	if !slices.Contains(m.unfollowed, group) && len(m.unfollowed) < maxGroups {
-		m.unfollowed = append(m.unfollowed, group)
-	}
-}
-
-// follow reports whether a store belongs to the group and block size that are
-// mirrored. A hit needs every group, so the one that attends furthest is the best
-// bound; and an entry smaller than a block is a fragment of one.
-func (m *Mirror) follow(event *engine.Event) bool {
-	switch {
-	case m.blockSize == event.BlockSize && m.group == event.Group:
-		return true
-	case slices.Contains(m.unfollowed, event.Group):
-		return false
-	case m.blockSize == 0:
-		if event.BlockSize < m.config.BlockSize && len(event.Hashes) == 1 {
-			return false
-		}
-	case m.group == event.Group && event.BlockSize > m.blockSize:
-		m.resetChains() // nothing is lost: this is the first event of its kind
-	case m.group == event.Group || m.window == event.Window:
-		return false
-	case m.window != 0 && (event.Window == 0 || event.Window > m.window):
-		m.leaveUnfollowed(m.group)
-		m.resetChains()
-	default:
-		m.leaveUnfollowed(event.Group)
-		return false
-	}
-	m.blockSize, m.group, m.window = event.BlockSize, event.Group, event.Window
-	return true
-}
-
-func (m *Mirror) parentOf(event *engine.Event) (nodeID, bool) {
+func (m *Mirror) parentOf(event *engine.Event) (parent entryID, known bool) {
 	switch {
 	case event.HasParent:
-		if s := m.handles.find(event.Parent); s != nil {
-			return s.node, true
-		}
-		return root, false
+		parent = m.forest.nodeOf(event.Parent)
+		return parent, parent != root
 	case event.Origin == engine.Unknown:
 		return unexplainedNode, true
 	}
@@ -274,9 +245,9 @@ func (m *Mirror) parentOf(event *engine.Event) (nodeID, bool) {
 func (m *Mirror) storeKnown(event *engine.Event) Outcome {
 	outcome := Applied
 	for _, hash := range event.Hashes {
-		switch s := m.handles.find(hash); {
-		case s != nil:
-			m.addCopy(s, event.Medium, event.Single)
+		switch id, n := m.forest.nodes.find(hash); {
+		case n != nil:
+			m.forest.setCopies(id, n, n.copies.after(event))
 		case event.Medium == engine.GPU:
 			outcome = Incomplete
 		default:
@@ -288,41 +259,31 @@ func (m *Mirror) storeKnown(event *engine.Event) Outcome {
 }
 
 // storeChain keys the event's blocks, which follow parent.
-func (m *Mirror) storeChain(event *engine.Event, parent nodeID) Outcome {
-	m.handles.preload(event.Hashes)
+func (m *Mirror) storeChain(event *engine.Event, parent entryID) Outcome {
 	m.keys = m.keys[:0]
-	if text := event.Tokens[:(len(event.Hashes)-event.Media)*m.blockSize]; parent == root {
-		m.keys = m.seedOf(event).AppendChildrenWithMedia(m.keys, text, m.blockSize, event.Items)
+	if text := event.Tokens[:(len(event.Hashes)-event.Media)*event.BlockSize]; parent == root {
+		m.keys = m.seedOf(event).AppendChildrenWithMedia(m.keys, text, event.BlockSize, event.Items)
 	} else if parent >= firstNode {
-		m.keys = m.nodes[parent].key.AppendChildrenWithMedia(m.keys, text, m.blockSize, event.Items)
+		m.keys = m.forest.nodes.at(parent).key.AppendChildrenWithMedia(m.keys, text, event.BlockSize, event.Items)
 	}
-	unplaced := m.findGroup(m.group)
-	for i, hash := range event.Hashes {
-		keyed := i < len(m.keys) && (parent == root || parent >= firstNode)
-		s := m.handles.claim(hash)
-		switch {
-		case s.node == 0 && keyed:
-			s.node = m.childOf(parent, m.keys[i], hash)
-		case s.node == 0 && parent == unexplainedNode:
-			s.node = unexplainedNode
-			m.unexplained++
-		case s.node == 0:
-			s.node = mediaNode
-		case keyed && s.node >= firstNode && m.nodes[s.node].key != m.keys[i]:
-			// Offload tiers may describe a block less fully than the GPU did.
-			m.ambiguous = m.ambiguous || event.Medium == engine.GPU
-			m.keys = m.keys[:0]
-		}
-		parent = s.node
-		if unplaced != nil {
-			m.place(s, unplaced)
-		}
-		m.addCopy(s, event.Medium, event.Single)
+	last := m.forest.storeChain(event, parent, m.keys)
+	if unplaced := m.layout.findGroup(event.Group); unplaced != nil && unplaced.blocks.used > 0 {
+		m.place(event.Hashes, unplaced)
 	}
-	if parent == unexplainedNode {
+	if last == unexplainedNode {
 		return Orphaned
 	}
 	return Applied
+}
+
+// place gives new handles the offloaded copies that were announced before them.
+func (m *Mirror) place(hashes []uint64, unplaced *hashGroup) {
+	for _, hash := range hashes {
+		if early := unplaced.take(hash); early != 0 {
+			id, n := m.forest.nodes.find(hash)
+			m.forest.setCopies(id, n, n.copies|early&^gpuCopies)
+		}
+	}
 }
 
 func (m *Mirror) seedOf(event *engine.Event) block.Key {

@@ -162,8 +162,8 @@ func TestTheMirrorAgreesWithItsNaiveTwin(t *testing.T) {
 				}
 			}
 			r.Apply(&engine.Event{Kind: engine.Dropped, Hashes: slices.Collect(maps.Keys(w.copies))})
-			if r.flush(); r.Handles() != 0 || r.forks.used != 0 || r.nodes[root].child != root || r.tree.Nodes() != 0 {
-				t.Fatalf("%d handles, %d forks and %d runs are left", r.Handles(), r.forks.used, r.tree.Nodes())
+			if r.flush(); r.Handles() != 0 || len(r.forest.forks)+len(r.forest.aliases) != 0 || r.forest.nodes.at(root).child != root || r.tree.Nodes() != 0 {
+				t.Fatalf("%d handles, %d forks and %d runs are left", r.Handles(), len(r.forest.forks), r.tree.Nodes())
 			}
 		})
 	}
@@ -183,7 +183,7 @@ func (r *rig) reload(w *twin) {
 	if err != nil {
 		r.Fatal(err)
 	}
-	if restored.used == r.used && len(w.copies) > 0 {
+	if restored.forest.used == r.forest.used && len(w.copies) > 0 {
 		r.Mirror = restored
 		r.flush()
 	}
@@ -208,9 +208,9 @@ func FuzzRestore(f *testing.F) {
 		r.Mirror = restored
 		r.flush()
 		r.fromSnapshot()
-		everything := engine.Event{Kind: engine.Dropped, Group: r.group}
-		for _, s := range r.handles.slots {
-			everything.Hashes = append(everything.Hashes, s.hash)
+		everything := engine.Event{Kind: engine.Dropped, Group: r.layout.group}
+		for id := range r.forest.nodes.all() {
+			everything.Hashes = append(everything.Hashes, r.forest.nodes.hashOf(id))
 		}
 		r.Apply(&everything)
 		if r.flush(); r.Handles() != 0 || r.tree.Nodes() != 0 || r.Unexplained() {

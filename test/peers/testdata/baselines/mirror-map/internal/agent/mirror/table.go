@@ -1,61 +1,30 @@
 package mirror
 
-import "github.com/kvrouter/kvrouter/internal/engine"
-
-// table is a Go map. It lends out one slot at a time, and writes it back if it has changed.
-type table struct {
-	entries      map[uint64]entry
-	lent, stored slot
-	used         int
-	slots        []slot // stays empty: the benchmark neither clears nor encodes a mirror
+// table finds the entries of an arena through a Go map.
+type table[T any] struct {
+	arena[T]
+	ids map[uint64]entryID
 }
 
-type entry struct {
-	node   nodeID
-	copies copies
-}
+func (t *table[T]) preload([]uint64) {}
 
-type slot struct {
-	hash   uint64
-	node   nodeID
-	copies copies
-}
-
-func (t *table) writeBack() {
-	if t.lent != t.stored {
-		if t.entries == nil {
-			t.entries = map[uint64]entry{}
-		}
-		t.entries[t.lent.hash], t.stored = entry{t.lent.node, t.lent.copies}, t.lent
+func (t *table[T]) find(hash uint64) (entryID, *T) {
+	if id, found := t.ids[hash]; found {
+		return id, t.at(id)
 	}
+	return 0, nil
 }
 
-func (t *table) preload([]uint64) {}
-
-func (t *table) hashesIn(engine.Medium) []uint64 { panic("the benchmark clears no medium") }
-
-func (t *table) find(hash uint64) *slot {
-	t.writeBack()
-	e, found := t.entries[hash]
-	t.lent = slot{hash, e.node, e.copies}
-	t.stored = t.lent
-	if !found {
-		return nil
+func (t *table[T]) add(hash uint64) (entryID, *T) {
+	if t.ids == nil {
+		t.ids = map[uint64]entryID{}
 	}
-	return &t.lent
+	id, value := t.allocate(hash)
+	t.ids[hash] = id
+	return id, value
 }
 
-func (t *table) claim(hash uint64) *slot {
-	if t.find(hash) == nil {
-		t.used++
-	}
-	return &t.lent
-}
-
-func (t *table) delete(hash uint64) {
-	if t.lent.hash == hash {
-		t.stored = t.lent
-	}
-	delete(t.entries, hash)
-	t.used--
+func (t *table[T]) delete(id entryID) {
+	delete(t.ids, t.hashOf(id))
+	t.release(id)
 }

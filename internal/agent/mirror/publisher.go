@@ -1,0 +1,162 @@
+package mirror
+
+import (
+	"slices"
+
+	"github.com/kvrouter/kvrouter/internal/index"
+)
+
+// A publisher turns what has happened to a forest into changes to the ends of chains.
+// A node is published in a tier when it and all its ancestors are held there.
+type publisher struct {
+	forest    *forest
+	tiers     tierSet // those that have been published
+	hitPoints hitPointFinder
+
+	out    changeWriter
+	starts []entryID // scratch space: the chains of a subtree that are still to be written
+}
+
+func newPublisher(f *forest) publisher {
+	return publisher{forest: f, hitPoints: hitPointFinder{forest: f}}
+}
+
+func (p *publisher) flush(l *layout) []index.Change {
+	for tier := range index.Tier(index.Tiers) {
+		switch {
+		case p.tiers.has(tier):
+			p.publishLosses(tier)
+			p.publishGains(tier)
+		case p.forest.used.has(tier):
+			p.storeAll(tier)
+			p.hitPoints.known = false
+		}
+	}
+	p.tiers = p.forest.used
+	p.hitPoints.publish(l, &p.out)
+	return p.out.take()
+}
+
+func (p *publisher) snapshot() []index.Change {
+	for tier := range index.Tier(index.Tiers) {
+		if p.tiers.has(tier) {
+			p.storeAll(tier)
+			p.hitPoints.writeAll(tier, &p.out)
+		}
+	}
+	changes := p.out.take()
+	p.out = changeWriter{} // it has grown to the size of the cache
+	return changes
+}
+
+func (p *publisher) storeAll(tier index.Tier) {
+	nodes := &p.forest.nodes
+	for id := nodes.at(root).child; id != root; id = nodes.at(id).next {
+		if nodes.at(id).held.has(tier) {
+			p.storeSubtree(id, tier)
+		}
+	}
+}
+
+func (p *publisher) publishGains(tier index.Tier) {
+	nodes := &p.forest.nodes
+	for _, id := range p.forest.dirty {
+		if n := nodes.at(id); (n.held &^ n.published).has(tier) && nodes.at(n.parent).published.has(tier) {
+			p.storeSubtree(id, tier)
+		}
+	}
+}
+
+// storeSubtree writes top and all that is held without a break below it, a chain at a time.
+func (p *publisher) storeSubtree(top entryID, tier index.Tier) {
+	nodes, starts := &p.forest.nodes, append(p.starts[:0], top)
+	for len(starts) > 0 {
+		n := nodes.at(starts[len(starts)-1])
+		starts = starts[:len(starts)-1]
+		first := len(p.out.keys)
+		depth := p.writePath(n.parent)
+		keys := p.out.keys
+		for n != nil {
+			n.published |= 1 << tier
+			keys = append(keys, n.key)
+			id := n.child
+			for n = nil; id != root; {
+				child := nodes.at(id)
+				switch {
+				case !child.held.has(tier):
+				case n == nil:
+					n = child
+				default:
+					starts = append(starts, id)
+				}
+				id = child.next
+			}
+		}
+		p.out.keys = keys
+		p.out.add(index.Change{Tier: tier, Depth: depth}, first)
+	}
+	p.starts = starts
+}
+
+func (p *publisher) publishLosses(tier index.Tier) {
+	nodes := &p.forest.nodes
+	for _, id := range p.forest.dirty {
+		n := nodes.at(id)
+		if !n.lost(tier) {
+			continue
+		}
+		// Engines evict a chain block by block from its end. One change covers them all.
+		for parent := nodes.at(n.parent); parent.lost(tier); parent = nodes.at(n.parent) {
+			id, n = n.parent, parent
+		}
+		p.removeSubtree(id, tier)
+	}
+}
+
+// removeSubtree withdraws top and all that is published below it. It finds the
+// chains as storeSubtree does and then reverses them, so branches go before their trunk.
+func (p *publisher) removeSubtree(top entryID, tier index.Tier) {
+	nodes, starts, firstChange := &p.forest.nodes, append(p.starts[:0], top), len(p.out.changes)
+	for len(starts) > 0 {
+		tip := starts[len(starts)-1]
+		starts = starts[:len(starts)-1]
+		n := nodes.at(tip)
+		keep := int(n.depth)
+		for n != nil {
+			n.published &^= 1 << tier
+			id := n.child
+			for n = nil; id != root; {
+				child := nodes.at(id)
+				switch {
+				case !child.published.has(tier):
+				case n == nil:
+					tip, n = id, child
+				default:
+					starts = append(starts, id)
+				}
+				id = child.next
+			}
+		}
+		first := len(p.out.keys)
+		p.out.add(index.Change{Remove: true, Tier: tier, Depth: p.writePath(tip), Keep: keep}, first)
+	}
+	p.starts = starts
+	slices.Reverse(p.out.changes[firstChange:])
+}
+
+// writePath writes the keys from the anchor above a node down to the node, and returns the anchor's depth.
+func (p *publisher) writePath(id entryID) int {
+	if id == root {
+		return 0
+	}
+	nodes := &p.forest.nodes
+	depth := int(nodes.at(id).depth)
+	anchor, first := index.AnchorFor(depth), len(p.out.keys)
+	p.out.keys = slices.Grow(p.out.keys, index.AnchorStride)[:first+depth-anchor+1]
+	path := p.out.keys[first:]
+	for i := len(path) - 1; i >= 0; i-- {
+		n := nodes.at(id)
+		path[i], id = n.key, n.parent
+	}
+	return anchor
+}

@@ -1,0 +1,40 @@
+package mirror
+
+import (
+	"math/rand/v2"
+	"testing"
+)
+
+func TestTheTableAgreesWithAMap(t *testing.T) {
+	for _, hashes := range []uint64{110, 7000} { // about half are present, which nearly makes the table grow
+		random, want := rand.New(rand.NewPCG(hashes, 0)), map[uint64]int{}
+		var got table[int]
+		for step := 1; step < 100_000; step++ {
+			hash := random.Uint64N(hashes)
+			switch id, value := got.find(hash); {
+			case value == nil && want[hash] == 0:
+				_, value = got.add(hash)
+				*value, want[hash] = step, step
+			case value != nil && *value == want[hash]:
+				got.delete(id)
+				delete(want, hash)
+			default:
+				t.Fatalf("step %d: hash %d is at %d, and should have the value %d", step, hash, id, want[hash])
+			}
+		}
+		for id, value := range got.all() {
+			if want[got.hashOf(id)] != *value {
+				t.Fatalf("position %d has the value %d", id, *value)
+			}
+			got.delete(id)
+		}
+		for i, b := range got.buckets {
+			if b.tags != 0 {
+				t.Fatalf("bucket %d of an empty table has the tags %#x", i, b.tags)
+			}
+		}
+		if room := len(got.pages) * pageEntries; got.used != 0 || room > int(hashes)+pageEntries {
+			t.Errorf("%d entries are left, in room for %d", got.used, room)
+		}
+	}
+}

@@ -33,6 +33,13 @@ func (a *arena[T]) at(id entryID) *T { return &a.pages[id/pageEntries].values[id
 
 func (a *arena[T]) hashOf(id entryID) uint64 { return a.pages[id/pageEntries].hashes[id%pageEntries] }
 
+func (a *arena[T]) isFree(id entryID) bool { return a.free[id/64]>>(id%64)&1 != 0 }
+
+// holds reports whether a position is in use for a hash.
+func (a *arena[T]) holds(id entryID, hash uint64) bool {
+	return id >= reservedIDs && int(id/64) < len(a.free) && a.hashOf(id) == hash && !a.isFree(id)
+}
+
 // allocate returns a position whose value the caller must set.
 func (a *arena[T]) allocate(hash uint64) (entryID, *T) {
 	if a.sweep >= len(a.free) || a.free[a.sweep] == 0 {
@@ -78,7 +85,7 @@ func (a *arena[T]) release(id entryID) {
 func (a *arena[T]) all() iter.Seq2[entryID, *T] {
 	return func(yield func(entryID, *T) bool) {
 		for id := entryID(reservedIDs); int(id/64) < len(a.free); id++ {
-			if a.free[id/64]>>(id%64)&1 == 0 && !yield(id, a.at(id)) {
+			if !a.isFree(id) && !yield(id, a.at(id)) {
 				return
 			}
 		}

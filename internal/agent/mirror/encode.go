@@ -99,11 +99,11 @@ func restoreGroup(r *cursor, g *hashGroup, maxBlocks int) (media tierSet) {
 	g.lookback, g.blockSize = r.number(math.MaxInt32), r.number(math.MaxInt32)
 	for range r.number(min(maxBlocks, len(r.data))) {
 		hash, held := r.word(), copies(r.number(math.MaxUint32))
-		if held == 0 || g.copiesOf(hash) != 0 {
+		_, entry, added := g.blocks.claim(hash)
+		if held == 0 || !added || g.blocks.used > maxBlocks {
 			r.fail()
 			break
 		}
-		_, entry := g.blocks.add(hash)
 		*entry, media = held, media|held.media()
 	}
 	return media
@@ -114,18 +114,19 @@ func restoreForest(r *cursor, f *forest, maxBlocks int) bool {
 	numbered, keys := []entryID{root, mediaNode, unexplainedNode}, make(map[block.Key]bool, count)
 	for range count {
 		parent, key, hash := numbered[r.number(len(numbered)-1)], block.Key(r.word()), r.word()
-		if r.failed || keys[key] || f.nodeOf(hash) != root || parent == mediaNode || parent == unexplainedNode {
+		id, n, added := f.nodes.claim(hash)
+		if r.failed || keys[key] || !added || parent == mediaNode || parent == unexplainedNode {
 			return false
 		}
-		id, n := f.addChild(parent, key, hash)
+		f.makeChild(id, n, parent, key)
 		f.touch(id, n)
 		numbered, keys[key] = append(numbered, id), true
 	}
 	for len(r.data) > 0 {
 		of, hash, held := numbered[r.number(len(numbered)-1)], r.word(), copies(r.number(math.MaxUint32))
-		id, n := f.nodes.find(hash)
-		if n == nil {
-			id, n = f.addAlias(of, hash)
+		id, n, added := f.nodes.claim(hash)
+		if added {
+			f.makeAlias(n, of)
 		}
 		if of == root || held == 0 || n.copies != 0 || n.standsFor(id) != of || f.nodes.used > maxBlocks {
 			return false

@@ -50,6 +50,8 @@ func (n *node) standsFor(id entryID) entryID {
 	return id
 }
 
+func (n *node) gained(tier index.Tier) bool { return (n.held &^ n.published).has(tier) }
+
 func (n *node) lost(tier index.Tier) bool { return (n.published &^ n.held).has(tier) }
 
 // A forest is the chains of blocks that one cache group holds.
@@ -60,10 +62,15 @@ type forest struct {
 	// aliases counts, by medium, the aliases of a node that have a copy.
 	aliases map[entryID][index.Tiers]int32
 
-	dirty       []entryID // nodes whose media have changed since the last flush
-	used        tierSet   // the media that the engine has stored to
-	unexplained int       // aliases of unexplainedNode
-	ambiguous   bool      // one hash has stood for two keys
+	// dirty lists the nodes whose media have changed since the last flush. Of a new chain it has only the first,
+	// and unlisted counts the others, unless listsAll.
+	dirty    []entryID
+	unlisted int
+	listsAll bool
+
+	used        tierSet // the media that the engine has stored to
+	unexplained int     // aliases of unexplainedNode
+	ambiguous   bool    // one hash has stood for two keys
 }
 
 func newForest() *forest {
@@ -85,73 +92,89 @@ func (f *forest) nodeOf(hash uint64) entryID {
 // The blocks beyond the end of keys can match no prompt.
 func (f *forest) storeChain(event *engine.Event, parent entryID, keys []block.Key) entryID {
 	f.nodes.preload(event.Hashes)
+	one := copies(0).after(event)
+	held := one.media().andSlower()
+	var fresh *node // the parent, if this event made it
 	for i, hash := range event.Hashes {
+		id, n, added := f.nodes.claim(hash)
 		keyed := i < len(keys) && (parent == root || parent >= firstNode)
-		id, n := f.nodes.find(hash)
-		known := n != nil
-		switch {
-		case known:
-		case keyed:
-			id, n = f.addChild(parent, keys[i], hash)
-		case parent == unexplainedNode:
-			id, n = f.addAlias(unexplainedNode, hash)
-		default:
-			id, n = f.addAlias(mediaNode, hash)
+		if added && keyed && fresh != nil {
+			// Nearly every block comes this way. It need not be dirty, since it is published with its parent.
+			*n = node{}
+			n.key, n.parent, n.depth, n.copies, n.held = keys[i], parent, fresh.depth+1, one, held
+			fresh.child, parent, fresh = id, id, n
+			f.unlisted++
+			continue
 		}
-		parent = n.standsFor(id)
-		if known && keyed && parent >= firstNode && f.nodes.at(parent).key != keys[i] {
+		switch fresh = nil; {
+		case added && keyed:
+			if f.makeChild(id, n, parent, keys[i]); n.flags&isAlias == 0 && !f.listsAll {
+				fresh = n
+			}
+		case added && parent == unexplainedNode:
+			f.makeAlias(n, unexplainedNode)
+		case added:
+			f.makeAlias(n, mediaNode)
+		case keyed && n.standsFor(id) >= firstNode && f.nodes.at(n.standsFor(id)).key != keys[i]:
 			// Offload tiers may describe a block less fully than the GPU did.
 			f.ambiguous, keys = f.ambiguous || event.Medium == engine.GPU, nil
 		}
+		parent = n.standsFor(id)
 		f.setCopies(id, n, n.copies.after(event))
 	}
 	return parent
 }
 
-// addChild adds a handle for key below parent: a new node, or an alias if the key has one.
-func (f *forest) addChild(parent entryID, key block.Key, hash uint64) (entryID, *node) {
+// makeChild makes a new handle the node of key below parent, or an alias if there is such a node.
+func (f *forest) makeChild(id entryID, n *node, parent entryID, key block.Key) {
 	p := f.nodes.at(parent)
-	if p.child != root {
-		if f.nodes.at(p.child).key == key {
-			return f.addAlias(p.child, hash)
-		}
-		if fork, ok := f.forks[key]; ok {
-			return f.addAlias(fork, hash)
-		}
-	}
-	id, n := f.nodes.add(hash)
 	*n = node{key: key, parent: parent, depth: p.depth + 1}
 	if p.child == root {
 		p.child = id
-		return id, n
+		return
 	}
 	eldest := f.nodes.at(p.child)
+	if eldest.key == key {
+		f.makeAlias(n, p.child)
+		return
+	}
+	if fork, ok := f.forks[key]; ok {
+		f.makeAlias(n, fork)
+		return
+	}
 	n.previous, n.next, n.flags = p.child, eldest.next, isFork
 	eldest.next, f.forks[key] = id, id
 	if n.next != root {
 		f.nodes.at(n.next).previous = id
 	}
-	return id, n
 }
 
-// addAlias adds a handle, to which the caller must give a copy.
-func (f *forest) addAlias(of entryID, hash uint64) (entryID, *node) {
+// makeAlias is for a new handle, to which the caller must give a copy.
+func (f *forest) makeAlias(n *node, of entryID) {
+	*n = node{parent: of, flags: isAlias}
 	if of == unexplainedNode {
 		f.unexplained++
 	}
-	id, n := f.nodes.add(hash)
-	*n = node{parent: of, flags: isAlias}
-	return id, n
 }
 
 // change applies an event to those of its blocks that are known. The others are from before the mirror began,
 // or fragments that it left out.
 func (f *forest) change(event *engine.Event) {
-	f.nodes.preload(event.Hashes)
+	var id entryID
 	for _, hash := range event.Hashes {
-		if id, n := f.nodes.find(hash); n != nil {
-			f.setCopies(id, n, n.copies.after(event))
+		// Blocks leave a chain at a time, from either end, so the table is seldom needed.
+		switch {
+		case f.nodes.holds(id-1, hash):
+			id--
+		case f.nodes.holds(id+1, hash):
+			id++
+		default:
+			if id, _ = f.nodes.find(hash); id == root {
+				continue
+			}
 		}
+		n := f.nodes.at(id)
+		f.setCopies(id, n, n.copies.after(event))
 	}
 }
 
@@ -230,7 +253,7 @@ func (f *forest) settle() {
 			f.prune(id, n)
 		}
 	}
-	f.dirty = f.dirty[:0]
+	f.dirty, f.unlisted = f.dirty[:0], 0
 }
 
 // prune frees a node that nothing needs, and then its ancestors likewise.

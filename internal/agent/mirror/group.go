@@ -25,11 +25,14 @@ func (g *hashGroup) copiesOf(hash uint64) copies {
 
 // change applies an event to one of its blocks.
 func (g *hashGroup) change(hash uint64, event *engine.Event) {
-	if id, held := g.blocks.find(hash); held != nil {
+	if event.Kind == engine.Stored {
+		_, held, added := g.blocks.claim(hash)
+		if added {
+			*held = 0
+		}
+		*held = held.after(event)
+	} else if id, held := g.blocks.find(hash); held != nil {
 		g.setCopies(id, held.after(event))
-	} else if event.Kind == engine.Stored {
-		_, held = g.blocks.add(hash)
-		*held = copies(0).after(event)
 	}
 }
 

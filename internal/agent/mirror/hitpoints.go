@@ -54,7 +54,7 @@ func (f *hitPointFinder) publish(l *layout, out *changeWriter) {
 	}
 	nodes := &f.forest.nodes
 	if !f.known {
-		f.known = true
+		f.known, f.forest.listsAll = true, true
 		out.addHitPoints(index.Change{}, nil)
 		for id, n := range nodes.all() {
 			if n.flags&isAlias == 0 {

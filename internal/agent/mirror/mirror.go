@@ -34,7 +34,7 @@ type Config struct {
 	// BlockSize is the size that the engine itself states, or 0. It serves only to
 	// tell a lone fragment of a block from a small block.
 	BlockSize int
-	MaxBlocks int // 0 means DefaultMaxBlocks
+	MaxBlocks int // 0 means DefaultMaxBlocks, which is also the most
 }
 
 // Outcome is what became of an event.
@@ -67,7 +67,7 @@ type Mirror struct {
 
 // New returns an empty mirror.
 func New(config Config) *Mirror {
-	config.MaxBlocks = cmp.Or(config.MaxBlocks, DefaultMaxBlocks)
+	config.MaxBlocks = min(cmp.Or(config.MaxBlocks, DefaultMaxBlocks), DefaultMaxBlocks)
 	f := newForest()
 	return &Mirror{config: config, baseScope: block.NewScope(config.Model, "", ""), forest: f, publisher: newPublisher(f)}
 }
@@ -95,7 +95,7 @@ func (m *Mirror) UpperBound() bool {
 func (m *Mirror) Windowed() bool { return slices.ContainsFunc(m.layout.groups, (*hashGroup).isWindow) }
 
 // Unflushed counts the blocks that the next Flush has to look at.
-func (m *Mirror) Unflushed() int { return len(m.forest.dirty) }
+func (m *Mirror) Unflushed() int { return len(m.forest.dirty) + m.forest.unlisted }
 
 // Flush returns the changes since the last Flush, which the caller then owns. If
 // renewed, all earlier changes are void and these start from an empty cache.

@@ -13,8 +13,10 @@ type publisher struct {
 	tiers     tierSet // those that have been published
 	hitPoints hitPointFinder
 
-	out    changeWriter
-	starts []entryID // scratch space: the chains of a subtree that are still to be written
+	out changeWriter
+	// Scratch space.
+	gains  []entryID
+	starts []entryID // the chains of a subtree that are still to be written
 }
 
 func newPublisher(f *forest) publisher {
@@ -25,8 +27,7 @@ func (p *publisher) flush(l *layout) []index.Change {
 	for tier := range index.Tier(index.Tiers) {
 		switch {
 		case p.tiers.has(tier):
-			p.publishLosses(tier)
-			p.publishGains(tier)
+			p.publishDirty(tier)
 		case p.forest.used.has(tier):
 			p.storeAll(tier)
 			p.hitPoints.known = false
@@ -58,13 +59,27 @@ func (p *publisher) storeAll(tier index.Tier) {
 	}
 }
 
-func (p *publisher) publishGains(tier index.Tier) {
-	nodes := &p.forest.nodes
-	for _, id := range p.forest.dirty {
-		if n := nodes.at(id); (n.held &^ n.published).has(tier) && nodes.at(n.parent).published.has(tier) {
+// publishDirty writes the losses, and then the gains that still hang off something.
+func (p *publisher) publishDirty(tier index.Tier) {
+	nodes, gains := &p.forest.nodes, p.gains[:0]
+	// Engines evict a chain block by block from its end, so the last is its top. One change covers them all.
+	for _, id := range slices.Backward(p.forest.dirty) {
+		switch n := nodes.at(id); {
+		case n.gained(tier):
+			gains = append(gains, id)
+		case n.lost(tier):
+			for ; nodes.at(n.parent).lost(tier); n = nodes.at(id) {
+				id = n.parent
+			}
+			p.removeSubtree(id, tier)
+		}
+	}
+	for _, id := range slices.Backward(gains) {
+		if n := nodes.at(id); n.gained(tier) && nodes.at(n.parent).published.has(tier) {
 			p.storeSubtree(id, tier)
 		}
 	}
+	p.gains = gains
 }
 
 // storeSubtree writes top and all that is held without a break below it, a chain at a time.
@@ -96,21 +111,6 @@ func (p *publisher) storeSubtree(top entryID, tier index.Tier) {
 		p.out.add(index.Change{Tier: tier, Depth: depth}, first)
 	}
 	p.starts = starts
-}
-
-func (p *publisher) publishLosses(tier index.Tier) {
-	nodes := &p.forest.nodes
-	for _, id := range p.forest.dirty {
-		n := nodes.at(id)
-		if !n.lost(tier) {
-			continue
-		}
-		// Engines evict a chain block by block from its end. One change covers them all.
-		for parent := nodes.at(n.parent); parent.lost(tier); parent = nodes.at(n.parent) {
-			id, n = n.parent, parent
-		}
-		p.removeSubtree(id, tier)
-	}
 }
 
 // removeSubtree withdraws top and all that is published below it. It finds the

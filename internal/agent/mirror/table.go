@@ -1,132 +1,114 @@
 package mirror
 
 import (
-	"math"
 	"math/bits"
 	"math/rand/v2"
 )
 
-// A table finds the entries of an arena by their hashes. Its buckets are the only memory that a mirror reads at
-// random, so they are small: a byte of each hash, and a position. The zero value is empty.
+// A table finds the entries of an arena by their hashes, with linear probing. The zero value is empty.
+//
+// Its slots are the only memory that a mirror reads at random, so each is a cache miss. They are small, and
+// deleting leaves them alone: a slot is only a hint, which the arena confirms. When half are taken, all are made anew.
 type table[T any] struct {
 	arena[T]
-	buckets []bucket
-	shift   uint8
+	slots []slot
+	taken int
 
-	preloaded uint64 // keeps the compiler from dropping preload's reads
+	preloaded slot // keeps the compiler from dropping preload's reads
 }
 
-// A bucket is half a cache line.
-type bucket struct {
-	// tags has a byte for each of ids, which is 0 where there is no entry. Its top 16 bits count the entries
-	// that found the bucket full and went on to the next, so deleting leaves no tombstones.
-	tags uint64
-	ids  [6]entryID
-}
+// A slot is an entry's position, below a tag of some bits of its hash. It is 0 while empty.
+type slot uint32
 
 const (
-	minBuckets = 16
-	eachTag    = 0x0101_0101_0101
-	onePassed  = 1 << 48
-	// A count that gets this far stays there.
-	maxPassed = math.MaxUint16 * onePassed
+	minSlots      = 64
+	idMask   slot = 2*DefaultMaxBlocks - 1
 )
 
 // scatter is secret, so that nobody can write prompts that pile up in one spot.
 var scatter = rand.Uint64()
 
-// home returns the first bucket for a hash, and its tag. It mixes, because an engine's hashes may be mere counters.
-func (t *table[T]) home(hash uint64) (position int, tag uint64) {
+// home returns the first of so many slots to try for a hash. It mixes, because an engine's hashes may be mere counters.
+func home(hash uint64, slots int) (position int, tag slot) {
 	high, low := bits.Mul64(hash^scatter, 0x9e3779b97f4a7c15)
-	mixed := high ^ low
-	return int(mixed >> (t.shift & 63)), max(1, mixed&0xff)
+	mixed := (high ^ low) * 0x9e3779b97f4a7c15
+	return int(mixed >> 32 * uint64(slots) >> 32), slot(mixed) &^ idMask
 }
 
-// matches has the top bit set in each byte whose tag is the given one.
-func (b *bucket) matches(tag uint64) uint64 {
-	const low = 0x7f * eachTag
-	differs := b.tags ^ tag*eachTag
-	return ^(differs&low + low | differs) & (0x80 * eachTag)
-}
-
-func firstMatch(matches uint64) int { return bits.TrailingZeros64(matches) / 8 }
-
-// preload reads the buckets of hashes, so that their cache misses overlap and do not queue.
+// preload reads the slots of hashes, so that their cache misses overlap and do not queue.
 func (t *table[T]) preload(hashes []uint64) {
-	if t.used == 0 {
+	slots := t.slots
+	if len(slots) == 0 {
 		return
 	}
-	var sum uint64
+	var sum slot
 	for _, hash := range hashes {
-		position, _ := t.home(hash)
-		sum += t.buckets[position].tags
+		position, _ := home(hash, len(slots))
+		sum += slots[position]
 	}
 	t.preloaded = sum
 }
 
 // find returns 0 and nil if hash is absent.
 func (t *table[T]) find(hash uint64) (entryID, *T) {
-	position, tag := t.home(hash)
-	for range t.buckets {
-		b := &t.buckets[position]
-		for m := b.matches(tag); m != 0; m &= m - 1 {
-			if id := b.ids[firstMatch(m)]; t.hashOf(id) == hash {
-				return id, t.at(id)
-			}
+	if t.used == 0 {
+		return 0, nil
+	}
+	for i, tag := home(hash, len(t.slots)); t.slots[i] != 0; i = t.after(i) {
+		if id := entryID(t.slots[i] & idMask); t.slots[i]&^idMask == tag && t.holds(id, hash) {
+			return id, t.at(id)
 		}
-		if b.tags < onePassed {
-			break
-		}
-		position = (position + 1) & (len(t.buckets) - 1)
 	}
 	return 0, nil
 }
 
-// add makes an entry for a hash that is absent. The caller must set its value.
-func (t *table[T]) add(hash uint64) (entryID, *T) {
-	if 2*t.used >= 7*len(t.buckets) { // beyond 3.5 in 6, too many buckets are full
-		t.grow()
+func (t *table[T]) after(position int) int {
+	if position+1 == len(t.slots) {
+		return 0
 	}
-	id, value := t.allocate(hash)
-	t.list(hash, id)
-	return id, value
+	return position + 1
 }
 
-func (t *table[T]) list(hash uint64, id entryID) {
-	for position, tag := t.home(hash); ; position = (position + 1) & (len(t.buckets) - 1) {
-		b := &t.buckets[position]
-		if empty := b.matches(0); empty != 0 {
-			i := firstMatch(empty)
-			b.tags, b.ids[i] = b.tags|tag<<(8*i&63), id
-			return
-		}
-		if b.tags < maxPassed {
-			b.tags += onePassed
+// claim finds the entry of a hash, or adds one, whose value the caller must set.
+func (t *table[T]) claim(hash uint64) (id entryID, value *T, added bool) {
+	if 2*t.taken >= len(t.slots) {
+		t.rebuild()
+	}
+	i, tag := home(hash, len(t.slots))
+	spare := -1 // so that a block that comes and goes does not leave a slot behind each time
+	for ; t.slots[i] != 0; i = t.after(i) {
+		switch id := entryID(t.slots[i] & idMask); {
+		case t.slots[i]&^idMask != tag:
+		case t.isFree(id):
+			spare = i
+		case t.hashOf(id) == hash:
+			return id, t.at(id), false
 		}
 	}
+	if spare < 0 {
+		spare = i
+		t.taken++
+	}
+	id, value = t.allocate(hash)
+	t.slots[spare] = tag | slot(id)
+	return id, value, true
 }
 
-func (t *table[T]) grow() {
-	t.buckets = make([]bucket, max(minBuckets, 2*len(t.buckets)))
-	t.shift = uint8(64 - bits.TrailingZeros(uint(len(t.buckets))))
+func (t *table[T]) rebuild() {
+	if want := max(minSlots, 4*t.used); 8*len(t.slots) < 7*want || len(t.slots) > 2*want {
+		t.slots = make([]slot, want)
+	} else {
+		clear(t.slots)
+	}
 	for id := range t.all() {
-		t.list(t.hashOf(id), id)
+		i, tag := home(t.hashOf(id), len(t.slots))
+		for t.slots[i] != 0 {
+			i = t.after(i)
+		}
+		t.slots[i] = tag | slot(id)
 	}
+	t.taken = t.used
 }
 
-// delete removes an entry that is present. Its value stays readable until the next add.
-func (t *table[T]) delete(id entryID) {
-	t.release(id)
-	for position, tag := t.home(t.hashOf(id)); ; position = (position + 1) & (len(t.buckets) - 1) {
-		b := &t.buckets[position]
-		for m := b.matches(tag); m != 0; m &= m - 1 {
-			if i := firstMatch(m); b.ids[i] == id {
-				b.tags &^= 0xff << (8 * i & 63)
-				return
-			}
-		}
-		if b.tags < maxPassed {
-			b.tags -= onePassed
-		}
-	}
-}
+// delete removes an entry that is present. Its value stays readable until the next claim.
+func (t *table[T]) delete(id entryID) { t.release(id) }

@@ -6,16 +6,19 @@ import (
 )
 
 func TestTheTableAgreesWithAMap(t *testing.T) {
-	for _, hashes := range []uint64{110, 7000} { // about half are present, which nearly makes the table grow
+	for _, hashes := range []uint64{10, 7000} {
 		random, want := rand.New(rand.NewPCG(hashes, 0)), map[uint64]int{}
 		var got table[int]
 		for step := 1; step < 100_000; step++ {
 			hash := random.Uint64N(hashes)
 			switch id, value := got.find(hash); {
 			case value == nil && want[hash] == 0:
-				_, value = got.add(hash)
+				_, value, _ = got.claim(hash)
 				*value, want[hash] = step, step
 			case value != nil && *value == want[hash]:
+				if again, _, added := got.claim(hash); again != id || added {
+					t.Fatalf("step %d: hash %d is at %d and at %d", step, hash, id, again)
+				}
 				got.delete(id)
 				delete(want, hash)
 			default:
@@ -28,13 +31,19 @@ func TestTheTableAgreesWithAMap(t *testing.T) {
 			}
 			got.delete(id)
 		}
-		for i, b := range got.buckets {
-			if b.tags != 0 {
-				t.Fatalf("bucket %d of an empty table has the tags %#x", i, b.tags)
-			}
-		}
 		if room := len(got.pages) * pageEntries; got.used != 0 || room > int(hashes)+pageEntries {
 			t.Errorf("%d entries are left, in room for %d", got.used, room)
 		}
+	}
+}
+
+func TestABlockThatComesAndGoesKeepsOneSlot(t *testing.T) {
+	var blocks table[int]
+	for range 20 {
+		id, _, _ := blocks.claim(7)
+		blocks.delete(id)
+	}
+	if blocks.taken != 1 {
+		t.Errorf("%d slots are taken", blocks.taken)
 	}
 }

@@ -15,13 +15,16 @@ func (t *table[T]) find(hash uint64) (entryID, *T) {
 	return 0, nil
 }
 
-func (t *table[T]) add(hash uint64) (entryID, *T) {
+func (t *table[T]) claim(hash uint64) (id entryID, value *T, added bool) {
+	if id, value = t.find(hash); value != nil {
+		return id, value, false
+	}
 	if t.ids == nil {
 		t.ids = map[uint64]entryID{}
 	}
-	id, value := t.allocate(hash)
+	id, value = t.allocate(hash)
 	t.ids[hash] = id
-	return id, value
+	return id, value, true
 }
 
 func (t *table[T]) delete(id entryID) {

@@ -84,10 +84,14 @@ func (a *arena[T]) release(id entryID) {
 // all yields the positions in use. The caller may release the one that it is given.
 func (a *arena[T]) all() iter.Seq2[entryID, *T] {
 	return func(yield func(entryID, *T) bool) {
-		for id := entryID(reservedIDs); int(id/64) < len(a.free); id++ {
-			if !a.isFree(id) && !yield(id, a.at(id)) {
-				return
+		reserved := uint64(1<<reservedIDs - 1)
+		for i, free := range a.free {
+			for used := ^(free | reserved); used != 0; used &= used - 1 {
+				if id := entryID(64*i + bits.TrailingZeros64(used)); !yield(id, a.at(id)) {
+					return
+				}
 			}
+			reserved = 0
 		}
 	}
 }

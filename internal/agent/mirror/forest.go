@@ -21,14 +21,13 @@ const (
 // Any other handle is an alias, which has only its copies and, as parent, the node that it stands for. Several handles
 // share a key when the engine hashes more than the tokens, such as the token that follows.
 type node struct {
-	key            block.Key
-	parent, child  entryID
-	next, previous entryID // siblings
-	depth          int32
-	copies         copies
+	key           block.Key
+	parent, child entryID
+	next          entryID // its sibling
+	depth         int32
+	copies        copies
 
-	aliased   tierSet // the media in which an alias has a copy
-	held      tierSet // the tiers in which the block counts
+	held      tierSet // the tiers in which the block counts, by any of its handles
 	published tierSet
 	hitPoint  tierSet // the tiers in which it is published as one
 	flags     uint8
@@ -36,6 +35,7 @@ type node struct {
 
 const (
 	isAlias    = 1 << iota
+	isAliased  // listed in forest.aliases
 	isDirty    // listed in forest.dirty
 	isFork     // listed in forest.forks
 	isFree     // pruned by this flush
@@ -58,7 +58,7 @@ func (n *node) lost(tier index.Tier) bool { return (n.published &^ n.held).has(t
 type forest struct {
 	nodes table[node]
 	// forks finds a child by its key. A parent's first child need not be in it, so plain chains never touch it.
-	forks map[block.Key]entryID
+	forks map[block.Key]fork
 	// aliases counts, by medium, the aliases of a node that have a copy.
 	aliases map[entryID][index.Tiers]int32
 
@@ -73,8 +73,10 @@ type forest struct {
 	ambiguous   bool    // one hash has stood for two keys
 }
 
+type fork struct{ id, previous entryID }
+
 func newForest() *forest {
-	f := &forest{forks: map[block.Key]entryID{}, aliases: map[entryID][index.Tiers]int32{}, used: deviceOnly}
+	f := &forest{forks: map[block.Key]fork{}, aliases: map[entryID][index.Tiers]int32{}, used: deviceOnly}
 	f.nodes.addPage()
 	*f.nodes.at(root) = node{depth: -1, held: allTiers, published: allTiers}
 	return f
@@ -138,14 +140,18 @@ func (f *forest) makeChild(id entryID, n *node, parent entryID, key block.Key) {
 		f.makeAlias(n, p.child)
 		return
 	}
-	if fork, ok := f.forks[key]; ok {
-		f.makeAlias(n, fork)
+	if twin, ok := f.forks[key]; ok {
+		f.makeAlias(n, twin.id)
 		return
 	}
-	n.previous, n.next, n.flags = p.child, eldest.next, isFork
-	eldest.next, f.forks[key] = id, id
-	if n.next != root {
-		f.nodes.at(n.next).previous = id
+	n.next, n.flags = eldest.next, isFork
+	eldest.next, f.forks[key] = id, fork{id, p.child}
+	f.setPrevious(n.next, id)
+}
+
+func (f *forest) setPrevious(id, previous entryID) {
+	if id != root {
+		f.forks[f.nodes.at(id).key] = fork{id, previous}
 	}
 }
 
@@ -210,20 +216,24 @@ func (f *forest) recountAlias(alias, of entryID, before, after tierSet) {
 		return
 	}
 	n, counts := f.nodes.at(of), f.aliases[of]
-	n.aliased = 0
 	for medium := range counts {
-		if counts[medium] += int32(after>>medium&1) - int32(before>>medium&1); counts[medium] > 0 {
-			n.aliased |= 1 << medium
-		}
+		counts[medium] += int32(after>>medium&1) - int32(before>>medium&1)
 	}
-	if f.aliases[of] = counts; n.aliased == 0 {
+	f.aliases[of] = counts
+	if n.flags |= isAliased; counts == ([index.Tiers]int32{}) {
+		n.flags &^= isAliased
 		delete(f.aliases, of)
 	}
 	f.mediaChanged(of, n)
 }
 
 func (f *forest) mediaChanged(id entryID, n *node) {
-	media := n.copies.media() | n.aliased
+	media := n.copies.media()
+	if n.flags&isAliased != 0 {
+		for medium, count := range f.aliases[id] {
+			media |= tierSet(min(count, 1)) << medium
+		}
+	}
 	n.held = media.andSlower()
 	f.used |= media
 	f.touch(id, n)
@@ -260,17 +270,17 @@ func (f *forest) settle() {
 func (f *forest) prune(id entryID, n *node) {
 	for n.child == root && n.held == 0 {
 		parent := f.nodes.at(n.parent)
-		if n.previous == root {
-			parent.child = n.next
-		} else {
-			f.nodes.at(n.previous).next = n.next
-		}
-		if n.next != root {
-			f.nodes.at(n.next).previous = n.previous
-		}
+		var previous entryID
 		if n.flags&isFork != 0 {
+			previous = f.forks[n.key].previous
 			delete(f.forks, n.key)
 		}
+		if previous == root {
+			parent.child = n.next
+		} else {
+			f.nodes.at(previous).next = n.next
+		}
+		f.setPrevious(n.next, previous)
 		n.flags = isFree
 		f.nodes.delete(id)
 		id, n = n.parent, parent

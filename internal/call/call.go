@@ -129,8 +129,11 @@ func (c *Call) Next(ctx context.Context) (*Attempt, error) {
 		c.record.Sides = plan.Sides() // only now, since a tenant's limit says nothing of a side
 		c.gate.retries.earn()
 	}
-	for c.mayAttempt(ctx) {
+	for c.mayAttempt(ctx) || c.mayReturn(ctx) {
 		reservation, err := c.book(ctx)
+		if err != nil && c.retry.drained != "" {
+			continue
+		}
 		if err != nil {
 			return nil, cmp.Or(c.retry.failure, err)
 		}

@@ -40,6 +40,8 @@ type retryState struct {
 	earlier        []*router.Reservation
 	whole          bool // it is not to be split again
 	unread         *unreadKV
+	// drained is the worker that a drain took it off. It becomes returnTo for one attempt, once no other is worth trying.
+	drained, returnTo string
 
 	failures, loadFailures, resumes int // failures count from the latest output
 	transferFailures                int
@@ -58,6 +60,9 @@ func (s *retryState) allow(kind retryKind, workerID string, elsewhere bool) {
 // fail ends an attempt that did not give the client its whole answer, and decides whether another should follow.
 func (a *Attempt) fail(verdict monitor.Verdict, failure error) {
 	worthRetrying := a.end(verdict)
+	if verdict == monitor.Moved {
+		a.call.retry.drained = a.record.Worker
+	}
 	if a.split != nil && a.record.FirstToken == 0 && isOfTransfer(verdict, a.record.Status) {
 		a.split.failToTransfer(verdict, failure)
 		return
@@ -129,7 +134,7 @@ func (c *Call) mayAttempt(ctx context.Context) bool {
 	}
 	s := &c.retry
 	kind := s.next
-	s.next = noRetry
+	s.next, s.returnTo = noRetry, ""
 	switch {
 	case kind == noRetry || ctx.Err() != nil || c.caller == Doctor:
 		return false
@@ -145,10 +150,22 @@ func (c *Call) mayAttempt(ctx context.Context) bool {
 	return kind == freeRetry || c.gate.retries.spend(retryBurst)
 }
 
+// mayReturn plans an attempt on the worker that a drain took the request off, so that a move cannot lose it.
+func (c *Call) mayReturn(ctx context.Context) bool {
+	s := &c.retry
+	if s.drained == "" || ctx.Err() != nil || (c.begun && !c.transcript.CanResume()) {
+		return false
+	}
+	s.returnTo, s.drained = s.drained, ""
+	s.exclude = slices.DeleteFunc(slices.Clone(s.exclude), func(id string) bool { return id == s.returnTo })
+	return true
+}
+
 func (c *Call) nextLeg() router.Leg {
 	first, body := c.attempt == nil, c.request.Body
 	return router.Leg{
-		Avoid: c.retry.avoid, Exclude: c.retry.exclude, Earlier: slices.Clip(c.retry.earlier), External: c.caller == Scheduler,
+		Avoid: c.retry.avoid, Exclude: c.retry.exclude, Earlier: slices.Clip(c.retry.earlier), ReturnTo: c.retry.returnTo,
+		External: c.caller == Scheduler,
 		// A retry has had its turn in the queue, and a scheduler decides itself when to send.
 		Queue: first && c.caller != Scheduler, QueuePinned: c.queuePinned, MayBeTrial: first && c.caller == Client,
 		Whole:   c.retry.whole || (c.caller == Doctor && c.routed.PrefillPin == ""),

@@ -22,6 +22,8 @@ type Leg struct {
 	Avoid   []string // workers to use only if there is no other
 	Exclude []string // workers not to use at all
 	Queue   bool     // it may wait for its turn
+	// ReturnTo is the one worker to use, even though it is draining. The request is not moved off it again.
+	ReturnTo string
 	// QueuePinned says that the plan's pin is not the client's own, and so does not skip the queue.
 	QueuePinned bool
 	// External says that the caller talks to the worker, so nothing is learned from how that goes.
@@ -82,6 +84,9 @@ func (r *Router) Book(ctx context.Context, p *Plan, leg Leg) (*Reservation, erro
 	v.attempt = new(p.attempt)
 	v.request.Avoid = append(slices.Clip(p.request.Avoid), leg.Avoid...)
 	v.request.Exclude = append(slices.Clip(p.request.Exclude), leg.Exclude...)
+	if leg.ReturnTo != "" {
+		v.request.Workers, v.request.Pinned = []string{leg.ReturnTo}, true
+	}
 	if leg.Whole {
 		v.request.Split = scheduler.SplitNever
 	}

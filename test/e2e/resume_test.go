@@ -167,6 +167,34 @@ func TestADrainMovesStreams(t *testing.T) {
 	}
 }
 
+func TestAMovedStreamReturnsToItsWorkerIfNoOtherTakesIt(t *testing.T) {
+	t.Parallel()
+	for _, others := range []int{1, 3} { // too few workers, and too many failures
+		workers := rig.Workers(t, 1+others, sim.Config{})
+		router := rig.Serve(t, workers)
+		body := longStream(resumable[openai.Chat])
+		want := readStream(t, router.Served(openai.Chat, body, "X-Kvrouter-Worker", "a").Body)
+		orderOthers := func(order string) {
+			for i := range others {
+				router.Call(http.MethodPost, "/v1/router/workers/"+rig.Name(1+i)+order, nil, nil)
+			}
+		}
+		orderOthers("/drain")
+		for _, w := range workers[1:] {
+			setFaults(t, w, sim.Faults{Status: http.StatusTooManyRequests})
+		}
+		got, id := interruptAndRelease(t, router, workers[0], openai.Chat, body, func(release func()) {
+			orderOthers("/undrain")
+			router.Call(http.MethodPost, "/v1/router/workers/a/drain?move=true", nil, nil)
+			rig.Eventually(t, "the stream has left a", func() bool { return workers[0].Open() == 0 || workers[0].Stats().Received == 3 })
+			release()
+		})
+		if tries := outcomes(router, id); got != want || !strings.HasSuffix(tries, "overloaded true][a served true]") {
+			t.Errorf("after %s the client has\n%+v, and an unbroken stream gives\n%+v", tries, got, want)
+		}
+	}
+}
+
 func TestADrainLeavesAStreamThatCouldNotGoOnElsewhere(t *testing.T) {
 	t.Parallel()
 	workers := rig.Workers(t, 2, sim.Config{})

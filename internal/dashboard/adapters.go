@@ -25,21 +25,23 @@ type adapterRow struct {
 }
 
 func (s *state) addAdapters(registered []lora.Adapter, workers []router.WorkerState, filter explain.Filter) {
-	rows := map[string]*adapterRow{} // by engine-side name
+	// Engines of two models may each have come with an adapter of the same name.
+	type key struct{ engineName, preloadedOn string }
+	rows := map[key]*adapterRow{}
 	for _, a := range registered {
-		rows[a.EngineName()] = &adapterRow{Name: a.Name, Model: a.BaseModel, Digest: a.Digest, MinWorkers: a.MinWorkers, Problem: a.Problem.Kind}
+		rows[key{engineName: a.EngineName()}] = &adapterRow{Name: a.Name, Model: a.BaseModel, Digest: a.Digest, MinWorkers: a.MinWorkers, Problem: a.Problem.Kind}
 		if c := a.Canary; c != nil {
-			rows[c.Version.EngineName()] = &adapterRow{Name: a.Name, Model: a.BaseModel, Digest: c.Version.Digest, Canary: true}
+			rows[key{engineName: c.Version.EngineName()}] = &adapterRow{Name: a.Name, Model: a.BaseModel, Digest: c.Version.Digest, Canary: true}
 		}
 	}
 	for _, w := range workers {
 		for _, adapter := range w.Adapters {
-			row := rows[adapter.EngineName]
+			row := cmp.Or(rows[key{engineName: adapter.EngineName}], rows[key{adapter.EngineName, w.Model}])
 			if row == nil && lora.IsEngineName(adapter.EngineName) {
 				continue // an old version on its way out
 			} else if row == nil {
 				row = &adapterRow{Name: adapter.EngineName, Model: w.Model}
-				rows[adapter.EngineName] = row
+				rows[key{adapter.EngineName, w.Model}] = row
 			}
 			row.count(adapter)
 		}
@@ -51,7 +53,7 @@ func (s *state) addAdapters(registered []lora.Adapter, workers []router.WorkerSt
 	}
 	slices.SortFunc(s.Adapters, func(a, b adapterRow) int {
 		return cmp.Or(cmp.Compare(b.Failed, a.Failed), cmp.Compare(b.Problem, a.Problem), cmp.Compare(b.Ready, a.Ready),
-			cmp.Compare(a.Name, b.Name), cmp.Compare(a.Digest, b.Digest))
+			cmp.Compare(a.Name, b.Name), cmp.Compare(a.Model, b.Model), cmp.Compare(a.Digest, b.Digest))
 	})
 	s.AdapterCount, s.Adapters = len(s.Adapters), cut(s.Adapters, maxAdapters)
 }

@@ -1,9 +1,12 @@
 package dashboard
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"time"
 
+	"github.com/kvrouter/kvrouter/internal/explain"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/router"
 )
@@ -20,7 +23,7 @@ type sideRow struct {
 	Duration   float64 `json:"duration_seconds"`
 }
 
-func sideRows(adapters []lora.Adapter, aliases []lora.Alias, served []router.SideTotals) (rows []sideRow) {
+func sideRows(adapters []lora.Adapter, aliases []lora.Alias, served []router.SideTotals, filter explain.Filter) (rows []sideRow) {
 	add := func(name, side, label string, share float64, since time.Time) {
 		if len(rows) >= maxSides {
 			return
@@ -34,13 +37,18 @@ func sideRows(adapters []lora.Adapter, aliases []lora.Alias, served []router.Sid
 		}
 		rows = append(rows, row)
 	}
+	baseOf := map[string]string{}
 	for _, a := range adapters {
-		if c := a.Canary; c != nil {
+		baseOf[a.Name] = a.BaseModel
+		if c := a.Canary; c != nil && filter.PicksModel(a.BaseModel) {
 			add(a.Name, router.CurrentSide, fmt.Sprintf("current %.8s", a.Digest), 1-c.Percent/100, c.Since)
 			add(a.Name, router.CanarySide, fmt.Sprintf("canary %.8s", c.Version.Digest), c.Percent/100, c.Since)
 		}
 	}
 	for _, alias := range aliases {
+		if !slices.ContainsFunc(alias.Targets, func(t lora.Target) bool { return filter.PicksModel(cmp.Or(baseOf[t.Model], t.Model)) }) {
+			continue
+		}
 		var weights float64
 		for _, target := range alias.Targets {
 			weights += target.Weight

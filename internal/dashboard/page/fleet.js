@@ -43,7 +43,7 @@ const blankWorker = { active_requests: 0, cached_blocks: 0, capacity_blocks: 0, 
 
 export function workerTable(listed, { sort, filtered, severalModels }) {
   if (!listed.length) {
-    return empty(filtered ? 'No worker matches.' : 'No worker has joined. Name one with serve --worker, or run kvrouter agent beside it.');
+    return empty(filtered ? 'No worker matches.' : 'No worker has joined. Name one with serve --worker, --discover or workers add, or run kvrouter agent beside it.');
   }
   const workers = listed.map((w) => ({ ...blankWorker, ...w }));
   const busiest = Math.max(8, ...workers.map((w) => w.active_requests));

@@ -9,11 +9,12 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
-	"go.uber.org/zap"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
@@ -29,6 +30,8 @@ type adminFlags struct {
 	CA        string        `name:"ca" placeholder:"FILE" help:"Certificate authority to trust for an https address."`
 	Timeout   time.Duration `default:"5m" placeholder:"TIME" help:"Longest wait for the router."`
 	JSON      bool          `name:"json" help:"Print JSON instead of a table."`
+
+	connect func() (*adminConnection, error)
 }
 
 // adminError is the router's own refusal.
@@ -44,19 +47,65 @@ func isNotFound(err error) bool {
 	return ok && refusal.status == http.StatusNotFound
 }
 
-// call makes one REST call. in is nil for a call without a body.
-func (a *adminFlags) call(ctx context.Context, method, path string, in, out proto.Message) error {
-	ctx, cancel := context.WithTimeout(ctx, a.Timeout)
-	defer cancel()
-	request, err := a.newRequest(ctx, method, path, in)
+// adminConnection is what the flags come to. Its files are read once, so --token-file may be a pipe.
+type adminConnection struct {
+	base, token string
+	transport   *http.Transport
+}
+
+// AfterApply is called by kong. The flags are used only at the first call, since doctor may need none.
+func (a *adminFlags) AfterApply() error {
+	a.connect = sync.OnceValues(a.newConnection)
+	return nil
+}
+
+func (a *adminFlags) newConnection() (*adminConnection, error) {
+	base, err := a.baseURL()
 	if err != nil {
-		return err
+		return nil, err
+	}
+	token, err := readSecret("--token-file", a.TokenFile)
+	if err != nil {
+		return nil, err
 	}
 	trust, err := access.ClientTLS(a.CA)
 	if err != nil {
-		return fmt.Errorf("--ca: %w", err)
+		return nil, fmt.Errorf("--ca: %w", err)
 	}
-	response, err := (&http.Transport{TLSClientConfig: trust, DisableKeepAlives: true}).RoundTrip(request)
+	return &adminConnection{base, token, &http.Transport{TLSClientConfig: trust, DisableKeepAlives: true}}, nil
+}
+
+func (a *adminFlags) baseURL() (string, error) {
+	base := strings.TrimRight(a.Admin, "/")
+	if _, err := strconv.Atoi(base); err == nil {
+		return "", fmt.Errorf("--admin %s lacks a host; write, say, 127.0.0.1:%[1]s", base)
+	}
+	switch {
+	case strings.Contains(base, "://"):
+	case a.CA != "":
+		base = "https://" + base
+	default:
+		base = "http://" + base
+	}
+	if parsed, err := url.Parse(base); err != nil || parsed.Host == "" || parsed.Scheme != "http" && parsed.Scheme != "https" {
+		return "", errors.New("--admin is not valid; write it as HOST:PORT, or as an http or https URL")
+	}
+	return base, nil
+}
+
+// call makes one REST call. in is nil for a call without a body.
+func (a *adminFlags) call(ctx context.Context, method, path string, in, out proto.Message) error {
+	connection, err := a.connect()
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, a.Timeout)
+	defer cancel()
+	request, err := connection.newRequest(ctx, method, path, in)
+	if err != nil {
+		return err
+	}
+	response, err := connection.transport.RoundTrip(request)
 	if err != nil {
 		return a.whyUnanswered(ctx, request.URL.Host, err)
 	}
@@ -74,7 +123,7 @@ func (a *adminFlags) call(ctx context.Context, method, path string, in, out prot
 	return nil
 }
 
-func (a *adminFlags) newRequest(ctx context.Context, method, path string, in proto.Message) (*http.Request, error) {
+func (c *adminConnection) newRequest(ctx context.Context, method, path string, in proto.Message) (*http.Request, error) {
 	var body []byte
 	var err error
 	if in != nil {
@@ -82,23 +131,12 @@ func (a *adminFlags) newRequest(ctx context.Context, method, path string, in pro
 			return nil, err
 		}
 	}
-	base := strings.TrimRight(a.Admin, "/")
-	if _, err := strconv.Atoi(base); err == nil {
-		return nil, fmt.Errorf("--admin %s lacks a host; write, say, 127.0.0.1:%[1]s", base)
-	}
-	if !strings.Contains(base, "://") {
-		base = map[bool]string{false: "http://", true: "https://"}[a.CA != ""] + base
-	}
-	request, err := http.NewRequestWithContext(ctx, method, base+path, bytes.NewReader(body))
+	request, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
 	if err != nil {
-		return nil, fmt.Errorf("--admin: %w", err)
+		return nil, err
 	}
-	token, err := access.LoadSecret(a.TokenFile, zap.NewNop())
-	if err != nil {
-		return nil, fmt.Errorf("--token-file: %w", err)
-	}
-	if token != nil {
-		request.Header.Set("Authorization", "Bearer "+token.Value())
+	if c.token != "" {
+		request.Header.Set("Authorization", "Bearer "+c.token)
 	}
 	request.Header.Set("Content-Type", "application/json")
 	return request, nil
@@ -106,11 +144,16 @@ func (a *adminFlags) newRequest(ctx context.Context, method, path string, in pro
 
 func (a *adminFlags) whyUnanswered(ctx context.Context, host string, err error) error {
 	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+	_, plain := errors.AsType[tls.RecordHeaderError](err)
 	switch {
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
 		return fmt.Errorf("%s did not answer within --timeout %v; a change that was asked for may still be made", host, a.Timeout)
 	case ctx.Err() != nil:
 		return errors.New("interrupted; a change that was asked for may still be made")
+	case plain:
+		return fmt.Errorf("%s does not use TLS; write --admin http://%[1]s", host)
+	case strings.Contains(err.Error(), "malformed HTTP response"):
+		return fmt.Errorf("%s does not speak HTTP/1, so it may be the gRPC port; give --admin the address that serve has as its --admin", host)
 	case untrusted:
 		return fmt.Errorf("the certificate of %s is not trusted; check the host's name, and give its authority with --ca: %w", host, err)
 	}

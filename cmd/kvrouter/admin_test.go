@@ -20,8 +20,12 @@ func TestAnAdminAddressThatDoesNotWorkIsExplained(t *testing.T) {
 	expectPrinted(t, "did not answer within --timeout 10ms", "workers", "--admin", silent.URL, "--timeout", "10ms")
 	expectPrinted(t, "is not trusted.*--ca", "workers", "--admin", secure.URL)
 	expectPrinted(t, "uses TLS; write --admin "+secure.URL, "workers", "--admin", secure.Listener.Addr().String())
-	if _, err := (&adminFlags{Admin: "8081"}).newRequest(t.Context(), http.MethodGet, "/", nil); err == nil {
-		t.Error("a bare port is taken for a host")
+	r := rig.Serve(t, nil)
+	for address, want := range map[string]string{
+		"https://" + r.Ports.Admin: "does not use TLS; write --admin http://", r.Ports.GRPC: "may be the gRPC port",
+		"grpc://" + r.Ports.GRPC: "is not valid; write it as HOST:PORT", "": "is not valid", "8081": "lacks a host",
+	} {
+		expectPrinted(t, "error: .*"+want, "workers", "--admin", address)
 	}
 }
 

@@ -4,16 +4,15 @@ import (
 	"context"
 	"os"
 
-	"github.com/kvrouter/kvrouter/internal/app"
 	"github.com/kvrouter/kvrouter/internal/demo"
 )
 
-type demoCommand struct {
-	app.Ports
-	Exit bool `help:"Stop at the end, instead of serving on."`
+type demoCommand struct{ demo.Options }
+
+// Help is shown above the flags.
+func (*demoCommand) Help() string {
+	return "It compares the default policy with round-robin, kills a worker in mid-stream to show that the answer goes on, and then serves until Ctrl-C."
 }
 
-// Run compares the default policy with round-robin, kills a worker in mid-stream, and then serves until a signal.
-func (c *demoCommand) Run(ctx context.Context) error {
-	return demo.Run(ctx, os.Stdout, c.Ports, !c.Exit)
-}
+// Run runs the demo.
+func (c *demoCommand) Run(ctx context.Context) error { return demo.Run(ctx, os.Stdout, c.Options) }

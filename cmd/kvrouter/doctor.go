@@ -44,7 +44,7 @@ func (c *doctorCommand) Run(ctx context.Context) error {
 		return err
 	}
 	if len(reply.Workers) == 0 {
-		return errors.New("the router has no workers; name one with serve --worker, or run kvrouter agent beside it")
+		return errors.New("the router has no workers; name one with serve --worker, --discover or workers add, or run kvrouter agent beside it")
 	}
 	failed := 0
 	for _, w := range reply.Workers {
@@ -86,7 +86,14 @@ func (c *doctorCommand) examineAlone(ctx context.Context) (*pb.DiagnoseResponse,
 		return nil, err
 	}
 	defer router.Close()
-	return router.Doctor.Examine(ctx, c.IDs)
+	reply, err := router.Doctor.Examine(ctx, c.IDs)
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
+		return nil, fmt.Errorf("the workers did not answer every probe within --timeout %v; see the engines' logs, or allow longer", c.Flags.Timeout)
+	case errors.Is(err, context.Canceled):
+		return nil, errors.New("interrupted")
+	}
+	return reply, err
 }
 
 func printDiagnoses(t *table, workers []*pb.Diagnosis) {

@@ -4,10 +4,11 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/kvrouter/kvrouter/internal/access"
 )
 
 // asUTF8 drops a byte order mark, and converts the UTF-16 that PowerShell writes.
@@ -24,21 +25,25 @@ func readAtMost(from io.Reader, limit int) ([]byte, error) {
 	return data, err
 }
 
-const maxKeyBytes = 1 << 20
+const maxSecretBytes = 1 << 20
 
-// readAPIKey reads --api-key-file once, so it may be a pipe. With no path, there is no key.
-func readAPIKey(path string) (string, error) {
+// readSecret reads a flag's file once, so it may be a pipe. With no path, there is no secret.
+func readSecret(flag, path string) (string, error) {
 	if path == "" {
 		return "", nil
 	}
 	file, err := os.Open(path)
 	if err != nil {
-		return "", fmt.Errorf("--api-key-file: %w", err)
+		return "", fmt.Errorf("%s: %w", flag, err)
 	}
 	defer file.Close()
-	key, err := readAtMost(asUTF8(file), maxKeyBytes)
-	if err != nil {
-		return "", fmt.Errorf("--api-key-file %s: %w", path, err)
+	var secret string
+	text, err := readAtMost(asUTF8(file), maxSecretBytes)
+	if err == nil {
+		secret, err = access.ParseSecret(text)
 	}
-	return strings.TrimSpace(string(key)), nil
+	if err != nil {
+		return "", fmt.Errorf("%s %s: %w", flag, path, err)
+	}
+	return secret, nil
 }

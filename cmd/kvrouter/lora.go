@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/lora"
 )
@@ -52,17 +54,17 @@ func (c *loraCommand) add(ctx context.Context, entry adapterEntry, canaryPercent
 	return reply, c.Flags.call(ctx, http.MethodPost, lorasPath, request, reply)
 }
 
-// callAbout checks a name before it becomes part of a path.
-func (c *loraCommand) callAbout(name string, call func(path string) error) error {
+// callAbout makes a call about one adapter. route is what follows its name in the path.
+func (c *loraCommand) callAbout(ctx context.Context, method, name, route string, in, reply proto.Message) error {
 	if err := lora.CheckName(name); err != nil {
 		return err
 	}
-	return call(lorasPath + "/" + url.PathEscape(name))
+	return c.Flags.call(ctx, method, lorasPath+"/"+url.PathEscape(name)+route, in, reply)
 }
 
 func (c *loraCommand) remove(ctx context.Context, name string) (*pb.RemoveLoraResponse, error) {
 	reply := &pb.RemoveLoraResponse{}
-	return reply, c.callAbout(name, func(path string) error { return c.Flags.call(ctx, http.MethodDelete, path, nil, reply) })
+	return reply, c.callAbout(ctx, http.MethodDelete, name, "", nil, reply)
 }
 
 type loraListCommand struct{}
@@ -134,7 +136,7 @@ type loraAddCommand struct {
 	Name       string   `arg:"" help:"What requests will give as their model."`
 	URI        string   `arg:"" name:"uri" help:"s3://BUCKET/PREFIX, hf://OWNER/REPO, or a folder that the router and agents can read."`
 	BaseModel  string   `placeholder:"NAME" help:"The model to serve it on. By default its adapter_config.json decides."`
-	Canary     *float64 `placeholder:"PERCENT" help:"Give it this share of the conversations, and leave the current version as it is."`
+	Canary     *percent `placeholder:"PERCENT" help:"Give it this share of the conversations, and leave the current version as it is."`
 	MinWorkers *int     `placeholder:"N" help:"Keep the adapter loaded on this many workers."`
 }
 
@@ -147,7 +149,7 @@ func (c *loraAddCommand) Run(ctx context.Context, parent *loraCommand) error {
 	if err != nil {
 		return err
 	}
-	reply, err := parent.add(ctx, adapterEntry{Name: c.Name, URI: uri, BaseModel: c.BaseModel, MinWorkers: c.MinWorkers}, c.Canary)
+	reply, err := parent.add(ctx, adapterEntry{Name: c.Name, URI: uri, BaseModel: c.BaseModel, MinWorkers: c.MinWorkers}, (*float64)(c.Canary))
 	if err != nil {
 		return err
 	}
@@ -174,10 +176,7 @@ type loraHistoryCommand struct {
 // Run prints the adapter's versions.
 func (c *loraHistoryCommand) Run(ctx context.Context, parent *loraCommand) error {
 	var reply pb.GetLoraHistoryResponse
-	err := parent.callAbout(c.Name, func(path string) error {
-		return parent.Flags.call(ctx, http.MethodGet, path+"/history", nil, &reply)
-	})
-	if err != nil {
+	if err := parent.callAbout(ctx, http.MethodGet, c.Name, "/history", nil, &reply); err != nil {
 		return err
 	}
 	return parent.Flags.print(&reply, func(t *table) {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"strconv"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -19,21 +21,33 @@ type adapterReply interface {
 
 // order posts to one of an adapter's routes, and prints what the adapter is then.
 func (c *loraCommand) order(ctx context.Context, name, verb string, request proto.Message, reply adapterReply) error {
-	err := c.callAbout(name, func(path string) error { return c.Flags.call(ctx, http.MethodPost, path+"/"+verb, request, reply) })
-	if err != nil {
+	if err := c.callAbout(ctx, http.MethodPost, name, "/"+verb, request, reply); err != nil {
 		return err
 	}
 	return c.Flags.print(reply, announceVersion(reply.GetLora()))
 }
 
+// percent is a number that may be typed with its sign.
+type percent float64
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (p *percent) UnmarshalText(text []byte) error {
+	number, err := strconv.ParseFloat(strings.TrimSuffix(string(text), "%"), 64)
+	if err != nil {
+		return fmt.Errorf("%q is not a percentage; write a number from 0 to 100", text)
+	}
+	*p = percent(number)
+	return nil
+}
+
 type loraCanaryCommand struct {
 	Name    string  `arg:"" help:"The adapter's name."`
-	Percent float64 `arg:"" help:"The share of new conversations, from 0 to 100."`
+	Percent percent `arg:"" help:"The share of new conversations, from 0 to 100."`
 }
 
 // Run changes the canary's share.
 func (c *loraCanaryCommand) Run(ctx context.Context, parent *loraCommand) error {
-	return parent.order(ctx, c.Name, "canary", &pb.SetLoraCanaryRequest{CanaryPercent: &c.Percent}, &pb.SetLoraCanaryResponse{})
+	return parent.order(ctx, c.Name, "canary", &pb.SetLoraCanaryRequest{CanaryPercent: new(float64(c.Percent))}, &pb.SetLoraCanaryResponse{})
 }
 
 type loraPromoteCommand struct {
@@ -106,9 +120,7 @@ func listRollouts(t *table, adapters []*pb.Lora) {
 			totalsRow(t, canary.CanaryTotals, "canary", shortDigest(canary.Version.GetDigest()), fmt.Sprintf("%.4g%%", canary.Percent))
 		}
 		if problem := adapter.Problem; problem != nil {
-			t.line("")
-			t.line("%s: %s: %s", adapter.LoraName, problem.Kind, problem.Cause)
-			t.line("  Fix: %s", problem.Fix)
+			printProblem(t, adapter.LoraName, problem)
 		}
 	}
 }

@@ -2,11 +2,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/alecthomas/kong"
@@ -40,7 +42,7 @@ func main() {
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true}),
 		kong.ValueFormatter(describeFlag))
 	if err != nil {
-		fmt.Fprintf(os.Stderr, "kvrouter: %v\nRun with --help to see the usage.\n", err)
+		fmt.Fprintf(os.Stderr, "kvrouter: %v\n%s", err, usageAfter(err))
 		os.Exit(2)
 	}
 	command.BindTo(untilSignal(), (*context.Context)(nil))
@@ -48,6 +50,27 @@ func main() {
 		fmt.Fprintln(os.Stderr, "kvrouter:", err)
 		os.Exit(1)
 	}
+}
+
+// usageAfter says how to call the command that could not be parsed. It is empty for an error in a config file's text.
+func usageAfter(err error) string {
+	misuse, ok := errors.AsType[*kong.ParseError](err)
+	if !ok {
+		return ""
+	}
+	node := cmp.Or(misuse.Context.Selected(), misuse.Context.Model.Node)
+	if node.Parent != nil && node.Parent.DefaultCmd == node { // the user may have meant any of its siblings
+		node = node.Parent
+	}
+	usage := "Usage: " + strings.TrimSpace(misuse.Context.Model.Name+" "+strings.TrimSpace(node.Summary())) + "\n"
+	var names []string
+	for _, child := range node.Children {
+		names = append(names, child.Name)
+	}
+	if len(names) > 0 {
+		usage += "Commands: " + strings.Join(names, ", ") + "\n"
+	}
+	return usage + "Run \"" + node.FullPath() + " --help\" for more.\n"
 }
 
 // spelledOut takes the other usual ways to ask for help and for the version.

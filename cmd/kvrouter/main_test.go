@@ -11,6 +11,9 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/kvrouter/kvrouter/internal/app"
+	"github.com/kvrouter/kvrouter/internal/lora/loratest"
+	"github.com/kvrouter/kvrouter/internal/sim"
+	"github.com/kvrouter/kvrouter/test/rig"
 )
 
 // run runs a command in this process, and returns its output followed by "error: " and its error, if it fails.
@@ -63,4 +66,42 @@ func TestEveryFlagSaysWhatItTakesAndDoes(t *testing.T) {
 		}
 		return next(nil)
 	})
+}
+
+func TestAMistypedCommandIsShownItsUsage(t *testing.T) {
+	for typed, want := range map[string]string{
+		"frobnicate":        `^Usage: kvrouter <command>.*\nCommands: demo, serve, .*\nRun "kvrouter --help"`,
+		"workers delete a":  `^Usage: kvrouter workers <command>.*\nCommands: list, add, remove, drain, undrain\nRun "kvrouter workers --help"`,
+		"lora apply a.yaml": `^Usage: kvrouter lora apply --file=FILE.*\nRun "kvrouter lora apply --help"`,
+		"serve --config .":  `^$`,
+	} {
+		_, err := app.Parse(&commands{}, strings.Fields(typed), kong.Name("kvrouter"))
+		if got := usageAfter(err); err == nil || !regexp.MustCompile(want).MatchString(got) {
+			t.Errorf("%q fails with %v, and then:\n%s", typed, err, got)
+		}
+	}
+}
+
+func TestAMistakeIsNamedWithWhatToDo(t *testing.T) {
+	w, dir := rig.Worker(t, sim.Config{APIKey: "secret"}), t.TempDir()
+	hung := rig.Worker(t, sim.Config{Faults: sim.Faults{Hang: true}})
+	admin, taken := "--admin="+rig.Serve(t, nil).Ports.Admin, strings.TrimPrefix(w.URL(), "http://")
+	loratest.Write(t, dir, map[string][]byte{"empty": {}, "two": []byte("key:  a\nhash: b\n"), "trace": overloadingTrace()})
+	t.Chdir(dir)
+	for typed, want := range map[string]string{
+		"sim --listen " + taken:                          "--listen .*already in use; give a free HOST:PORT",
+		"sim --listen 9000":                              "--listen 9000: .*missing port.*HOST:PORT",
+		"sim --api-key-file empty":                       "--api-key-file empty: the file is empty",
+		"workers --token-file two " + admin:              "--token-file two: .*on one line",
+		"workers drain " + w.URL() + " " + admin:         "there is no worker .*kvrouter workers lists their ids",
+		"query hello --token-ids 1 " + admin:             "give one of a prompt, --request FILE and --token-ids",
+		"lora canary a 10% " + admin:                     `no adapter is registered as "a"`,
+		"replay trace --plot missing/plot.svg":           "--plot: .*missing: no such file",
+		"replay trace --target " + w.URL():               "--target .*401.*--api-key-file",
+		"doctor --worker " + w.URL():                     "Fix: give the engine's key with --worker-key-file",
+		"doctor --timeout 200ms --worker " + hung.Spec(): "error: .*within --timeout 200ms",
+	} {
+		expectPrinted(t, want, strings.Fields(typed)...)
+	}
+	expectPrinted(t, "error: name a worker", "workers", "undrain", "", admin)
 }

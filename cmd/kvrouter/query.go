@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"slices"
 	"unicode/utf8"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
@@ -33,8 +34,9 @@ func (c *queryCommand) Run(ctx context.Context) error {
 		}
 		query.RequestJson = string(body)
 	}
-	if query.Prompt == "" && query.RequestJson == "" && len(query.TokenIds) == 0 {
-		return errors.New("give a prompt, or --request FILE, or --token-ids")
+	given := []bool{query.Prompt != "", query.RequestJson != "", len(query.TokenIds) > 0}
+	if len(slices.DeleteFunc(given, func(is bool) bool { return !is })) != 1 {
+		return errors.New("give one of a prompt, --request FILE and --token-ids")
 	}
 	if !utf8.ValidString(query.Prompt) || !utf8.ValidString(query.RequestJson) {
 		return errors.New("the prompt is not UTF-8 text; save it in that encoding")
@@ -48,7 +50,7 @@ func (c *queryCommand) Run(ctx context.Context) error {
 		t.line("")
 		t.row("WORKER", "RANK", "CACHED TOKENS", "COST")
 		for _, candidate := range reply.Candidates {
-			t.row(candidate.Worker.GetId(), candidate.Worker.GetDpRank(), candidate.CachedTokens, fmt.Sprintf("%.0f", candidate.Cost))
+			t.row(candidate.Worker.GetId(), candidate.Worker.GetDpRank(), candidate.CachedTokens, whole(candidate.Cost))
 		}
 	})
 }

@@ -9,10 +9,12 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/kvrouter/kvrouter/internal/access"
 	"github.com/kvrouter/kvrouter/internal/replay"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
@@ -155,6 +157,9 @@ func (c *replayCommand) check() error {
 	case c.Plot != "" && sameFile(c.Plot, c.Trace):
 		return errors.New("--plot names the trace itself")
 	}
+	if _, err := os.Stat(filepath.Dir(c.Plot)); err != nil { // now, and not after minutes of simulation
+		return fmt.Errorf("--plot: %w", err)
+	}
 	return nil
 }
 
@@ -251,7 +256,7 @@ func (c *replayCommand) setup(trace *replay.Trace) replay.Setup {
 func (c *replayCommand) sendLive(ctx context.Context, setup *replay.Setup, progress func(string)) (*replay.Report, error) {
 	url, err := worker.ParseURL(c.Target)
 	if err != nil {
-		return nil, fmt.Errorf("--target: %w", err)
+		return nil, errors.New("--target: write it as http://HOST:PORT, and give any key with --api-key-file")
 	}
 	if len(c.Policy) > 0 {
 		fmt.Fprintln(os.Stderr, "--policy has no effect with --target, since the endpoint does its own routing")
@@ -260,10 +265,14 @@ func (c *replayCommand) sendLive(ctx context.Context, setup *replay.Setup, progr
 		URL: url, Model: c.Model, Text: c.Text, Seed: cmp.Or(c.Seed, rand.Uint64()), Timeout: c.Timeout,
 		Clients: c.Clients, Timing: setup.Fleet.Timing, Progress: progress,
 	}
-	if live.APIKey, err = readAPIKey(c.APIKeyFile); err != nil {
+	// An empty file is how a script says that there is no key.
+	if live.APIKey, err = readSecret("--api-key-file", c.APIKeyFile); err != nil && !errors.Is(err, access.ErrEmptySecret) {
 		return nil, err
 	}
 	result, err := live.Run(ctx, setup.Trace, setup.Goal, c.Rate)
+	if ctx.Err() == nil && err != nil {
+		err = fmt.Errorf("--target %s: %w; check that it serves OpenAI clients, and --model and --api-key-file", url, err)
+	}
 	if err != nil {
 		return nil, err
 	}

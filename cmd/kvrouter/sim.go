@@ -54,6 +54,11 @@ type simCommand struct {
 	PartialReuse bool        `group:"TensorRT-LLM" help:"Let a cache hit end inside a block."`
 }
 
+// Help is shown above the flags.
+func (*simCommand) Help() string {
+	return "It prints one line, which is the value for serve --worker, and serves until Ctrl-C."
+}
+
 // Run prints the worker's spec, and serves until ctx ends and open requests finish.
 func (c *simCommand) Run(ctx context.Context) error {
 	if c.Speedup <= 0 {
@@ -64,14 +69,13 @@ func (c *simCommand) Run(ctx context.Context) error {
 	if config.Faults, err = config.Faults.WithBadWorker(c.Fault); err != nil {
 		return err
 	}
-	if config.APIKey, err = readAPIKey(c.APIKeyFile); err != nil {
+	if config.APIKey, err = readSecret("--api-key-file", c.APIKeyFile); err != nil {
 		return err
 	}
-	if c.APIKeyFile != "" && config.APIKey == "" {
-		return fmt.Errorf("--api-key-file: %s is empty", c.APIKeyFile)
-	}
 	server, err := sim.Start(config)
-	if err != nil {
+	if errors.Is(err, sim.ErrListen) {
+		return fmt.Errorf("--listen %s: %w; give a free HOST:PORT", c.Listen, err)
+	} else if err != nil {
 		return err
 	}
 	fmt.Println(server.Spec())

@@ -85,7 +85,7 @@ func (c *tokenizeCommand) tokenize(ctx context.Context, in io.Reader, out io.Wri
 func (c *tokenizeCommand) tokenizeLine(encoder *prompt.Encoder, line []byte) (result tokenizeResult, err error) {
 	req, err := openai.Parse(cmp.Or(openai.Endpoint(c.Endpoint), openai.Chat), line)
 	if err != nil {
-		return result, err
+		return result, fmt.Errorf("%w; each line must be one whole request", err)
 	}
 	if c.Endpoint == "" && req.Field("messages") == nil {
 		req.Endpoint = openai.Completions

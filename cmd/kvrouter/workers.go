@@ -3,23 +3,41 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/explain"
 )
 
+const workersPath = "/v1/router/workers"
+
 type workersCommand struct {
 	Flags   adminFlags            `embed:""`
 	List    workersListCommand    `cmd:"" default:"withargs" help:"List the workers, with their problems."`
-	Add     workersAddCommand     `cmd:"" help:"Add a worker to every replica, which then run its agent."`
+	Add     workersAddCommand     `cmd:"" help:"Add a worker to every replica. It needs no sidecar."`
 	Remove  workersRemoveCommand  `cmd:"" help:"Remove a worker that was added, or that is gone. Its open requests go on."`
 	Drain   workersDrainCommand   `cmd:"" help:"Stop new requests to a worker, on every replica."`
 	Undrain workersUndrainCommand `cmd:"" help:"Send requests to a drained worker again."`
+}
+
+// callAbout makes a call about one worker. route is what follows its id in the path.
+func (c *workersCommand) callAbout(ctx context.Context, method, id, route string, reply proto.Message) error {
+	const whereToLook = "kvrouter workers lists their ids"
+	if id == "" {
+		return errors.New("name a worker; " + whereToLook)
+	}
+	err := c.Flags.call(ctx, method, workersPath+"/"+url.PathEscape(id)+route, nil, reply)
+	if isNotFound(err) {
+		return fmt.Errorf("%w; %s", err, whereToLook)
+	}
+	return err
 }
 
 type workersListCommand struct {
@@ -31,7 +49,7 @@ type workersListCommand struct {
 // Run prints the workers.
 func (c *workersListCommand) Run(ctx context.Context, parent *workersCommand) error {
 	var reply pb.ListWorkersResponse
-	if err := parent.Flags.call(ctx, http.MethodGet, "/v1/router/workers", nil, &reply); err != nil {
+	if err := parent.Flags.call(ctx, http.MethodGet, workersPath, nil, &reply); err != nil {
 		return err
 	}
 	order, all := cmp.Or(c.Sort, "state"), len(reply.Workers)
@@ -94,6 +112,30 @@ func speed(tokensASecond float64) string {
 	return whole(tokensASecond)
 }
 
+type workersAddCommand struct {
+	Spec string `arg:"" help:"The worker, as for serve --worker: http://HOST:PORT[,key=value...]."`
+}
+
+// Run adds the worker.
+func (c *workersAddCommand) Run(ctx context.Context, parent *workersCommand) error {
+	var reply pb.AddWorkerResponse
+	request := &pb.AddWorkerRequest{Spec: c.Spec}
+	return parent.Flags.show(ctx, http.MethodPost, workersPath, request, &reply, func(t *table) { listWorkers(t, false, reply.Worker) })
+}
+
+type workersRemoveCommand struct {
+	ID string `arg:"" help:"The worker's id."`
+}
+
+// Run removes the worker.
+func (c *workersRemoveCommand) Run(ctx context.Context, parent *workersCommand) error {
+	var reply pb.RemoveWorkerResponse
+	if err := parent.callAbout(ctx, http.MethodDelete, c.ID, "", &reply); err != nil {
+		return err
+	}
+	return parent.Flags.print(&reply, func(t *table) { t.line("Removed %s.", c.ID) })
+}
+
 type workersDrainCommand struct {
 	// A preStop hook can pass the id only in a variable.
 	ID   string `arg:"" env:"KVROUTER_WORKER_ID" optional:"" help:"The worker's id. By default the variable KVROUTER_WORKER_ID."`
@@ -103,16 +145,12 @@ type workersDrainCommand struct {
 
 // Run drains the worker.
 func (c *workersDrainCommand) Run(ctx context.Context, parent *workersCommand) error {
-	if c.ID == "" {
-		return fmt.Errorf("name the worker to drain; kvrouter workers lists their ids")
-	}
-	admin := &parent.Flags
-	var reply pb.DrainWorkerResponse
-	path := "/v1/router/workers/" + url.PathEscape(c.ID) + "/drain"
+	admin, route := &parent.Flags, "/drain"
 	if c.Move {
-		path += "?move=true"
+		route += "?move=true"
 	}
-	if err := admin.call(ctx, http.MethodPost, path, nil, &reply); err != nil {
+	var reply pb.DrainWorkerResponse
+	if err := parent.callAbout(ctx, http.MethodPost, c.ID, route, &reply); err != nil {
 		return err
 	}
 	if c.Wait {
@@ -128,16 +166,20 @@ func (c *workersDrainCommand) Run(ctx context.Context, parent *workersCommand) e
 func (c *workersDrainCommand) awaitIdle(ctx context.Context, admin *adminFlags) error {
 	ctx, cancel := context.WithTimeout(ctx, admin.Timeout)
 	defer cancel()
+	errBusy := errors.New("it still has open requests")
+	lastSeen := errBusy
 	for {
 		select {
 		case <-ctx.Done():
-			return fmt.Errorf("worker %q is draining, and still has open requests: %w", c.ID, ctx.Err())
+			return fmt.Errorf("worker %q is draining, but the wait ended before it was idle (--timeout %v): %w", c.ID, admin.Timeout, lastSeen)
 		case <-time.After(250 * time.Millisecond):
 		}
 		var list pb.ListWorkersResponse
-		err := admin.call(ctx, http.MethodGet, "/v1/router/workers", nil, &list)
-		if err == nil && !slices.ContainsFunc(list.Workers, func(w *pb.Worker) bool { return w.Id == c.ID && w.ActiveRequests > 0 }) {
+		switch err := admin.call(ctx, http.MethodGet, workersPath, nil, &list); {
+		case err == nil && !slices.ContainsFunc(list.Workers, func(w *pb.Worker) bool { return w.Id == c.ID && w.ActiveRequests > 0 }):
 			return nil
+		case ctx.Err() == nil:
+			lastSeen = cmp.Or(err, errBusy)
 		}
 	}
 }
@@ -149,6 +191,8 @@ type workersUndrainCommand struct {
 // Run undrains the worker.
 func (c *workersUndrainCommand) Run(ctx context.Context, parent *workersCommand) error {
 	var reply pb.UndrainWorkerResponse
-	path := "/v1/router/workers/" + url.PathEscape(c.ID) + "/undrain"
-	return parent.Flags.show(ctx, http.MethodPost, path, nil, &reply, func(t *table) { listWorkers(t, false, reply.Worker) })
+	if err := parent.callAbout(ctx, http.MethodPost, c.ID, "/undrain", &reply); err != nil {
+		return err
+	}
+	return parent.Flags.print(&reply, func(t *table) { listWorkers(t, false, reply.Worker) })
 }

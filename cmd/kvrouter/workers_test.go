@@ -32,3 +32,10 @@ func TestWorkersListsTheWorstAndTheBusiestFirstAndCanSortAndFilter(t *testing.T)
 	expect(`None of the 5 workers matches "z9"`, "list", "--filter", "z9")
 	expect(`"id": "a".*"id": "b".*"id": "c".*"id": "mute".*"id": "off"`, "--json")
 }
+
+func TestWorkersAreAddedAndRemovedByCommand(t *testing.T) {
+	w, admin := rig.Worker(t, sim.Config{Name: "rack 1/a"}), "--admin="+rig.Serve(t, nil).Ports.Admin
+	expectPrinted(t, "rack 1/a .*"+w.URL()+".*no error", "workers", "add", w.Spec(), admin)
+	expectPrinted(t, "Removed rack 1/a.*no error", "workers", "remove", "rack 1/a", admin)
+	expectPrinted(t, "error: there is no worker", "workers", "remove", "rack 1/a", admin)
+}

@@ -18,7 +18,10 @@ func LoadSecret(path string, log *zap.Logger) (*Secret, error) {
 	if path == "" {
 		return nil, nil
 	}
-	file, err := watch("secret file", log, parseSecret, path)
+	file, err := watch("secret file", log, func(contents [][]byte) (*string, error) {
+		value, err := ParseSecret(contents[0])
+		return &value, err
+	}, path)
 	if err != nil {
 		return nil, err
 	}
@@ -33,13 +36,17 @@ func (s *Secret) Value() string {
 	return *s.file.current()
 }
 
-func parseSecret(contents [][]byte) (*string, error) {
-	value := strings.TrimSpace(string(contents[0]))
+// ErrEmptySecret says that a secret's file holds only white space.
+var ErrEmptySecret = errors.New("the file is empty")
+
+// ParseSecret returns the one line of a secret's file, without the white space around it.
+func ParseSecret(text []byte) (string, error) {
+	value := strings.TrimSpace(string(text))
 	if value == "" {
-		return nil, errors.New("the file is empty")
+		return "", ErrEmptySecret
 	}
 	if strings.ContainsFunc(value, unicode.IsControl) {
-		return nil, errors.New("the file must hold the secret alone, on one line of UTF-8 text")
+		return "", errors.New("the file must hold the secret alone, on one line of UTF-8 text")
 	}
-	return &value, nil
+	return value, nil
 }

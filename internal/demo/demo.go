@@ -13,20 +13,27 @@ import (
 	"github.com/kvrouter/kvrouter/internal/sim"
 )
 
+// Options are the flags of the demo.
+type Options struct {
+	app.Ports
+	InsecureAdmin bool `help:"Allow --admin and --grpc off loopback, as in a container."`
+	Exit          bool `help:"Stop at the end, instead of serving on."`
+}
+
 // Run sends the same conversations through round-robin and through the default policy, and prints what it measured.
-// It then kills a worker in mid-stream. With keepServing, it goes on serving until ctx ends.
-func Run(ctx context.Context, out io.Writer, ports app.Ports, keepServing bool) error {
-	if err := run(ctx, out, ports, keepServing); !errors.Is(err, context.Canceled) {
+// It then kills a worker in mid-stream. Without Exit, it goes on serving until ctx ends.
+func Run(ctx context.Context, out io.Writer, options Options) error {
+	if err := run(ctx, out, options); !errors.Is(err, context.Canceled) {
 		return err
 	}
 	return nil
 }
 
-func run(ctx context.Context, out io.Writer, ports app.Ports, keepServing bool) error {
+func run(ctx context.Context, out io.Writer, options Options) error {
 	// The fleet that stays starts first, so that a taken port is reported at once.
 	var routed fleet
 	defer routed.close()
-	if err := routed.start(ctx, scheduler.PolicyCost, ports); err != nil {
+	if err := routed.start(ctx, scheduler.PolicyCost, options); err != nil {
 		return err
 	}
 	fmt.Fprintf(out, "%d simulated workers, each timed like an 8B model on an H100.\n\n", workers)
@@ -48,7 +55,7 @@ func run(ctx context.Context, out io.Writer, ports app.Ports, keepServing bool) 
 	}
 	fmt.Fprint(out, "\n2. A worker dies in mid-stream, and the answer goes on. The simulated model writes nonsense:\n\n")
 	requestID, err := killInMidStream(ctx, out, &routed)
-	if err != nil || !keepServing {
+	if err != nil || options.Exit {
 		return err
 	}
 	printInvitation(out, routed.router.Ports, requestID)
@@ -59,12 +66,12 @@ func run(ctx context.Context, out io.Writer, ports app.Ports, keepServing bool) 
 	return err
 }
 
-var freePorts = app.Ports{HTTP: "127.0.0.1:0", Admin: "127.0.0.1:0", GRPC: "127.0.0.1:0"}
+var onFreePorts = Options{Ports: app.Ports{HTTP: "127.0.0.1:0", Admin: "127.0.0.1:0", GRPC: "127.0.0.1:0"}}
 
 func measureRoundRobin(ctx context.Context) (measurement, error) {
 	var f fleet
 	defer f.close()
-	if err := f.start(ctx, scheduler.PolicyRoundRobin, freePorts); err != nil {
+	if err := f.start(ctx, scheduler.PolicyRoundRobin, onFreePorts); err != nil {
 		return measurement{}, err
 	}
 	return converse(ctx, f.client)

@@ -18,7 +18,7 @@ func TestTheDemoBeatsRoundRobinResumesAStreamAndItsCurlLineWorks(t *testing.T) {
 	output, input := io.Pipe()
 	ended := make(chan error, 1)
 	go func() {
-		ended <- Run(ctx, input, freePorts, true)
+		ended <- Run(ctx, input, onFreePorts)
 		input.Close()
 	}()
 	defer func() {
@@ -57,7 +57,7 @@ func TestTheDemoBeatsRoundRobinResumesAStreamAndItsCurlLineWorks(t *testing.T) {
 func TestTheDemoFailsIfTheAnswerDoesNotGoOn(t *testing.T) {
 	var f fleet
 	defer f.close()
-	if err := f.start(t.Context(), scheduler.PolicyCost, freePorts); err != nil {
+	if err := f.start(t.Context(), scheduler.PolicyCost, onFreePorts); err != nil {
 		t.Fatal(err)
 	}
 	for id, worker := range f.workers {

@@ -19,12 +19,13 @@ type fleet struct {
 }
 
 // start may fail halfway, so call close either way.
-func (f *fleet) start(ctx context.Context, policy scheduler.Policy, ports app.Ports) error {
+func (f *fleet) start(ctx context.Context, policy scheduler.Policy, given Options) error {
 	options, err := app.DefaultServeOptions()
 	if err != nil {
 		return err
 	}
-	options.Ports, options.Policy, options.LogLevel = ports, string(policy), "error"
+	options.Ports, options.Policy, options.LogLevel = given.Ports, string(policy), "error"
+	options.InsecureAdmin = given.InsecureAdmin
 	f.workers = map[string]*sim.Server{}
 	for i := range workers {
 		id := "worker-" + strconv.Itoa(i+1)

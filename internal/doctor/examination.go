@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -54,13 +55,18 @@ func (x *examination) reach(ctx context.Context) bool {
 	if err == nil && await(ctx, x.refresh) {
 		return true
 	}
-	cause := "it lists a model, but its other routes do not answer as its engine's should"
-	if err != nil {
-		cause = err.Error()
+	problem := &pb.Problem{
+		Kind:  string(worker.Unreachable),
+		Cause: "it lists a model, but its other routes do not answer as its engine's should",
+		Fix:   "check the URL and any engine= key, and that the engine has finished starting",
 	}
-	x.Problems = append(x.Problems, &pb.Problem{
-		Kind: string(worker.Unreachable), Cause: cause, Fix: "check the URL and any engine= key, and that the engine has finished starting",
-	})
+	if err != nil {
+		problem.Cause = err.Error()
+	}
+	if refusal, ok := errors.AsType[*engine.StatusError](err); ok && (refusal.Status == http.StatusUnauthorized || refusal.Status == http.StatusForbidden) {
+		problem.Fix = "give the engine's key with --worker-key-file"
+	}
+	x.Problems = append(x.Problems, problem)
 	return false
 }
 

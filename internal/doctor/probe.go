@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -169,7 +170,8 @@ func (x *examination) send(ctx context.Context, probe call.Request) (answer, err
 	response, err := x.HTTP.Do(request)
 	if err != nil && a.Decision().Prefill != nil {
 		a.Close(err, nil)
-		_, err = next()
+		_, cause := next()
+		err = cmp.Or(cause, err)
 	}
 	if err != nil {
 		return answer{}, err

@@ -41,6 +41,9 @@ type Server struct {
 	record    record
 }
 
+// ErrListen says that Config.Listen cannot be used.
+var ErrListen = errors.New("cannot listen")
+
 // Start starts a worker. It is ready when Start returns.
 func Start(config Config) (*Server, error) {
 	s := &Server{config: config.withDefaults(), seed: rand.Uint64()}
@@ -68,7 +71,7 @@ func Start(config Config) (*Server, error) {
 func (s *Server) pickPorts() error {
 	address, err := net.ResolveTCPAddr("tcp", s.config.Listen)
 	if err != nil {
-		return err
+		return fmt.Errorf("%w: %w", ErrListen, err)
 	}
 	host, _, _ := net.SplitHostPort(address.String())
 	pick := func(port *int, count int) error {
@@ -105,7 +108,7 @@ func (s *Server) launch() error {
 		return err
 	})
 	if err != nil {
-		return err
+		return fmt.Errorf("%w: %w", ErrListen, err)
 	}
 	if s.process.Load() == nil { // an empty host has only now become an address
 		s.config.Listen = listener.Addr().String()

@@ -114,7 +114,7 @@ func TestTheManualsCommandsRun(t *testing.T) {
 		t.Skip("curl is not installed")
 	}
 	text := read(t, root+"/README.md")
-	for _, page := range []string{"adapters", "configuration", "operations", "replay", "rollouts", "routing", "security", "tokenization", "troubleshooting"} {
+	for _, page := range []string{"adapters", "configuration", "operations", "replay", "rollouts", "routing", "security", "state", "tokenization", "troubleshooting"} {
 		text += read(t, root+"/docs/"+page+".md")
 	}
 	m, ran := startManual(t), 0

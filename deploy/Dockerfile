@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile --build-arg VERSION=0.1.0 -t kvrouter:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile --build-arg VERSION=0.2.0 -t kvrouter:0.2.0 .
 FROM --platform=$BUILDPLATFORM golang:1.26 AS build
 WORKDIR /src
 COPY go.mod go.sum ./

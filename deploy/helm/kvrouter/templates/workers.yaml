@@ -41,6 +41,8 @@ spec:
             {{- include "kvrouter.more" (list 12 (toStrings $group.agent.args)) }}
           env:
             - {name: KVROUTER_WORKER_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- /* The hook's --move, as a variable, because an image of the first release would refuse the flag. */}}
+            - {name: KVROUTER_MOVE, value: "true"}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- include "kvrouter.hubEnv" $ | nindent 12 }}
             {{- include "kvrouter.more" (list 12 $group.agent.env) }}
@@ -61,7 +63,6 @@ spec:
                   - /kvrouter
                   - workers
                   - drain
-                  - --move
                   - --wait
                   - --timeout={{ add $pauseSeconds $group.drainSeconds }}s
                   {{- include "kvrouter.adminArgs" $ | nindent 18 }}

@@ -11,5 +11,5 @@ $(CRANE):
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/crane --channel conda-forge crane
 
 .PHONY: test-helm
-test-helm: $(KUBERNETES_DIR)/.installed $(CRANE) image ## install the chart into a real API server, and run its pods' commands (Linux, micromamba)
-	KVROUTER_CRANE=$(CRANE) KVROUTER_KUBERNETES_BIN=$(KUBERNETES_DIR)/bin $(GO_TEST) -count=1 ./test/helm
+test-helm: $(KUBERNETES_DIR)/.installed $(CRANE) image build-release ## install the chart into a real API server, and run its pods' commands (Linux, micromamba)
+	KVROUTER_RELEASE=$(RELEASE_DIR) KVROUTER_CRANE=$(CRANE) KVROUTER_KUBERNETES_BIN=$(KUBERNETES_DIR)/bin $(GO_TEST) -count=1 -parallel 4 ./test/helm

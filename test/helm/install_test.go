@@ -19,6 +19,7 @@ import (
 
 func TestInstalledChart(t *testing.T) {
 	c := startCluster(t)
+	c.addServiceMonitorKind(t)
 	for name, test := range map[string]func(*testing.T, *cluster){
 		"two releases in a namespace serve apart":     twoReleasesServeApart,
 		"replicas and releases share an outside NATS": replicasShareOutsideNATS,
@@ -27,8 +28,13 @@ func TestInstalledChart(t *testing.T) {
 		"stopping worker is drained by its hook":      stoppingWorkerIsDrained,
 		"every optional object is accepted":           everyOptionIsAccepted,
 		"the documented sidecar joins":                documentedSidecarJoins,
+		"the latest release upgrades and rolls back":  latestReleaseUpgrades,
+		"its optional objects upgrade too":            latestReleasesOptionsUpgrade,
 	} {
-		t.Run(name, func(t *testing.T) { test(t, c) })
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, c)
+		})
 	}
 }
 
@@ -42,6 +48,12 @@ type release struct {
 func (n *node) install(t *testing.T, name, scheme string, args ...string) *release {
 	t.Helper()
 	n.helm(t, append([]string{"install", name, chart, simulated}, args...)...)
+	return n.run(t, name, scheme)
+}
+
+// run starts the pods of a release that is installed.
+func (n *node) run(t *testing.T, name, scheme string) *release {
+	t.Helper()
 	r := &release{node: n, prefix: name + "-kvrouter", scheme: scheme}
 	r.router = n.replica(t, r.prefix).start(t)
 	r.worker = n.replica(t, r.prefix+"-workers-sim").start(t)
@@ -229,6 +241,10 @@ func stoppingWorkerIsDrained(t *testing.T, c *cluster) {
 
 	hook := r.worker.preStop(t, r.worker.Spec.InitContainers[0])
 	eventually(t, "the drain", func() bool { return r.workers(t, r.router)[0].Draining })
+	eventually(t, "the order to move streams", func() bool {
+		orders, _ := os.ReadFile(filepath.Join(r.router.dir, "state", "drains.json"))
+		return strings.Contains(string(orders), `"move": true`)
+	})
 	staying := n.replica(t, r.prefix+"-workers-sim").start(t)
 	select {
 	case <-hook.ended:
@@ -242,7 +258,7 @@ func stoppingWorkerIsDrained(t *testing.T, c *cluster) {
 	r.waitForWorkers(t, r.router, staying)
 }
 
-func everyOptionIsAccepted(t *testing.T, c *cluster) {
+func (c *cluster) addServiceMonitorKind(t *testing.T) {
 	c.create(t, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", decode(t, `
 metadata: {name: servicemonitors.monitoring.coreos.com}
 spec:
@@ -254,6 +270,9 @@ spec:
 		status, _ := call(c.client, c.url+"/apis/monitoring.coreos.com/v1", c.token, "")
 		return status == http.StatusOK
 	})
+}
+
+func everyOptionIsAccepted(t *testing.T, c *cluster) {
 	n := &node{namespace: c.newNamespace(t, "gpus", "baseline", "127.0.0.1")}
 	n.helm(t, "install", "full", chart, vllm, valuesFile(t, everyOption))
 	n.replica(t, "full-kvrouter")

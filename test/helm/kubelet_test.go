@@ -1,6 +1,7 @@
 package helm
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net"
@@ -27,9 +28,9 @@ type podSpec struct {
 }
 
 type container struct {
-	Name string
-	Args []string
-	Env  []struct {
+	Name, Image string
+	Args        []string
+	Env         []struct {
 		Name, Value string
 		ValueFrom   struct {
 			FieldRef     struct{ FieldPath string }
@@ -67,7 +68,8 @@ type volume struct {
 
 type node struct {
 	*namespace
-	pods []*pod
+	pods   []*pod
+	images map[string]string // the binary in each image; any other image has this code
 }
 
 type pod struct {
@@ -210,7 +212,7 @@ func (p *pod) exec(t *testing.T, c container, args []string, expand bool) *proce
 	for i, arg := range args {
 		local[i] = p.relocate(t, c, strings.NewReplacer(references...).Replace(arg))
 	}
-	return start(t, binary, local, append(env, "HOME=/nonexistent", "TMPDIR="+p.dir))
+	return start(t, cmp.Or(p.node.images[c.Image], binary), local, append(env, "HOME=/nonexistent", "TMPDIR="+p.dir))
 }
 
 var (

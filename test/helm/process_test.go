@@ -7,11 +7,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/kvrouter/kvrouter/internal/sim/ports"
 )
 
 const (
@@ -45,18 +47,12 @@ func writeFile(t *testing.T, path, text string) string {
 	return path
 }
 
-var usedAddresses sync.Map
-
 func freeAddress(t *testing.T, host string) string {
 	t.Helper()
-	for {
-		listener, err := net.Listen("tcp", net.JoinHostPort(host, "0"))
-		check(t, err)
-		check(t, listener.Close())
-		if _, used := usedAddresses.LoadOrStore(listener.Addr().String(), true); !used {
-			return listener.Addr().String()
-		}
-	}
+	port, free, err := ports.Reserve(host, 1)
+	check(t, err)
+	t.Cleanup(free)
+	return net.JoinHostPort(host, strconv.Itoa(port))
 }
 
 func eventually(t *testing.T, what string, condition func() bool) {

@@ -70,6 +70,7 @@ func (r *rank) fetch(conn *zmq.Conn, from uint64) error {
 			useful = r.feed.Replayed(now, message)
 			r.changed(now)
 		})
+		zmq.Recycle(frames) // a quiet engine repeats its last batch at each probe
 		if !useful {
 			return errAbandoned
 		}

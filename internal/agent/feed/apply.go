@@ -1,17 +1,28 @@
 package feed
 
 import (
+	"sync"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/agent/mirror"
 	"github.com/kvrouter/kvrouter/internal/engine"
 )
 
+// batches are shared by all feeds, because one long prompt makes a batch as large as a third of a mirror.
+var batches = sync.Pool{New: func() any { return new(engine.Batch) }}
+
+// decode returns a batch, even with an error, which the caller puts back in batches.
+func (f *Feed) decode(message engine.Message) (*engine.Batch, error) {
+	batch := batches.Get().(*engine.Batch)
+	return batch, f.config.Decoder.Decode(message.Payload, batch)
+}
+
 // apply takes in the batch at the cursor. If it mayWait, it reports false and
 // does nothing while a hint could still explain one of the batch's chains.
 func (f *Feed) apply(message engine.Message, mayWait bool) bool {
-	err := f.config.Decoder.Decode(message.Payload, &f.batch)
-	if _, learns := f.config.Decoder.(engine.ScopeLearner); err == nil && learns && mayWait && hasUnknownScope(&f.batch) {
+	batch, err := f.decode(message)
+	defer batches.Put(batch)
+	if _, learns := f.config.Decoder.(engine.ScopeLearner); err == nil && learns && mayWait && hasUnknownScope(batch) {
 		return false
 	}
 	if f.next == 0 && f.history == Unconfirmed {
@@ -24,14 +35,14 @@ func (f *Feed) apply(message engine.Message, mayWait bool) bool {
 		return true
 	}
 	if f.lastTime == 0 {
-		f.fence.before = f.batch.Time
+		f.fence.before = batch.Time
 	}
-	f.undecodable, f.lastTime = 0, f.batch.Time
-	f.state.ShowsSalt = f.state.ShowsSalt || f.batch.ShowsSalt
-	f.state.ShowsAdapter = f.state.ShowsAdapter || f.batch.ShowsAdapter
-	f.state.Counts.Skipped += uint64(f.batch.Skipped)
-	for i := range f.batch.Events {
-		f.applyEvent(&f.batch.Events[i])
+	f.undecodable, f.lastTime = 0, batch.Time
+	f.state.ShowsSalt = f.state.ShowsSalt || batch.ShowsSalt
+	f.state.ShowsAdapter = f.state.ShowsAdapter || batch.ShowsAdapter
+	f.state.Counts.Skipped += uint64(batch.Skipped)
+	for i := range batch.Events {
+		f.applyEvent(&batch.Events[i])
 	}
 	if f.history == None {
 		f.repair = nil

@@ -31,7 +31,7 @@ type checkpointHeader struct {
 // Checkpoint returns the feed's state for Restore, or nil if it has none that
 // could be used. It holds hashes only, never tokens or salts.
 func (f *Feed) Checkpoint() []byte {
-	digest, anchored := f.digestOf(f.next - 1)
+	digest, anchored := f.digestAt(f.next - 1)
 	// During a repair, the last checkpoint is worth more: it is whole.
 	if !anchored || !f.config.Replays || f.restored != nil || f.repair != nil {
 		return nil

@@ -36,7 +36,7 @@ func (c *cursor) advanceTo(next, lastDigest uint64) {
 	c.next, entry.after, entry.digest = next, next, lastDigest
 }
 
-func (c *cursor) digestOf(sequence uint64) (digest uint64, known bool) {
+func (c *cursor) digestAt(sequence uint64) (digest uint64, known bool) {
 	entry := c.recent[sequence%rememberedBatches]
 	return entry.digest, entry.after == sequence+1 && entry.after != 0
 }

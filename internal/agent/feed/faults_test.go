@@ -95,7 +95,7 @@ func (s *storm) interrupt() {
 
 // checkAtCursor compares the index with what the engine held after the last batch that the feed took.
 func (s *storm) checkAtCursor() {
-	digest, applied := s.digestOf(s.next - 1)
+	digest, applied := s.digestAt(s.next - 1)
 	if !applied {
 		return
 	}

@@ -44,7 +44,6 @@ type Config struct {
 type Feed struct {
 	config Config
 	state  State
-	batch  engine.Batch
 
 	account
 	cursor

@@ -65,8 +65,12 @@ func (f *Feed) restart(now time.Time) {
 
 // fenced reports whether a message is older than the process that is followed.
 func (f *Feed) fenced(now time.Time, message engine.Message) bool {
-	return now.Before(f.fence.until) && f.config.Decoder.Decode(message.Payload, &f.batch) == nil &&
-		f.batch.Time != 0 && f.batch.Time < f.fence.before
+	if !now.Before(f.fence.until) {
+		return false
+	}
+	batch, err := f.decode(message)
+	defer batches.Put(batch)
+	return err == nil && batch.Time != 0 && batch.Time < f.fence.before
 }
 
 // showsRestart tells a new process's batch from a repeat, given that the cursor has passed its sequence.
@@ -74,16 +78,18 @@ func (f *Feed) showsRestart(message engine.Message) bool {
 	if f.unverified && !f.sameProcess {
 		return true
 	}
-	if f.config.Decoder.Decode(message.Payload, &f.batch) != nil {
+	batch, err := f.decode(message)
+	defer batches.Put(batch)
+	if err != nil {
 		return false
 	}
-	if f.batch.Startup && message.Sequence == 0 && (f.next > 1 || f.unverified) {
+	if batch.Startup && message.Sequence == 0 && (f.next > 1 || f.unverified) {
 		return true
 	}
-	if digest, known := f.digestOf(message.Sequence); known {
-		return digest != digestOf(message) && (f.batch.Time >= f.lastTime || f.unverified)
+	if digest, known := f.digestAt(message.Sequence); known {
+		return digest != digestOf(message) && (batch.Time >= f.lastTime || f.unverified)
 	}
-	return f.batch.Time > f.lastTime || f.batch.Time == 0 && f.unverified
+	return batch.Time > f.lastTime || batch.Time == 0 && f.unverified
 }
 
 // giveUpVerifying goes on without proof that the cursor is in the running process.

@@ -32,7 +32,7 @@ func (f *Feed) setAside() *repair {
 	if f.restored != nil {
 		whole = *f.restored
 	}
-	digest, anchored := f.digestOf(f.next - 1)
+	digest, anchored := f.digestAt(f.next - 1)
 	switch {
 	case f.repair != nil || !f.config.Replays:
 		return f.repair
@@ -85,7 +85,7 @@ func (f *Feed) repairWith(message engine.Message) bool {
 	}
 	if f.repair == p && p.next == f.next {
 		f.repair = nil
-		if digest, _ := f.digestOf(f.next - 1); digest != p.lastDigest {
+		if digest, _ := f.digestAt(f.next - 1); digest != p.lastDigest {
 			return false
 		}
 		f.adopt(p.account)
@@ -98,14 +98,16 @@ func (f *Feed) repairWith(message engine.Message) bool {
 // catchUp applies the repair's next batch, or ends the repair if that cannot be trusted.
 func (f *Feed) catchUp(message engine.Message) {
 	p, digest := f.repair, digestOf(message)
-	seen, known := f.digestOf(message.Sequence)
-	if known && seen != digest || f.config.Decoder.Decode(message.Payload, &f.batch) != nil {
+	seen, known := f.digestAt(message.Sequence)
+	batch, err := f.decode(message)
+	defer batches.Put(batch)
+	if known && seen != digest || err != nil {
 		f.repair = nil
 		return
 	}
 	p.next, p.lastDigest, p.holes = message.Sequence+1, digest, 0
-	for i := range f.batch.Events {
-		p.record(&f.batch.Events[i], f.cacheTokens)
+	for i := range batch.Events {
+		p.record(&batch.Events[i], f.cacheTokens)
 	}
 	if p.mirror.Unflushed() >= flushBlocks {
 		p.mirror.Flush() // it frees what was evicted

@@ -56,7 +56,7 @@ func (f *Feed) StartReplay(now time.Time) (from uint64, ok bool) {
 		}
 		return f.startRepair(now)
 	}
-	anchor, anchored := f.digestOf(f.next - 1)
+	anchor, anchored := f.digestAt(f.next - 1)
 	r.begin(now, f.next, anchor, anchored)
 	if gap && (f.next > 0 || f.history == None) {
 		f.countGap()

@@ -7,6 +7,9 @@ import (
 	"github.com/kvrouter/kvrouter/internal/index"
 )
 
+// Scratch space for more keys than this is handed over, and not kept.
+const maxScratchKeys = 1 << 14
+
 // changeWriter gathers changes in scratch space, so that handing them over takes two allocations.
 type changeWriter struct {
 	changes []draft
@@ -33,11 +36,16 @@ func (w *changeWriter) take() []index.Change {
 	if len(w.changes) == 0 {
 		return nil
 	}
-	keys, changes := slices.Clone(w.keys), make([]index.Change, len(w.changes))
+	keys, changes, large := w.keys, make([]index.Change, len(w.changes)), cap(w.keys) > maxScratchKeys
+	if !large {
+		keys = slices.Clone(keys)
+	}
 	for i, d := range w.changes {
 		changes[i] = d.Change
 		changes[i].Keys = keys[d.first:d.end:d.end]
 	}
-	w.changes, w.keys = w.changes[:0], w.keys[:0]
+	if w.changes, w.keys = w.changes[:0], w.keys[:0]; large {
+		*w = changeWriter{}
+	}
 	return changes
 }

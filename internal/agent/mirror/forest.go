@@ -68,6 +68,7 @@ type forest struct {
 	unlisted int
 	listsAll bool
 
+	lastChanged entryID // where the next event may go on
 	used        tierSet // the media that the engine has stored to
 	unexplained int     // aliases of unexplainedNode
 	ambiguous   bool    // one hash has stood for two keys
@@ -166,7 +167,7 @@ func (f *forest) makeAlias(n *node, of entryID) {
 // change applies an event to those of its blocks that are known. The others are from before the mirror began,
 // or fragments that it left out.
 func (f *forest) change(event *engine.Event) {
-	var id entryID
+	id := f.lastChanged
 	for _, hash := range event.Hashes {
 		// Blocks leave a chain at a time, from either end, so the table is seldom needed.
 		switch {
@@ -182,6 +183,7 @@ func (f *forest) change(event *engine.Event) {
 		n := f.nodes.at(id)
 		f.setCopies(id, n, n.copies.after(event))
 	}
+	f.lastChanged = id
 }
 
 // clearDevice empties the GPU and keeps what was offloaded. Nothing counts as published any more.

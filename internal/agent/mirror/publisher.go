@@ -41,13 +41,12 @@ func (p *publisher) flush(l *layout) []index.Change {
 func (p *publisher) snapshot() []index.Change {
 	for tier := range index.Tier(index.Tiers) {
 		if p.tiers.has(tier) {
+			p.out.keys = slices.Grow(p.out.keys, p.forest.nodes.used)
 			p.storeAll(tier)
 			p.hitPoints.writeAll(tier, &p.out)
 		}
 	}
-	changes := p.out.take()
-	p.out = changeWriter{} // it has grown to the size of the cache
-	return changes
+	return p.out.take()
 }
 
 func (p *publisher) storeAll(tier index.Tier) {

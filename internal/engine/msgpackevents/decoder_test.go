@@ -138,6 +138,41 @@ func TestRemovalsAreJoinedOnlyWhenNothingElseDiffers(t *testing.T) {
 	}
 }
 
+func TestRemovalsOfDigestsAreJoined(t *testing.T) {
+	removal := func(hash []byte) any { return list{"BlockRemoved", list{hash}, "GPU"} }
+	other := append([]byte{1}, digest(high)[1:]...)
+	var batch engine.Batch
+	err := new(Decoder).Decode(pack(removal(digest(1)), removal(other), removal(digest(3)[25:]), removal(digest(4)[25:])), &batch)
+	want := []engine.Event{
+		{Kind: engine.Removed, Hashes: []uint64{1, high}}, {Kind: engine.Removed, Hashes: []uint64{3}}, {Kind: engine.Removed, Hashes: []uint64{4}},
+	}
+	if err != nil || !reflect.DeepEqual(batch.Events, want) {
+		t.Errorf("%v, %+v", err, batch.Events)
+	}
+}
+
+func TestTokensOfEveryWidthAreRead(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	for count := range 600 {
+		want, data := make([]uint32, count), msgp.AppendArrayHeader(nil, uint32(count))
+		for i := range want {
+			if want[i] = random.Uint32() >> random.IntN(32); random.IntN(4) == 0 {
+				want[i] = 0xcecdcccf >> (8 * random.IntN(4)) // bytes that could start a token
+			}
+			if random.IntN(200) == 0 {
+				data = msgp.AppendInt64(data, int64(want[i]))
+			} else {
+				data = msgp.AppendUint32(data, want[i])
+			}
+		}
+		following := random.IntN(1 << random.IntN(10))
+		r := reader{data: append(data, make([]byte, following)...)}
+		if got, media := r.appendTokens(nil); r.err != nil || media != -1 || len(r.data) != following || !slices.Equal(got, want) {
+			t.Fatalf("%d tokens: %v, media at %d, %d bytes left of %d, and %v", count, r.err, media, len(r.data), following, got)
+		}
+	}
+}
+
 // busyBatch is a step of a full engine: 128 evictions, and a store of as many blocks.
 func busyBatch() []byte {
 	random := rand.New(rand.NewPCG(1, 2))

@@ -1,6 +1,7 @@
 package msgpackevents
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -70,6 +71,16 @@ func (r *reader) raw() []byte {
 	start := r.data
 	r.skip()
 	return start[:len(start)-len(r.data)]
+}
+
+// nulls consumes a list of nothing but nils if one is next.
+func (r *reader) nulls() bool {
+	n, rest, err := msgp.ReadArrayHeaderBytes(r.data)
+	if err != nil || uint64(n) > uint64(len(rest)) || bytes.Count(rest[:n], []byte{nilCode}) != int(n) {
+		return false
+	}
+	r.data = rest[n:]
+	return true
 }
 
 var errOverlong = errors.New("a list claims more items than the payload has bytes")
@@ -157,82 +168,13 @@ func (r *reader) hash() uint64 {
 }
 
 func (r *reader) appendHashes(hashes []uint64) []uint64 {
-	for n := r.list(); n > 0 && r.err == nil; n-- {
-		hashes = append(hashes, r.hash())
+	n := r.list()
+	for hashes = slices.Grow(hashes, n); n > 0 && r.err == nil; n-- {
+		if data := r.data; len(data) >= 9 && data[0] == uint64Code { // the usual form, without a call
+			hashes, r.data = append(hashes, binary.BigEndian.Uint64(data[1:])), data[9:]
+		} else {
+			hashes = append(hashes, r.hash())
+		}
 	}
 	return hashes
-}
-
-// appendTokens reads a list of tokens. It also returns the position of the first
-// that stands for media, or -1.
-func (r *reader) appendTokens(tokens []uint32) ([]uint32, int) {
-	n, firstMedia := r.list(), -1
-	tokens = slices.Grow(tokens, n)
-	out := tokens[len(tokens) : len(tokens)+n]
-	for i := 0; i < n && r.err == nil; i++ {
-		if i += r.plainTokens(out[i:]); i == n {
-			break
-		}
-		var isText bool
-		if out[i], isText = r.unusualToken(); !isText && firstMedia < 0 {
-			firstMedia = i
-		}
-	}
-	return tokens[:len(tokens)+n], firstMedia
-}
-
-// plainTokens fills out while the tokens are unsigned integers of up to 32 bits,
-// and returns how many it read. Nearly all of a payload passes through here. Widths
-// vary at random in real text, so they are handled without branching on them.
-func (r *reader) plainTokens(out []uint32) int {
-	data, at := r.data, 0
-	for i := range out {
-		if at+8 > len(data) {
-			r.data = data[at:]
-			return i
-		}
-		form := &tokenForms[data[at]]
-		if form.size == 0 {
-			r.data = data[at:]
-			return i
-		}
-		out[i] = uint32(binary.BigEndian.Uint64(data[at:at+8])>>(form.shift&63)) & form.mask
-		at += int(form.size)
-	}
-	r.data = data[at:]
-	return len(out)
-}
-
-type tokenForm struct {
-	mask        uint32
-	size, shift uint8
-}
-
-// tokenForms says, by first byte, where a token lies in the next 8 bytes.
-var tokenForms = func() (forms [256]tokenForm) {
-	for first := range 0x80 {
-		forms[first] = tokenForm{mask: 0x7f, size: 1, shift: 56}
-	}
-	forms[0xcc] = tokenForm{mask: 0xff, size: 2, shift: 48}
-	forms[0xcd] = tokenForm{mask: 0xffff, size: 3, shift: 40}
-	forms[0xce] = tokenForm{mask: 0xffffffff, size: 5, shift: 24}
-	return forms
-}()
-
-func (r *reader) unusualToken() (token uint32, isText bool) {
-	switch r.next() {
-	case msgp.StrType, msgp.BinType: // TensorRT-LLM puts a media item's digest here
-		r.skip()
-		return 0, false
-	case msgp.ArrayType: // with EAGLE, SGLang pairs each token with the next
-		if r.list() != 2 {
-			r.fail(errors.New("a token is a list but not a pair"))
-		}
-		id := r.integer()
-		r.skip()
-		return uint32(id), id <= math.MaxUint32
-	default:
-		id := r.integer()
-		return uint32(id), id <= math.MaxUint32
-	}
 }

@@ -93,11 +93,11 @@ func (t *Tokenizer) endsWord(text string, i int) bool {
 		}
 	}
 	if t.scanner != nil {
-		return t.scanner.grammar != deepSeekGrammar || classes[before] != number
+		return true
 	}
 	firstByte := text[i]
 	if after == ' ' && c.space != "" {
 		after, firstByte = '▁', c.space[0]
 	}
-	return t.model.junctions.joins(before, after, text[i-1], firstByte) == 0
+	return !t.model.junctions.joins(before, after, text[i-1], firstByte)
 }

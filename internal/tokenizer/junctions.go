@@ -1,7 +1,7 @@
 package tokenizer
 
 import (
-	"slices"
+	"encoding/binary"
 	"unicode/utf8"
 )
 
@@ -11,6 +11,8 @@ import (
 type junctions struct {
 	bytes [1 << 16 / 64]uint64 // pairs of ASCII characters, and of bytes where a token holds part of a character
 	runes [1 << 19 / 64]uint64 // hashes of the other pairs of characters
+	// triples has hashes of the pairs in bytes that come after a character beyond ASCII, with each byte that may follow.
+	triples [1 << 18 / 64]uint64
 	// apart is 1 for each byteContext that is neither at a junction nor inside a character.
 	apart [1 << 16]uint8
 }
@@ -28,6 +30,9 @@ func newJunctions() *junctions {
 func runePair(a, b rune) uint32 {
 	return uint32((uint64(a)<<21 | uint64(b)) * hashMultiplier >> (64 - 19))
 }
+
+// byteTriple hashes three bytes, the first of them highest.
+func byteTriple(bytes uint32) uint32 { return bytes * (hashMultiplier >> 32) >> (32 - 18) }
 
 // byteContext describes a place by the bytes on either side. It gives ▁ a first byte of its own, or
 // it could not be told from the quotation marks and dashes that many merges join.
@@ -49,23 +54,41 @@ func (j *junctions) add(left, right []byte) {
 	a, _ := utf8.DecodeLastRune(left)
 	b, _ := utf8.DecodeRune(right)
 	if a|b < utf8.RuneSelf || a == utf8.RuneError || b == utf8.RuneError {
-		bitset(j.bytes[:]).add(bytePair(left[len(left)-1], right[0]))
+		j.addBytes(last, right)
 	} else {
 		bitset(j.runes[:]).add(runePair(a, b))
 	}
 }
 
-// joins returns 1 if a merge may join a, which ends in lastByte, to b, which starts with firstByte, and else 0.
-func (j *junctions) joins(a, b rune, lastByte, firstByte byte) int {
-	bytes, runes := bytePair(lastByte, firstByte), runePair(a, b)
-	return int(j.bytes[bytes/64]>>(bytes%64)|j.runes[runes/64]>>(runes%64)) & 1
+func (j *junctions) addBytes(last byte, right []byte) {
+	bitset(j.bytes[:]).add(bytePair(last, right[0]))
+	if last < utf8.RuneSelf || !utf8.RuneStart(right[0]) {
+		return
+	}
+	for second := range uint32(256) {
+		if len(right) == 1 || byte(second) == right[1] {
+			bitset(j.triples[:]).add(byteTriple(bytePair(last, right[0])<<8 | second))
+		}
+	}
 }
 
-// reachInto reports whether a merge may join part of the character word[start:end] to a neighbour.
-func (j *junctions) reachInto(word []byte, start, end int) bool {
-	pairs := bitset(j.bytes[:])
-	return start > 0 && pairs.has(bytePair(word[start-1], word[start])) ||
-		end < len(word) && pairs.has(bytePair(word[end-1], word[end]))
+// joins reports whether a merge may join a, which ends in lastByte, to b, which starts with firstByte.
+func (j *junctions) joins(a, b rune, lastByte, firstByte byte) bool {
+	return bitset(j.bytes[:]).has(bytePair(lastByte, firstByte)) || bitset(j.runes[:]).has(runePair(a, b))
+}
+
+// splitsCharacter reports whether a merge at word[i], which is neither its start nor its end, may take only part of a character.
+func (j *junctions) splitsCharacter(word []byte, i int) bool {
+	b := binary.BigEndian.Uint32(word[i-1:i+3]) >> 8 // into the padding
+	if word[i-1] < utf8.RuneSelf || !utf8.RuneStart(word[i]) {
+		return bitset(j.bytes[:]).has(b >> 8)
+	}
+	return j.hasTriple(b)
+}
+
+func (j *junctions) hasTriple(bytes uint32) bool {
+	hash := byteTriple(bytes)
+	return j.triples[hash/64]>>(hash%64)&1 != 0
 }
 
 // split is like a scanner's, for models that have none. It judges by bytes alone, which is quick and
@@ -82,21 +105,18 @@ func (j *junctions) split(bounds []uint32, text []byte) []uint32 {
 	return append(ends[:n], base+uint32(len(text)))
 }
 
-// appendCuts appends base plus each offset inside word where it falls apart.
-func (j *junctions) appendCuts(cuts []uint32, word []byte, base uint32) []uint32 {
-	n := len(cuts)
-	cuts = slices.Grow(cuts, len(word))[:n+len(word)]
-	previous, i := decodeRune(word, 0)
+// nextCut returns the first offset from i on, which must be above zero, where word falls apart, or its length.
+func (j *junctions) nextCut(word []byte, i int) int {
+	for i < len(word) && !utf8.RuneStart(word[i]) {
+		i++
+	}
+	previous, _ := utf8.DecodeLastRune(word[:i])
 	for i < len(word) {
-		r, size := rune(word[i]), 1
-		if r >= utf8.RuneSelf {
-			if r, size = decodeThreeBytes(word, i), 3; r < 0 {
-				r, size = utf8.DecodeRune(word[i:])
-			}
+		r, size := decodeRune(word, i)
+		if !j.joins(previous, r, word[i-1], word[i]) {
+			break
 		}
-		cuts[n] = base + uint32(i)
-		n += 1 - j.joins(previous, r, word[i-1], word[i])
 		previous, i = r, i+size
 	}
-	return cuts[:n]
+	return i
 }

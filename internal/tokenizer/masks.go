@@ -28,6 +28,9 @@ func (s *scanner) wordStarts(text []byte) uint64 {
 	punctuation := m.printable &^ (m.letters | m.digits)
 	opensPunctuation := opens(punctuation) &^ (m.blanks << 1)
 	lastSpaces := m.spaces &^ (m.spaces >> 1)
+	if s.grammar == deepSeekGrammar {
+		lastSpaces &^= m.digits >> 1
+	}
 
 	var starts uint64
 	if s.grammar == gpt2Grammar {
@@ -38,13 +41,9 @@ func (s *scanner) wordStarts(text []byte) uint64 {
 		inline := m.spaces &^ m.newlines
 		starts = opens(m.letters)&^((inline|opensPunctuation)<<1) | opensPunctuation |
 			opens(m.spaces&^trailing) | lastSpaces&inline | indents(inline, m.newlines) | s.digitGroups(m.digits)
-		switch s.grammar {
-		case o200kGrammar:
+		if s.grammar == o200kGrammar {
 			starts |= m.capitals & ((m.letters &^ m.capitals) << 1)
 			unknown |= m.slashes & (trailing << 1)
-		case deepSeekGrammar:
-			unknown |= m.digits
-		default:
 		}
 	}
 	if apostrophes := m.apostrophes & opensPunctuation; apostrophes != 0 && s.contractions {

@@ -35,11 +35,10 @@ func (g *merger) merge(m *model, dst []uint32, word []byte) (ids []uint32, lastR
 		}
 		return dst, lastRank
 	}
-	lane := &g.lanes.lanes[0]
-	lane.lastRank = noRank
+	g.lanes.lastRank = noRank
 	g.lanes.run(m)
 	g.lanes.count = 0
-	return lane.appendTokens(dst), lane.lastRank
+	return g.lanes.appendTokens(dst, 0), g.lanes.lastRank
 }
 
 // addLane puts word in a lane. If it is too long for one, it is left in g.symbols.

@@ -92,8 +92,10 @@ func inByteAlphabet(text string) string {
 // Random merges cut characters in two and come in any order, which tries every short cut far harder
 // than a trained vocabulary does.
 func TestShortCutsMergeLikeTheDefinition(t *testing.T) {
-	characters := strings.Split("abé中文😀", "")
-	for seed := range uint64(24) {
+	// Some share their first two bytes or their last. The rest are not UTF-8: cut short, stray, and a long form of "a".
+	all := []string{"a", "b", "é", "中", "文", "😀", "丁", "ก", "\xe4\xb8", "\xad", "\xe0\x81\xa1"}
+	for seed := range uint64(48) {
+		characters := all[:6+seed/8]
 		rng := rand.New(rand.NewPCG(seed, 6))
 		m := newToyModel(strings.Split(string(byteAlphabet[:]), ""))
 		m.ignoreMerges = seed%2 == 0
@@ -112,7 +114,7 @@ func TestShortCutsMergeLikeTheDefinition(t *testing.T) {
 		m.addToken(inByteAlphabet("中a"))
 		tok := m.build(t, object{"type": "ByteLevel", "add_prefix_space": false, "use_regex": false})
 		for range 60 {
-			word := jumble(rng, characters, 1+rng.IntN(1+rng.IntN(20)))
+			word := jumble(rng, characters, 1+rng.IntN(1+rng.IntN(70)))
 			if got, want := tok.Encode(nil, word, false), m.encode(inByteAlphabet(word)); !slices.Equal(got, want) {
 				t.Fatalf("seed %d, %q:\n got %v\nwant %v", seed, word, got, want)
 			}
@@ -147,7 +149,7 @@ func TestVeryLongWordsMergeInWindowsAsInOnePiece(t *testing.T) {
 		jumble(rng, strings.Split("thereinsot", ""), 5*mergeWindow),
 	} {
 		var g merger
-		g.symbols = m.appendSymbols(nil, []byte(word))
+		g.symbols = m.appendSymbols(nil, padded([]byte(word)))
 		got, ok := g.tryWindows(m, nil, mergeWindow)
 		want, _ := g.tryWindows(m, nil, len(word))
 		if !ok || !slices.Equal(got, want) {

@@ -20,7 +20,7 @@ type model struct {
 
 	// The token that a character starts out as, plus one, or zero. In a byte-level model these are a
 	// short cut: the characters whose bytes always merge before anything merges with the result.
-	basicRuneIDs []uint32
+	basicRuneIDs *[1 << 16]uint32
 	highRuneIDs  map[rune]uint32
 
 	pairs     pairTable
@@ -93,7 +93,7 @@ func (m *model) noteRune(text []byte, id uint32) {
 }
 
 func (m *model) indexSymbols(spec *modelSpec, texts *tokenTexts) {
-	m.basicRuneIDs, m.highRuneIDs = make([]uint32, 1<<16), map[rune]uint32{}
+	m.basicRuneIDs, m.highRuneIDs = new([1 << 16]uint32), map[rune]uint32{}
 	for id, text := range texts.all() {
 		if len(text) == 1 || !m.byteLevel {
 			m.noteRune(text, id)

@@ -121,13 +121,17 @@ func (f *normalForm) normalize(buffer *[]byte, text []byte, _ position) []byte {
 
 // skipStable skips characters whose first byte already shows that they are stable.
 func (f *normalForm) skipStable(text []byte, i int) int {
-	i = skipASCII(text, i)
-	for plain := 0; i < len(text) && !f.startsUnstable[text[i]]; plain++ {
-		if i++; plain%64 == 63 {
-			i = skipASCII(text, i)
+	for {
+		i = skipHan(text, skipASCII(text, i))
+		for end := i + 12; i < end; i++ {
+			if i == len(text) || f.startsUnstable[text[i]] {
+				return i
+			}
+		}
+		for i < len(text) && !utf8.RuneStart(text[i]) {
+			i++
 		}
 	}
-	return i
 }
 
 // skipASCII returns the offset of the first byte from i on that is not ASCII, or the text's length.

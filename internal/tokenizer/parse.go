@@ -96,7 +96,7 @@ func (t *Tokenizer) indexAddedTokens(added []addedToken) {
 			raw = append(raw, token)
 			continue
 		}
-		text := []byte(token.Content)
+		text := padded([]byte(token.Content))
 		for _, normalize := range t.normalizers {
 			text = normalize(new([]byte), text, textStart)
 		}

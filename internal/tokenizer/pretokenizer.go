@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"fmt"
+	"math"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -28,11 +29,7 @@ func (b *preTokenizerBuilder) add(spec *componentSpec) error {
 	}
 	switch spec.Type {
 	case "Sequence":
-		for _, step := range spec.PreTokenizers {
-			if err := b.add(step); err != nil {
-				return err
-			}
-		}
+		return b.addSequence(spec.PreTokenizers)
 	case "ByteLevel":
 		b.byteLevel = true
 		if spec.AddPrefixSpace == nil || *spec.AddPrefixSpace {
@@ -42,7 +39,11 @@ func (b *preTokenizerBuilder) add(spec *componentSpec) error {
 			b.addScanner(scanners[gpt2Pattern])
 		}
 	case "Digits":
-		b.addStage(isolateRuns(&characterRuns{ranges: numericRanges, single: spec.IndividualDigits}))
+		limit := math.MaxInt
+		if spec.IndividualDigits {
+			limit = 1
+		}
+		b.addStage(isolateDigits(numericRanges, limit))
 	case "WhitespaceSplit", "BertPreTokenizer":
 		b.cuts.onlyAtTokens = true
 		b.addStage(splitStage(runeMatcher(unicode.IsSpace), "Removed", false))
@@ -55,6 +56,21 @@ func (b *preTokenizerBuilder) add(spec *componentSpec) error {
 		return b.addSplit(spec)
 	default:
 		return fmt.Errorf("unsupported pre-tokenizer %q", spec.Type)
+	}
+	return nil
+}
+
+func (b *preTokenizerBuilder) addSequence(steps []*componentSpec) error {
+	for len(steps) > 0 {
+		if !b.byteLevel && startsAsDeepSeek(steps) {
+			b.addScanner(deepSeekScanner)
+			steps = steps[len(deepSeekPatterns):]
+			continue
+		}
+		if err := b.add(steps[0]); err != nil {
+			return err
+		}
+		steps = steps[1:]
 	}
 	return nil
 }
@@ -109,12 +125,6 @@ func (b *preTokenizerBuilder) addMetaspace(spec *componentSpec) error {
 	return nil
 }
 
-// DeepSeek isolates these before its main pattern.
-const (
-	threeDigitsPattern = `\p{N}{1,3}`
-	hanAndKanaPattern  = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
-)
-
 var escapeNewlines = strings.NewReplacer("\r", `\r`, "\n", `\n`)
 
 func (b *preTokenizerBuilder) addSplit(spec *componentSpec) error {
@@ -134,13 +144,11 @@ func (b *preTokenizerBuilder) addSplit(spec *componentSpec) error {
 	pattern, isolated := spec.Pattern.Regex, spec.Behavior == "Isolated"
 	s := scanners[escapeNewlines.Replace(pattern)]
 	switch {
-	// Keeping only the matches is the same as isolating them where every character is matched.
-	case s != nil && (isolated || spec.Behavior == "Removed" && spec.Invert && s.grammar != deepSeekGrammar):
+	// Keeping only the matches is the same as isolating them, since every character is matched.
+	case s != nil && (isolated || spec.Behavior == "Removed" && spec.Invert):
 		b.addScanner(s)
 	case isolated && pattern == threeDigitsPattern:
-		b.addStage(isolateRuns(&characterRuns{ranges: numberRanges, limit: 3}))
-	case isolated && pattern == hanAndKanaPattern:
-		b.addStage(isolateRuns(&characterRuns{ranges: []rune{0x3040, 0x30FF, 0x4E00, 0x9FA5}}))
+		b.addStage(isolateDigits(numberRanges, 3))
 	default:
 		match, err := regexMatcher(pattern)
 		if err != nil {

@@ -38,20 +38,16 @@ const (
 	qwen35Pattern = contractionPattern + `|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*` + spacePattern
 	o200kPattern  = o200kLowerWord + contractionPattern + `?|` + o200kUpperWord + contractionPattern + `?|\p{N}{1,3}` + o200kRest
 	tekkenPattern = o200kLowerWord + `|` + o200kUpperWord + `|\p{N}` + o200kRest
-
-	deepSeekPattern = "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+" +
-		`|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*` + spacePattern
 )
 
 // scanners maps the text of a pattern to its scanner.
 var scanners = map[string]*scanner{
-	gpt2Pattern:     {grammar: gpt2Grammar, letters: letter, contractions: true},
-	llama3Pattern:   {grammar: cl100kGrammar, letters: letter, maxDigits: 3, contractions: true},
-	qwen2Pattern:    {grammar: cl100kGrammar, letters: letter, maxDigits: 1, contractions: true},
-	qwen35Pattern:   {grammar: cl100kGrammar, letters: letter | mark, maxDigits: 1, contractions: true},
-	o200kPattern:    {grammar: o200kGrammar, maxDigits: 3, contractions: true},
-	tekkenPattern:   {grammar: o200kGrammar, maxDigits: 1},
-	deepSeekPattern: {grammar: deepSeekGrammar, letters: letter | mark},
+	gpt2Pattern:   {grammar: gpt2Grammar, letters: letter, contractions: true},
+	llama3Pattern: {grammar: cl100kGrammar, letters: letter, maxDigits: 3, contractions: true},
+	qwen2Pattern:  {grammar: cl100kGrammar, letters: letter, maxDigits: 1, contractions: true},
+	qwen35Pattern: {grammar: cl100kGrammar, letters: letter | mark, maxDigits: 1, contractions: true},
+	o200kPattern:  {grammar: o200kGrammar, maxDigits: 3, contractions: true},
+	tekkenPattern: {grammar: o200kGrammar, maxDigits: 1},
 }
 
 // split appends the ends of the first words of text to bounds, counting on from the last bound, until
@@ -174,31 +170,6 @@ func casedWordEnd(text []byte, i int) int {
 		}
 		i = next
 	}
-}
-
-func deepSeekWordEnd(text []byte, i int) int {
-	first, next := classAt(text, i)
-	second, _ := classAt(text, next)
-	switch {
-	case first == symbol && next == i+1 && next < len(text) && isASCIILetter(text[next]) && text[i] < utf8.RuneSelf:
-		for next < len(text) && isASCIILetter(text[next]) {
-			next++
-		}
-		return next
-	case first&(letter|mark) != 0, second&(letter|mark) != 0 && first != symbol && !isNewline(text[i]):
-		return skip(text, next, letter|mark)
-	case first == symbol, text[i] == ' ' && second == symbol:
-		return skipNewlines(text, skip(text, next, symbol))
-	case first == space:
-		return spaceEnd(text, i)
-	}
-	// No alternative matches, and the gap up to the next match is a word too.
-	end := skip(text, next, number|other)
-	if c, _ := classAt(text, end); c&(letter|mark) != 0 {
-		_, size := utf8.DecodeLastRune(text[:end])
-		return end - size
-	}
-	return end
 }
 
 // contractionEnd returns the end of the 's, 't, 're, 've, 'm, 'll or 'd at i, or else i.

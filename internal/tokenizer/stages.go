@@ -2,7 +2,6 @@ package tokenizer
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/binary"
 	"math/bits"
 )
@@ -22,31 +21,17 @@ func metaspace(replacement, scheme string) stage {
 	}
 }
 
-// characterRuns describes runs of characters from a set that has no ASCII but the digits.
-type characterRuns struct {
-	ranges []rune
-	single bool
-	limit  int // the most characters in a run; zero for any number
-}
-
-// isolateRuns makes each run a piece, and each stretch between two runs.
-func isolateRuns(runs *characterRuns) stage {
+// isolateDigits makes a piece of each run of up to limit digits, and of each stretch between two runs.
+func isolateDigits(digitRanges []rune, limit int) stage {
 	members := newBitset(1 << 21)
-	for i := 0; i < len(runs.ranges); i += 2 {
-		for r := runs.ranges[i]; r <= runs.ranges[i+1]; r++ {
+	for i := 0; i < len(digitRanges); i += 2 {
+		for r := digitRanges[i]; r <= digitRanges[i+1]; r++ {
 			members.add(uint32(r))
 		}
 	}
-	limit, skipOthers := cmp.Or(runs.limit, -1), skipASCII
-	if runs.single {
-		limit = 1
-	}
-	if members.has('0') {
-		skipOthers = skipASCIIButDigits
-	}
 	return func(e *encoder, next int, text []byte, at position) {
 		done := 0
-		for i := skipOthers(text, 0); i < len(text); i = skipOthers(text, i) {
+		for i := skipASCIIButDigits(text, 0); i < len(text); i = skipASCIIButDigits(text, i) {
 			r, size := decodeRune(text, i)
 			if !members.has(uint32(r)) {
 				i += size

@@ -1,28 +1,61 @@
 package tokenizer
 
-import "unicode/utf8"
+import (
+	"encoding/binary"
+	"slices"
+	"unicode/utf8"
+)
 
 // appendSymbols appends the tokens that merging starts from.
 func (m *model) appendSymbols(dst []uint32, word []byte) []uint32 {
 	if !m.hasBytes(word) {
 		return m.appendLossySymbols(dst, word)
 	}
+	n, splitBefore := len(dst), false
+	dst = slices.Grow(dst, len(word))[:n+len(word)]
 	for i := 0; i < len(word); {
+		if word[i] >= 0xE0 && !splitBefore {
+			count := m.copyWideSymbols(dst[n:], word[i:])
+			if n, i = n+count, i+3*count; i == len(word) {
+				break
+			}
+		}
 		r, size := rune(word[i]), 1
 		if r >= utf8.RuneSelf {
 			r, size = decodeRune(word, i)
 		}
 		end, id := i+size, m.runeID(r)
-		if id == noID || size == 1 && r == utf8.RuneError || m.byteLevel && size > 1 && m.junctions.reachInto(word, i, end) {
+		splitAfter := m.byteLevel && end < len(word) && m.junctions.splitsCharacter(word, end)
+		if id == noID || size == 1 && r == utf8.RuneError || splitBefore || splitAfter {
 			for _, b := range word[i:end] {
-				dst = append(dst, m.byteIDs[b])
+				dst[n] = m.byteIDs[b]
+				n++
 			}
 		} else {
-			dst = append(dst, id)
+			dst[n] = id
+			n++
 		}
-		i = end
+		i, splitBefore = end, splitAfter
 	}
-	return dst
+	return dst[:n]
+}
+
+// copyWideSymbols is the loop that CJK text spends its time in. It stores the tokens of the first characters
+// of text for as long as they take three bytes and plainly start out as one token, and returns how many it stored.
+func (m *model) copyWideSymbols(dst []uint32, text []byte) int {
+	runeIDs, j := m.basicRuneIDs, m.junctions
+	dst = dst[:len(text)/3]
+	for n := range dst {
+		five := binary.BigEndian.Uint64(text[3*n:3*n+8]) >> 24 // into the padding
+		b := uint32(five >> 8)
+		r := uint16(b>>12&0xF000 | b>>10&0xFC0 | b>>8&0x3F)
+		id := runeIDs[r]
+		if b&0xF0C0C000 != 0xE0808000 || r < 0x800 || id == 0 || !utf8.RuneStart(byte(b)) || j.hasTriple(uint32(five)&0xFFFFFF) {
+			return n
+		}
+		dst[n] = id - 1
+	}
+	return len(dst)
 }
 
 // appendLossySymbols is appendSymbols for a word with bytes that have no token.

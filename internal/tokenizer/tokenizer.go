@@ -89,11 +89,10 @@ type encoder struct {
 	input   []byte
 	buffers [][]byte // one for each normalizer, then one for each stage
 
-	queued    []byte   // the text of the words that wait to be looked up together
-	bounds    []uint32 // zero, then the end of each; an empty word stands for an added token
-	addedIDs  []uint32 // the added tokens among them, in reverse order once the lookup starts
-	fragments []uint32 // bounds, with those inside long words added
-	batch     probeBatch
+	queued   []byte   // the text of the words that wait to be looked up together
+	bounds   []uint32 // zero, then the end of each; an empty word stands for an added token
+	addedIDs []uint32 // the added tokens among them, in reverse order once the lookup starts
+	batch    probeBatch
 
 	merger      merger
 	holes       []hole

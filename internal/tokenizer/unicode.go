@@ -60,15 +60,28 @@ func inRanges(ranges []rune, r rune) bool {
 }
 
 // decodeThreeBytes returns the character at i if it takes three bytes, as those of CJK text do, and
-// otherwise -1. Unlike a full decoder it is small enough to be inlined.
+// otherwise -1. Unlike a full decoder it is small enough to be inlined. It reads into the padding.
 func decodeThreeBytes(text []byte, i int) rune {
-	if i+3 < len(text) {
-		b := binary.LittleEndian.Uint32(text[i:])
+	if i+3 <= len(text) {
+		b := binary.LittleEndian.Uint32(text[i : i+4])
 		if r := b&0x0F<<12 | b&0x3F00>>2 | b>>16&0x3F; b&0xC0C0F0 == 0x8080E0 && r>>11 != 0 && r>>11 != 0xD800>>11 {
 			return rune(r)
 		}
 	}
 	return -1
+}
+
+const firstHan, lastHan = 0x4E00, 0x9FA5
+
+// skipHan returns the end of the run of the usual Chinese characters that starts at i. It reads into the padding.
+func skipHan(text []byte, i int) int {
+	const first, last = 0xE4B88000, 0xE9BEA5FF // firstHan and lastHan in UTF-8, and any byte
+	for ; i+3 <= len(text); i += 3 {
+		if b := binary.BigEndian.Uint32(text[i : i+4]); b-first > last-first || b&0xC0C000 != 0x808000 {
+			break
+		}
+	}
+	return i
 }
 
 func decodeRune(text []byte, i int) (r rune, size int) {
@@ -102,7 +115,9 @@ func skip(text []byte, i int, set class) int {
 		if classes[r]&set == 0 {
 			break
 		}
-		i += size
+		if i += size; r >= firstHan && set&caseless != 0 {
+			i = skipHan(text, i)
+		}
 	}
 	return i
 }

@@ -1,9 +1,6 @@
 package tokenizer
 
-import (
-	"slices"
-	"unicode/utf8"
-)
+import "slices"
 
 const (
 	// wordBatch is about how many words are looked up together, and maxBatch the most.
@@ -11,6 +8,8 @@ const (
 	maxBatch  = wordBatch + windowBytes
 	// maxCachedBytes is the longest word that is cached.
 	maxCachedBytes = 256
+	// laneCharacters is how many characters are likely to fit a lane, though some of them start out as bytes.
+	laneCharacters = 24
 )
 
 // hole is room in the output for a word that waits in a lane, with one place for each of its bytes.
@@ -51,48 +50,16 @@ func (e *encoder) flushWords() {
 	if len(e.bounds) > 1 {
 		slices.Reverse(e.addedIDs)
 		e.queued = padded(e.queued)
-		e.encodeQueued()
+		e.lookUp()
 		e.queued, e.bounds = e.queued[:0], e.bounds[:1]
 	}
 }
 
-func (e *encoder) encodeQueued() {
-	text, bounds := e.queued, e.bounds
-	long := e.cache.aim(&e.batch, text, bounds)
-	fragments, done := e.fragments[:0], 0
-	for _, i := range long {
-		if word := text[bounds[i]:bounds[i+1]]; e.fallsApart(word) {
-			fragments = append(fragments, bounds[done:i+1]...)
-			fragments, done = e.model.junctions.appendCuts(fragments, word, bounds[i]), int(i)+1
-		}
-	}
-	if done == 0 {
-		e.lookUp(bounds, long)
-		return
-	}
-	e.fragments = append(fragments, bounds[done:]...)
-	for start := 0; start < len(e.fragments)-1; start += wordBatch {
-		some := e.fragments[start:min(start+wordBatch+1, len(e.fragments))]
-		e.lookUp(some, e.cache.aim(&e.batch, text, some))
-	}
-}
-
-// fallsApart reports whether a long word is better taken in fragments. Indentation and identifiers
-// come again whole. A clause of CJK text would only crowd the cache.
-func (e *encoder) fallsApart(word []byte) bool {
-	if len(word) <= maxCachedBytes && (word[len(word)/2] < utf8.RuneSelf || string(word[:len("▁▁")]) == "▁▁") {
-		return false
-	}
-	_, unmergeable := e.model.unmergeable[string(word)]
-	// Where a character is dropped for want of a token, others meet that junctions knows nothing of.
-	return !unmergeable && e.model.hasBytes(word)
-}
-
-// lookUp emits the words or fragments that e.batch is aimed at.
-func (e *encoder) lookUp(bounds []uint32, long []uint16) {
-	probes, cache := e.batch.probes[:len(bounds)-1], e.cache
-	for _, i := range long {
-		if word := e.queued[bounds[i]:bounds[i+1]]; len(word) <= maxCachedBytes {
+// lookUp emits the queued words.
+func (e *encoder) lookUp() {
+	bounds, probes, cache := e.bounds, e.batch.probes[:len(e.bounds)-1], e.cache
+	for _, i := range cache.aim(&e.batch, e.queued, bounds) {
+		if word := e.queued[bounds[i]:bounds[i+1]]; len(word) <= maxCachedBytes && !isClause(word) {
 			probes[i] = cache.probe(cache.hashedKey(word))
 			prefetch(&cache.slots[probes[i].slot])
 		}
@@ -104,27 +71,49 @@ func (e *encoder) lookUp(bounds []uint32, long []uint16) {
 		if i += words; i == len(probes) {
 			return
 		}
-		if last := len(e.addedIDs) - 1; bounds[i] == bounds[i+1] {
-			e.out, e.addedIDs = append(e.out, e.addedIDs[last]), e.addedIDs[:last]
-		} else if ids := cache.find(probes[i]); ids != nil {
-			e.out = append(e.out, ids...)
-		} else {
-			e.encodeNewWord(bounds[i], bounds[i+1], probes[i].key)
-		}
+		e.encodeMiss(e.queued[bounds[i]:bounds[i+1]], probes[i])
 	}
 }
 
-// encodeNewWord emits a queued word, or a fragment of one, that is not in the cache.
-func (e *encoder) encodeNewWord(start, end uint32, key wordKey) {
-	word := e.queued[start:end]
-	if id, ok := e.model.unmergeable[string(word)]; ok {
-		if at, found := slices.BinarySearch(e.bounds, end); found && e.bounds[at-1] == start {
-			e.out = append(e.out, id)
-			return
-		}
-		key.high = unknownKey // if the fragment were cached, the whole word would find it
+// encodeMiss emits a word that copyHits has stopped at.
+func (e *encoder) encodeMiss(word []byte, p probe) {
+	if len(word) == 0 {
+		last := len(e.addedIDs) - 1
+		e.out, e.addedIDs = append(e.out, e.addedIDs[last]), e.addedIDs[:last]
+	} else if p.key.high == unknownKey || isClause(word) {
+		e.encodeNewWord(word, wordKey{high: unknownKey})
+	} else if ids := e.cache.find(p); ids != nil {
+		e.out = append(e.out, ids...)
+	} else {
+		e.encodeNewWord(word, p.key)
 	}
-	e.mergeWord(word, key)
+}
+
+// isClause reports whether a word is several characters of Chinese or Japanese, which would only crowd the
+// cache. It looks at the last character but one, since punctuation may come first.
+func isClause(word []byte) bool {
+	const lowest, highest = 0xE3, 0xE9 // the first bytes of kana and Han
+	return len(word) > 6 && word[len(word)-6]-lowest <= highest-lowest
+}
+
+// encodeNewWord emits a word that is not in the cache.
+func (e *encoder) encodeNewWord(word []byte, key wordKey) {
+	if id, ok := e.model.unmergeable[string(word)]; ok {
+		e.out = append(e.out, id)
+		e.remember(key, e.out[len(e.out)-1:])
+		return
+	}
+	// Where a character is dropped for want of a token, others meet that junctions knows nothing of.
+	if key.high == unknownKey && e.model.hasBytes(word) {
+		for len(word) > 3*laneCharacters {
+			cut := e.model.junctions.nextCut(word, 2*laneCharacters)
+			e.mergeWord(word[:cut], key)
+			word = word[cut:]
+		}
+	}
+	if len(word) > 0 {
+		e.mergeWord(word, key)
+	}
 }
 
 // mergeWord merges a long word now, and leaves a hole for a short one.
@@ -160,7 +149,7 @@ func (e *encoder) fillHoles() {
 		if i+1 < len(e.holes) {
 			following = e.out[h.end:e.holes[i+1].start]
 		}
-		out = lanes.lanes[h.lane].appendTokens(out)
+		out = lanes.appendTokens(out, h.lane)
 		if h.lane == remembered {
 			e.remember(e.laneKeys[h.lane], out[start:])
 			remembered++

@@ -202,3 +202,22 @@ func TestAPauseOfTheRoutersOwnIsNoStall(t *testing.T) {
 		t.Error("its silence does not count from the end of the pause")
 	}
 }
+
+func TestAnEjectedWorkerThatIsOutAnywayKeepsNoOtherFromBeingEjected(t *testing.T) {
+	for name, takeOut := range map[string]func(*fleet, *Monitor){
+		"drained": func(_ *fleet, m *Monitor) { m.worker.Draining = true },
+		"dead":    func(f *fleet, _ *Monitor) { f.end(f.send(1, Attempt{}), Unreachable, 0) },
+	} {
+		f := newFleet(3)
+		for range 10 {
+			f.failOver(1, 2, http.StatusInternalServerError)
+		}
+		takeOut(f, f.monitors[1])
+		for range 10 {
+			f.failOver(0, 2, http.StatusInternalServerError)
+		}
+		if !f.firstIsOut() {
+			t.Errorf("beside a %s worker, one of the two that work cannot be ejected", name)
+		}
+	}
+}

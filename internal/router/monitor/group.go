@@ -61,13 +61,22 @@ func (g *Group) peersAccept(now time.Time, m *Monitor) bool {
 
 // mayEject keeps half of the working workers in service. Past that, the rest could not carry the load.
 func (g *Group) mayEject(m *Monitor) bool {
-	others := 0
+	serving, ejected := 0, 0
 	for _, other := range g.monitors {
-		if other != m && other.worker.Health == pool.Healthy && !other.worker.Draining {
-			others++
+		switch {
+		case other == m || !other.isWorking():
+		case other.conduct.ejectedFor != nil:
+			ejected++
+		default:
+			serving++
 		}
 	}
-	return others > len(g.ejected)
+	return serving > ejected
+}
+
+// isWorking is true of a worker that gets requests, unless it is ejected.
+func (m *Monitor) isWorking() bool {
+	return m.health.state == pool.Healthy && !m.worker.Status.Asleep && !m.worker.Draining
 }
 
 // peersBreakRate is the mean share of their streams that the other workers break off. It is 1 if they have served none.
@@ -87,7 +96,7 @@ func (g *Group) peersBreakRate(now time.Time, m *Monitor) float64 {
 // DueForTrial returns an ejected worker that should get the next request that can be retried, or nil.
 func (g *Group) DueForTrial(now time.Time) *Monitor {
 	due := slices.IndexFunc(g.ejected, func(m *Monitor) bool {
-		return !now.Before(m.conduct.trialAt) && m.health.state == pool.Healthy && !m.worker.Status.Asleep && !m.worker.Draining
+		return !now.Before(m.conduct.trialAt) && m.isWorking()
 	})
 	if due < 0 {
 		return nil

@@ -31,6 +31,7 @@ type member struct {
 	monitor      *monitor.Monitor
 	sent         map[*monitor.Attempt]*Reservation // the open attempts
 	moving       bool                              // its streams are to move to other workers
+	agentCutOff  bool                              // no order reaches its agent, so it serves only the adapters that it has
 	tokens       *tokens.Worker
 	ownStatus    *worker.Status // the latest of this router's own agent, which may not be the one believed; under Members.mu
 	formerAgent  string
@@ -78,14 +79,18 @@ func (w *member) refresh(now time.Time, status worker.Status, overNATS bool) (re
 			w.post(status.Agent, position(number, rank))
 		}
 	}
-	w.monitor.Review(now)
-	w.act()
+	w.review(now)
 	return renamed
 }
 
-func (w *member) sweep(now time.Time) {
+func (w *member) review(now time.Time) {
+	w.agentCutOff = !w.config.Fleet.Connected() || w.monitor.AgentIsLost(now)
 	w.monitor.Review(now)
 	w.act()
+}
+
+func (w *member) sweep(now time.Time) {
+	w.review(now)
 	w.pinAdapters()
 	for number, rank := range w.Ranks {
 		requests, waiting := w.Status.Ranks[number].Requests, w.Status.Ranks[number].Waiting

@@ -2,6 +2,7 @@ package router
 
 import (
 	"context"
+	"iter"
 	"slices"
 	"sync"
 	"time"
@@ -104,20 +105,29 @@ func (w *member) takesRequests() bool {
 	return !w.Draining && (w.Health == pool.Healthy || w.Health == pool.Suspect)
 }
 
-// workersFor lists the workers that a request could go to now.
+// openTo yields the workers that a request could go to now. It needs the model's lock.
+func (m *model) openTo(request *Request) iter.Seq[*member] {
+	return func(yield func(*member) bool) {
+		if request.Pin != "" {
+			if w := m.members[m.pinnedID(request.Pin)]; w != nil {
+				yield(w)
+			}
+			return
+		}
+		for _, w := range m.members {
+			if w.takesRequests() && (len(request.Workers) == 0 || slices.Contains(request.Workers, w.id)) && !yield(w) {
+				return
+			}
+		}
+	}
+}
+
+// workersFor lists the ids of the workers that a request could go to now.
 func (m *model) workersFor(request *Request) (ids []string) {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	if request.Pin != "" {
-		if w := m.members[m.pinnedID(request.Pin)]; w != nil {
-			return []string{w.id}
-		}
-		return nil
-	}
-	for _, w := range m.members {
-		if w.takesRequests() && (len(request.Workers) == 0 || slices.Contains(request.Workers, w.id)) {
-			ids = append(ids, w.id)
-		}
+	for w := range m.openTo(request) {
+		ids = append(ids, w.id)
 	}
 	return ids
 }

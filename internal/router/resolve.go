@@ -9,6 +9,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/router/pool"
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // resolvedModel is what a model name stands for.
@@ -132,17 +133,45 @@ func (n *resolution) choose(name string, options []option) int {
 	return i
 }
 
-func (n *resolution) workersIn(models []*model) (count int) {
-	for _, m := range models {
-		count += len(m.workersFor(n.request))
+// reaches reports whether a worker could take the request for a base model or an adapter now.
+func (n *resolution) reaches(name string) bool {
+	if m := n.table.base[name]; m != nil {
+		return n.anyWorker(n.table.sharing(name, m), func(*member) bool { return true })
 	}
-	return count
+	if adapter, ok := n.router.config.Catalog.Adapter(name); ok {
+		if canary := adapter.Canary; canary != nil {
+			return canary.Percent < 100 && n.reachesVersion(adapter.Version) || canary.Percent > 0 && n.reachesVersion(canary.Version)
+		}
+		return n.reachesVersion(adapter.Version)
+	}
+	return n.anyWorker(n.table.sharing(name, n.table.adapters[name]), func(w *member) bool { return w.Adapter(name).State == worker.AdapterReady })
+}
+
+func (n *resolution) reachesVersion(version lora.Version) bool {
+	engineName := version.EngineName()
+	return n.anyWorker(n.table.basesOf(version), func(w *member) bool {
+		return w.Adapter(engineName).State == worker.AdapterReady || w.Status.LoadsAdapters && !w.agentCutOff
+	})
+}
+
+// anyWorker reports whether some worker that the request could go to now passes a test.
+func (n *resolution) anyWorker(models []*model, passes func(*member) bool) bool {
+	return slices.ContainsFunc(models, func(m *model) bool {
+		m.mu.RLock()
+		defer m.mu.RUnlock()
+		for w := range m.openTo(n.request) {
+			if passes(w) {
+				return true
+			}
+		}
+		return false
+	})
 }
 
 func (n *resolution) chooseTarget(alias lora.Alias) string {
 	options, anyOpen := make([]option, len(alias.Targets)), false
 	for i, target := range alias.Targets {
-		reachable := n.workersIn(n.router.modelsOf(n.table, target.Model)) > 0
+		reachable := n.reaches(target.Model)
 		options[i], anyOpen = option{id: target.Model, weight: target.Weight, reachable: reachable}, anyOpen || reachable && target.Weight > 0
 		options[i].continued = n.madePrevious(target.Model)
 	}
@@ -192,7 +221,7 @@ func (n *resolution) chooseVersion(adapter lora.Adapter) lora.Version {
 	options := make([]option, len(versions))
 	for i, version := range versions {
 		models := n.table.basesOf(version)
-		options[i] = option{id: version.Digest, weight: weights[i], reachable: n.workersIn(models) > 0}
+		options[i] = option{id: version.Digest, weight: weights[i], reachable: n.reachesVersion(version)}
 		// The response may be older than the canary, or than this replica.
 		options[i].continued = n.continues(models, version.EngineName())
 	}

@@ -50,5 +50,7 @@ func (a *Agent) publishWaiting(cause error) {
 	if errors.Is(cause, context.DeadlineExceeded) {
 		words = fmt.Sprintf("requests to %s time out", a.client.URL)
 	}
-	a.config.Uplink.PublishWaiting(worker.Waiting{ID: a.id, URL: a.config.Advertise, Model: a.config.Model, Agent: a.instance, Cause: words})
+	a.config.Uplink.PublishWaiting(worker.Waiting{
+		ID: a.id, URL: a.config.Advertise, Model: a.config.Model, Cause: words, Agent: a.instance, InRouter: a.config.InRouter,
+	})
 }

@@ -84,7 +84,7 @@ func (l *AgentLink) PublishStatus(status worker.Status) {
 
 // PublishWaiting implements agent.Uplink.
 func (l *AgentLink) PublishWaiting(w worker.Waiting) {
-	waiting := &fleetpb.Waiting{Worker: w.ID, Agent: w.Agent, Url: w.URL, Model: w.Model, Cause: validText(w.Cause)}
+	waiting := &fleetpb.Waiting{Worker: w.ID, Agent: w.Agent, Url: w.URL, Model: w.Model, Cause: validText(w.Cause), InRouter: w.InRouter}
 	l.conn.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Waiting{Waiting: waiting}})
 }
 

@@ -76,7 +76,7 @@ func (l *RouterLink) deliverReport(r *router.Router, report *fleetpb.Report) {
 		l.deliverStatus(r, decodeStatus(kind.LegStatus))
 	case *fleetpb.Report_Waiting:
 		w := kind.Waiting
-		r.Absent.Heartbeat(worker.Waiting{ID: w.Worker, URL: w.Url, Model: w.Model, Agent: w.Agent, Cause: w.Cause})
+		r.Absent.Heartbeat(worker.Waiting{ID: w.Worker, URL: w.Url, Model: w.Model, Agent: w.Agent, Cause: w.Cause, InRouter: w.InRouter})
 	case *fleetpb.Report_Goodbye:
 		r.Members.Goodbye(kind.Goodbye.Worker, kind.Goodbye.Agent)
 		if l.twins != nil {

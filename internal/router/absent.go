@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"strings"
+	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -21,12 +22,14 @@ const absentRetention = time.Hour
 type Absent struct {
 	members *Members
 	byID    map[string]*absentWorker
+	ids     sync.Map // the keys of byID, for readers without the lock
 }
 
 type absentWorker struct {
 	info    worker.Info
 	agent   string
 	own     bool // its agent runs inside this router
+	sidecar bool // its agent runs inside none
 	problem worker.Problem
 	heard   time.Time
 }
@@ -51,7 +54,7 @@ func (a *Absent) note(waiting worker.Waiting, own bool) {
 	}
 	a.put(&absentWorker{
 		info:  worker.Info{ID: waiting.ID, URL: waiting.URL, Model: cmp.Or(waiting.Model, known.info.Model)},
-		agent: waiting.Agent, own: own, heard: s.now(),
+		agent: waiting.Agent, own: own, sidecar: !waiting.InRouter, heard: s.now(),
 		problem: worker.Problem{
 			Kind: worker.Unreachable, Cause: fmt.Sprintf("it has not joined: %.500s", strings.ToValidUTF8(waiting.Cause, "?")),
 			Fix: "check the worker's URL and the engine's log; it joins by itself once the engine has started",
@@ -73,7 +76,7 @@ func (a *Absent) keep(w *member) {
 			cause += ", and when last probed " + problem.Cause
 		}
 	}
-	a.put(&absentWorker{info: w.Status.Info, agent: w.Status.Agent, heard: heard, problem: worker.Problem{
+	a.put(&absentWorker{info: w.Status.Info, agent: w.Status.Agent, sidecar: !w.Status.InRouter, heard: heard, problem: worker.Problem{
 		Kind: worker.Down, Cause: cause, Fix: "start the engine and its agent again; if it is gone for good, remove it, or it leaves this list in an hour",
 	}})
 }
@@ -84,16 +87,28 @@ func (a *Absent) put(w *absentWorker) {
 		return
 	}
 	a.byID[w.info.ID] = w
+	a.ids.Store(w.info.ID, nil)
 	if known == nil && !w.own { // an agent in this process logs its own wait
 		a.members.log(zap.WarnLevel, "worker is absent", "worker", w.info.ID, "cause", w.problem.Cause, "fix", w.problem.Fix)
 	}
+}
+
+func (a *Absent) drop(id string) {
+	delete(a.byID, id)
+	a.ids.Delete(id)
+}
+
+// has takes no lock.
+func (a *Absent) has(id string) bool {
+	_, listed := a.ids.Load(id)
+	return listed
 }
 
 // joined drops a worker that has come, and any whose agent is silent and whose address it has taken. It needs the lock.
 func (a *Absent) joined(now time.Time, status *worker.Status) {
 	for id, w := range a.byID {
 		if id == status.ID || w.info.URL == status.URL && w.agentIsSilent(now) {
-			delete(a.byID, id)
+			a.drop(id)
 		}
 	}
 }
@@ -101,7 +116,10 @@ func (a *Absent) joined(now time.Time, status *worker.Status) {
 // goodbye needs the lock.
 func (a *Absent) goodbye(id, agent string) {
 	if w := a.byID[id]; w != nil && w.agent == agent {
-		delete(a.byID, id)
+		a.drop(id)
+		if w.sidecar {
+			a.members.replicas.endDrain(id)
+		}
 	}
 }
 
@@ -109,17 +127,21 @@ func (a *Absent) goodbye(id, agent string) {
 func (a *Absent) expire(now time.Time) {
 	for id, w := range a.byID {
 		if !w.own && now.Sub(w.heard) > absentRetention {
-			delete(a.byID, id)
+			a.drop(id)
 		}
 	}
 }
 
-// SilentAgent returns the last agent of an absent worker that no agent speaks for. A goodbye in its name takes the worker off the list.
+// SilentAgent returns the last agent of a worker that no agent speaks for, absent or not. A goodbye in its name takes the worker off the list.
 func (a *Absent) SilentAgent(id string) (agent string, ok bool) {
-	a.members.mu.Lock()
-	defer a.members.mu.Unlock()
-	if w := a.byID[id]; w != nil && w.agentIsSilent(a.members.now()) {
+	s := a.members
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if w := a.byID[id]; w != nil && w.agentIsSilent(s.now()) {
 		return w.agent, true
+	}
+	if w := s.get(id); w != nil && !s.ownAgents[w.Status.Agent] && w.agentIsLost() && s.config.Fleet.Connected() {
+		return w.Status.Agent, true
 	}
 	return "", false
 }
@@ -137,6 +159,7 @@ func (a *Absent) states(now time.Time) (states []WorkerState) {
 		}
 		states = append(states, WorkerState{
 			Info: w.info, InstanceID: pool.InstanceID(id), Absent: true, Mode: worker.Predicted, Problems: []worker.Problem{problem},
+			Draining: a.members.replicas.isDrained(id),
 		})
 	}
 	return states

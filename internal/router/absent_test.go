@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/router/monitor"
+	"github.com/kvrouter/kvrouter/internal/router/peers"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
@@ -70,5 +71,18 @@ func TestWaitingAgentsAreBoundedAndOurOwnOutlastsItsTwin(t *testing.T) {
 	b.pass(2*absentRetention, absentRetention)
 	if known := b.KnownWorkers(); len(known) != 1 || !strings.HasSuffix(known[0].Problems[0].Cause, "ours") {
 		t.Errorf("%d workers are left", len(known))
+	}
+}
+
+func TestADrainLastsWhileItsWorkerIsAbsent(t *testing.T) {
+	b := newBench(t, scheduler.Config{})
+	b.Members.AnnounceWaiting(worker.Waiting{ID: "a", URL: b.url, Agent: "own"})
+	if err := b.Replicas.SetDraining("a", peers.Drain{Draining: true}); err != nil {
+		t.Fatal(err)
+	}
+	b.pass(2*peers.DrainRetention, peers.DrainRetention)
+	b.join("a", worker.Exact)
+	if state, _ := b.Worker("a"); !state.Draining {
+		t.Error("a worker that was away for two hours came back undrained")
 	}
 }

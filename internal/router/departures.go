@@ -23,8 +23,15 @@ func (s *Members) Goodbye(workerID, agent string) {
 	}
 	s.remove(w, "its agent said goodbye")
 	if !w.Status.InRouter {
-		s.replicas.locked(func() { s.replicas.table.Left(workerID) })
+		s.replicas.endDrain(workerID)
 	}
+}
+
+// Disown has a stopped agent of this router yield to the next one that is announced for its worker.
+func (s *Members) Disown(agent string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.ownAgents, agent)
 }
 
 // sweep reviews every worker, and removes the workers and models that are gone.

@@ -36,7 +36,7 @@ func (r *Replicas) alone() (alone bool) {
 // presence counts every worker as present until the router has met the fleet.
 func (r *Replicas) presence() peers.Presence {
 	started := r.started()
-	return func(id string) bool { return !started || r.members.get(id) != nil }
+	return func(id string) bool { return !started || r.members.Has(id) || r.members.absent.has(id) }
 }
 
 // RollCall has the router's state shared at the next tick, for a replica that has just connected.
@@ -67,18 +67,28 @@ func (r *Replicas) ReceivePrediction(rank index.RankID, keys []block.Key, guesse
 }
 
 // SetDraining stops or resumes new requests to a worker, here at once and on other replicas within a tick.
+// The order also holds for a worker that has yet to join or to come back.
 func (r *Replicas) SetDraining(id string, order peers.Drain) (err error) {
-	w := r.members.get(id)
-	if w == nil {
+	if !r.members.Has(id) && !r.members.absent.has(id) && !r.isDrained(id) {
 		return apierror.New(apierror.NotFound, "worker_not_found", "there is no worker %.300q", id)
 	}
 	r.locked(func() { err = r.table.Order(r.now(), id, order) })
-	w.model.locked(func() { r.applyTo(w) })
+	if w := r.members.get(id); w != nil {
+		w.model.locked(func() { r.applyTo(w) })
+	}
 	if r.save != nil {
 		r.save()
 	}
 	return err
 }
+
+func (r *Replicas) isDrained(id string) (drained bool) {
+	r.locked(func() { drained = r.table.Draining(id) })
+	return drained
+}
+
+// endDrain is for a worker whose sidecar has said goodbye.
+func (r *Replicas) endDrain(id string) { r.locked(func() { r.table.Left(id) }) }
 
 // Drains returns the latest order about each worker.
 func (r *Replicas) Drains() (drains map[string]peers.Drain) {

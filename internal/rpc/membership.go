@@ -1,12 +1,11 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
-	"slices"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/apierror"
-	"github.com/kvrouter/kvrouter/internal/router"
 )
 
 // AddWorker implements pb.RouterServer.
@@ -15,13 +14,8 @@ func (s *Service) AddWorker(ctx context.Context, in *pb.AddWorkerRequest) (*pb.A
 	if err != nil {
 		return nil, err
 	}
-	out := &pb.AddWorkerResponse{Worker: &pb.Worker{Id: spec.ID(spec.URL), Url: spec.URL}}
-	for _, state := range s.Router.KnownWorkers() {
-		if state.ID == out.Worker.Id {
-			out.Worker = describeWorker(&state)
-		}
-	}
-	return out, nil
+	id := spec.ID(spec.URL)
+	return &pb.AddWorkerResponse{Worker: cmp.Or(s.describeID(id), &pb.Worker{Id: id, Url: spec.URL})}, nil
 }
 
 // RemoveWorker implements pb.RouterServer.
@@ -38,7 +32,7 @@ func (s *Service) RemoveWorker(ctx context.Context, in *pb.RemoveWorkerRequest) 
 		return &pb.RemoveWorkerResponse{}, nil
 	case err != nil:
 		return nil, err
-	case slices.ContainsFunc(s.Router.KnownWorkers(), func(w router.WorkerState) bool { return w.ID == in.Id }):
+	case s.describeID(in.Id) != nil:
 		return nil, apierror.New(apierror.Conflict, "worker_is_listed", "worker %q has an agent outside this router; stop that, or drain the worker", in.Id)
 	}
 	return nil, apierror.New(apierror.NotFound, "worker_not_found", "there is no worker %.300q", in.Id)

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
@@ -35,11 +36,20 @@ func (s *Service) setDraining(id string, order peers.Drain) (*pb.Worker, error) 
 	if err := s.Router.Replicas.SetDraining(id, order); err != nil {
 		return nil, err
 	}
-	state, ok := s.Router.Worker(id)
-	if !ok {
-		return nil, apierror.New(apierror.NotFound, "worker_not_found", "worker %q has just left", id)
+	return cmp.Or(s.describeID(id), &pb.Worker{Id: id, Absent: true, Draining: order.Draining}), nil
+}
+
+// describeID is nil for a worker that is not listed.
+func (s *Service) describeID(id string) *pb.Worker {
+	if state, joined := s.Router.Worker(id); joined {
+		return describeWorker(&state)
 	}
-	return describeWorker(&state), nil
+	for _, state := range s.Router.KnownWorkers() {
+		if state.ID == id {
+			return describeWorker(&state)
+		}
+	}
+	return nil
 }
 
 func describeWorker(state *router.WorkerState) *pb.Worker {

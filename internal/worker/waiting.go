@@ -4,6 +4,9 @@ package worker
 type Waiting struct {
 	ID, URL string
 	Model   string // empty unless the agent was told it
-	Agent   string // as in Status
 	Cause   string // why the latest try failed
+
+	// These are as in Status.
+	Agent    string
+	InRouter bool
 }

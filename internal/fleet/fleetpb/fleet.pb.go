@@ -882,6 +882,7 @@ type Waiting struct {
 	Url           string                 `protobuf:"bytes,3,opt,name=url,proto3" json:"url,omitempty"`
 	Model         string                 `protobuf:"bytes,4,opt,name=model,proto3" json:"model,omitempty"`
 	Cause         string                 `protobuf:"bytes,5,opt,name=cause,proto3" json:"cause,omitempty"`
+	InRouter      bool                   `protobuf:"varint,6,opt,name=in_router,json=inRouter,proto3" json:"in_router,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -949,6 +950,13 @@ func (x *Waiting) GetCause() string {
 		return x.Cause
 	}
 	return ""
+}
+
+func (x *Waiting) GetInRouter() bool {
+	if x != nil {
+		return x.InRouter
+	}
+	return false
 }
 
 type Goodbye struct {
@@ -2872,13 +2880,14 @@ const file_kvrouter_fleet_v1_fleet_proto_rawDesc = "" +
 	"\achanges\x18\x06 \x01(\v2\x1a.kvrouter.fleet.v1.ChangesR\achanges\"5\n" +
 	"\aChanges\x12\x16\n" +
 	"\x06shapes\x18\x01 \x03(\rR\x06shapes\x12\x12\n" +
-	"\x04keys\x18\x02 \x03(\x06R\x04keys\"u\n" +
+	"\x04keys\x18\x02 \x03(\x06R\x04keys\"\x92\x01\n" +
 	"\aWaiting\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x14\n" +
 	"\x05agent\x18\x02 \x01(\tR\x05agent\x12\x10\n" +
 	"\x03url\x18\x03 \x01(\tR\x03url\x12\x14\n" +
 	"\x05model\x18\x04 \x01(\tR\x05model\x12\x14\n" +
-	"\x05cause\x18\x05 \x01(\tR\x05cause\"7\n" +
+	"\x05cause\x18\x05 \x01(\tR\x05cause\x12\x1b\n" +
+	"\tin_router\x18\x06 \x01(\bR\binRouter\"7\n" +
 	"\aGoodbye\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x14\n" +
 	"\x05agent\x18\x02 \x01(\tR\x05agent\"\xa1\x02\n" +

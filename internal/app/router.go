@@ -127,13 +127,21 @@ func (r *Router) openPorts() (err error) {
 }
 
 func (r *Router) joinNATS() error {
-	const name = "kvrouter"
+	embedded, err := r.startEmbeddedNATS()
+	if err != nil {
+		return err
+	}
+	if err := r.connect("kvrouter", embedded); err != nil {
+		return err
+	}
+	r.adapterStore.Store = r.conn.Registry()
+	return nil
+}
+
+// startEmbeddedNATS returns nil if --nats names an outside server.
+func (r *Router) startEmbeddedNATS() (*fleet.Embedded, error) {
 	if r.options.NATS != "" {
-		if err := r.connect(name, nil); err != nil {
-			return err
-		}
-		r.adapterStore.Store = r.conn.Registry()
-		return nil
+		return nil, nil
 	}
 	config := fleet.EmbeddedConfig{
 		Listen: r.options.NATSListen, TLS: r.tls.Clone(), Log: r.log,
@@ -144,18 +152,14 @@ func (r *Router) joinNATS() error {
 	}
 	embedded, err := fleet.StartEmbedded(config)
 	if err != nil {
-		return fmt.Errorf("the embedded NATS server (--nats-listen, --state-dir): %w", err)
+		return nil, fmt.Errorf("the embedded NATS server (--nats-listen, --state-dir): %w", err)
 	}
 	r.onClose(embedded.Close)
 	r.NATSAddress = embedded.Address()
 	if r.options.StateDir == "" {
 		r.log.Info("no --state-dir, so registered adapters are forgotten when the router stops")
 	}
-	if err := r.connect(name, embedded); err != nil {
-		return err
-	}
-	r.adapterStore.Store = embedded.Reopening(r.conn.Registry())
-	return nil
+	return embedded, nil
 }
 
 func (r *Router) startCore() error {

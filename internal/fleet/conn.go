@@ -198,9 +198,6 @@ func (c *Conn) complain(message string, err error) {
 // Connected reports whether NATS is reachable.
 func (c *Conn) Connected() bool { return c.connected.Load() }
 
-// Registry returns the cluster's adapter registry.
-func (c *Conn) Registry() *Registry { return openRegistry(c.client.Load, c.config.Cluster, c.log) }
-
 // Close sends what is waiting, for a few seconds at most, and disconnects.
 func (c *Conn) Close() {
 	c.outbox.close()

@@ -43,7 +43,7 @@ func StartEmbedded(config EmbeddedConfig) (*Embedded, error) {
 	options := &server.Options{
 		ServerName: "kvrouter", NoSigs: true, DontListen: config.Listen == "",
 		JetStream: true, StoreDir: config.StoreDir,
-		SyncAlways:                 true, // JetStream holds only the registry, which must survive a kill
+		SyncAlways:                 true, // JetStream holds only what operators changed, which must survive a kill
 		CustomClientAuthentication: e,
 	}
 	if config.Listen != "" {
@@ -65,7 +65,7 @@ func StartEmbedded(config EmbeddedConfig) (*Embedded, error) {
 	}
 	log := &serverLog{SugaredLogger: config.Log.Named("nats").Sugar(), fatal: make(chan error, 1)}
 	e.server.SetLogger(log, false, false)
-	e.store = &embeddedStore{server: e.server, dir: config.StoreDir, stream: "KV_" + openRegistry(nil, config.Cluster, config.Log).bucket, salvage: config.Salvage}
+	e.store = &embeddedStore{server: e.server, dir: config.StoreDir, cluster: config.Cluster, salvage: config.Salvage, log: config.Log}
 	err = e.store.open(func() error {
 		e.server.Start()
 		return e.awaitStart(log.fatal)
@@ -108,11 +108,6 @@ func (e *Embedded) Address() string {
 		return address.String()
 	}
 	return ""
-}
-
-// Reopening wraps this server's registry, so that one failed write does not end it.
-func (e *Embedded) Reopening(registry *Registry) lora.Store {
-	return reopeningRegistry{registry, e.store}
 }
 
 // Close stops the server.

@@ -10,8 +10,8 @@ import (
 	"sync"
 
 	"github.com/nats-io/nats-server/v2/server"
+	"go.uber.org/zap"
 
-	"github.com/kvrouter/kvrouter/internal/discovery"
 	"github.com/kvrouter/kvrouter/internal/lora"
 )
 
@@ -20,17 +20,19 @@ import (
 type embeddedStore struct {
 	server  *server.Server
 	dir     string
-	stream  string // the registry's
+	cluster string
 	salvage func(records []lora.Record, damage string)
+	log     *zap.Logger
 
-	mu      sync.Mutex
-	failed  bool
-	stopped bool
+	mu         sync.Mutex
+	failed     bool
+	stopped    bool
+	reopenings int
 }
 
 // open has start bring JetStream up on files that have been checked.
 func (s *embeddedStore) open(start func() error) error {
-	folder := filepath.Join(s.dir, server.JetStreamStoreDir, server.DEFAULT_GLOBAL_ACCOUNT, "streams", s.stream)
+	folder, workers := s.folder(adaptersBucket), s.folder(workersBucket)
 	files := readStreamFiles(folder)
 	if len(files.damage) > 0 {
 		s.salvage(files.records, strings.Join(files.damage, "; "))
@@ -39,7 +41,8 @@ func (s *embeddedStore) open(start func() error) error {
 		}
 	}
 	// NATS would fall back to an older list of added workers. Without one, discovery writes its copy back.
-	if workers := strings.TrimSuffix(folder, "-adapters") + "-workers"; len(readStreamFiles(workers).damage) > 0 {
+	if damage := readStreamFiles(workers).damage; len(damage) > 0 {
+		s.log.Warn("the stored list of added workers is damaged, and is set aside", zap.Strings("damage", damage))
 		if err := s.setAside(workers, "damaged-workers"); err != nil {
 			return fmt.Errorf("setting the damaged list of added workers aside: %w", err)
 		}
@@ -54,12 +57,21 @@ func (s *embeddedStore) open(start func() error) error {
 	return nil
 }
 
+func (s *embeddedStore) stream(content string) string {
+	return streamName(bucketName(s.cluster, content))
+}
+
+func (s *embeddedStore) folder(content string) string {
+	return filepath.Join(s.dir, server.JetStreamStoreDir, server.DEFAULT_GLOBAL_ACCOUNT, "streams", s.stream(content))
+}
+
 // setAside moves a stream's folder out of NATS's sight, in place of the last one of that name.
 func (s *embeddedStore) setAside(folder, name string) error {
 	aside := filepath.Join(s.dir, name)
 	return errors.Join(os.RemoveAll(aside), os.Rename(folder, aside))
 }
 
+// lastSequence is the registry's.
 func (s *embeddedStore) lastSequence() uint64 {
 	info, err := s.server.Jsz(&server.JSzOptions{Accounts: true, Streams: true})
 	if err != nil {
@@ -67,7 +79,7 @@ func (s *embeddedStore) lastSequence() uint64 {
 	}
 	for _, account := range info.AccountDetails {
 		for _, stream := range account.Streams {
-			if stream.Name == s.stream {
+			if stream.Name == s.stream(adaptersBucket) {
 				return stream.State.LastSeq
 			}
 		}
@@ -77,64 +89,34 @@ func (s *embeddedStore) lastSequence() uint64 {
 
 // use runs a call to the store, and has the store reopened before the next one if it fails.
 func (s *embeddedStore) use(call func() error) error {
-	if err := s.reopenIfFailed(); err != nil {
+	reopenings, err := s.reopenIfFailed()
+	if err != nil {
 		return err
 	}
-	err := call()
-	conflict := errors.Is(err, lora.ErrConflict) || errors.Is(err, discovery.ErrConflict)
-	if err != nil && !conflict && !errors.Is(err, errNewerRecord) && !errors.Is(err, context.Canceled) {
+	if err = call(); err != nil && !errors.Is(err, context.Canceled) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.failed = true
+		s.failed = s.failed || s.reopenings == reopenings // else it may have failed for a reopening
 	}
 	return err
 }
 
-func (s *embeddedStore) reopenIfFailed() error {
+func (s *embeddedStore) reopenIfFailed() (reopenings int, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.stopped || (!s.failed && s.server.JetStreamEnabled()) { // on a full disk, NATS turns JetStream off
-		return nil
+		return s.reopenings, nil
 	}
-	if err := s.server.ShutdownJetStream(); err != nil {
-		return err
+	if err = s.server.ShutdownJetStream(); err == nil {
+		err = s.open(func() error { return s.server.EnableJetStream(&server.JetStreamConfig{StoreDir: s.dir}) })
 	}
-	err := s.open(func() error { return s.server.EnableJetStream(&server.JetStreamConfig{StoreDir: s.dir}) })
 	s.failed = err != nil
-	return err
+	s.reopenings++
+	return s.reopenings, err
 }
 
 func (s *embeddedStore) stop() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.stopped = true
-}
-
-type reopeningRegistry struct {
-	registry *Registry
-	store    *embeddedStore
-}
-
-func (r reopeningRegistry) Get(ctx context.Context, name string) (record lora.Record, revision uint64, err error) {
-	err = r.store.use(func() error {
-		record, revision, err = r.registry.Get(ctx, name)
-		return err
-	})
-	return record, revision, err
-}
-
-func (r reopeningRegistry) Put(ctx context.Context, record lora.Record, revision uint64) error {
-	return r.store.use(func() error { return r.registry.Put(ctx, record, revision) })
-}
-
-// Watch also ends for the store's being reopened, so its error is no reason to do that again.
-func (r reopeningRegistry) Watch(ctx context.Context, loaded func([]lora.Record), changed func(lora.Record)) error {
-	err := r.store.use(func() error {
-		_, err := r.registry.open(ctx)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	return r.registry.Watch(ctx, loaded, changed)
 }

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,19 +10,49 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 )
 
+// What the buckets hold, which ends their names.
+const (
+	adaptersBucket = "adapters"
+	workersBucket  = "workers"
+)
+
 // keyValues is a JetStream bucket.
 type keyValues struct {
 	client      func() *nats.Conn // the one in use now
+	embedded    *embeddedStore    // nil for an outside server
 	bucket      string
 	description string
 }
 
-// open makes the bucket if it is missing.
-func (k *keyValues) open(ctx context.Context) (jetstream.KeyValue, error) {
-	bucket, err := k.find(ctx)
-	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		return k.create(ctx)
+func bucketName(cluster, content string) string { return "kvrouter-" + cluster + "-" + content }
+
+// streamName is that of the stream that holds a bucket.
+func streamName(bucket string) string { return "KV_" + bucket }
+
+func (c *Conn) keyValues(content, description string) keyValues {
+	k := keyValues{client: c.client.Load, bucket: bucketName(c.config.Cluster, content), description: description}
+	if c.config.Embedded != nil {
+		k.embedded = c.config.Embedded.store
 	}
+	return k
+}
+
+// use runs a call that fails only if the store does.
+func (k *keyValues) use(call func() error) error {
+	if k.embedded == nil {
+		return call()
+	}
+	return k.embedded.use(call)
+}
+
+// open makes the bucket if it is missing.
+func (k *keyValues) open(ctx context.Context) (bucket jetstream.KeyValue, err error) {
+	err = k.use(func() error {
+		if bucket, err = k.find(ctx); errors.Is(err, jetstream.ErrBucketNotFound) {
+			bucket, err = k.create(ctx)
+		}
+		return err
+	})
 	return bucket, err
 }
 
@@ -77,22 +108,60 @@ func (k *keyValues) replicate(ctx context.Context, config jetstream.KeyValueConf
 	return err
 }
 
+// get returns a key's value and revision, or zero values. It makes no bucket.
+func (k *keyValues) get(ctx context.Context, key string) (value []byte, revision uint64, err error) {
+	err = k.use(func() error {
+		var entry jetstream.KeyValueEntry
+		bucket, err := k.find(ctx)
+		if err == nil {
+			entry, err = bucket.Get(ctx, key)
+		}
+		if err == nil {
+			value, revision = entry.Value(), entry.Revision()
+		} else if errors.Is(err, jetstream.ErrBucketNotFound) || errors.Is(err, jetstream.ErrKeyNotFound) {
+			return nil
+		}
+		return err
+	})
+	return value, revision, err
+}
+
 // put replaces one revision of a key, or with 0 makes the key. It returns conflict if another write came first.
 func (k *keyValues) put(ctx context.Context, key string, value []byte, revision uint64, conflict error) error {
 	bucket, err := k.open(ctx)
 	if err != nil {
 		return err
 	}
-	if revision == 0 {
-		_, err = bucket.Create(ctx, key, value)
-	} else {
-		_, err = bucket.Update(ctx, key, value, revision)
-	}
-	// A replicated stream has a second code, for a rival write that is still under way.
-	const wrongLastSequenceInFlight = 10164
-	refusal, refused := errors.AsType[*jetstream.APIError](err)
-	if errors.Is(err, jetstream.ErrKeyExists) || (refused && refusal.ErrorCode == wrongLastSequenceInFlight) {
-		return conflict
-	}
-	return err
+	var outcome error
+	err = k.use(func() (err error) {
+		if revision == 0 {
+			_, err = bucket.Create(ctx, key, value)
+		} else {
+			_, err = bucket.Update(ctx, key, value, revision)
+		}
+		// A replicated stream has a second code, for a rival write that is still under way.
+		const wrongLastSequenceInFlight = 10164
+		refusal, refused := errors.AsType[*jetstream.APIError](err)
+		if errors.Is(err, jetstream.ErrKeyExists) || (refused && refusal.ErrorCode == wrongLastSequenceInFlight) {
+			outcome = conflict
+			return nil
+		}
+		return err
+	})
+	return cmp.Or(err, outcome)
+}
+
+// purge drops a key, unless it has a later revision. It goes by the stream, since the bucket's own purge leaves a marker for ever.
+func (k *keyValues) purge(ctx context.Context, key string, revision uint64) error {
+	return k.use(func() error {
+		js, err := jetstream.New(k.client())
+		if err != nil {
+			return err
+		}
+		stream, err := js.Stream(ctx, streamName(k.bucket))
+		if err != nil {
+			return err
+		}
+		return stream.Purge(ctx, jetstream.WithPurgeSubject("$KV."+k.bucket+"."+key), jetstream.WithPurgeSequence(revision+1))
+	})
 }

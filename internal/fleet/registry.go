@@ -8,8 +8,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/lora"
@@ -36,9 +34,9 @@ type storedRecord struct {
 	lora.Record
 }
 
-// openRegistry returns at once. The bucket is made on first use, and again whenever it is missing.
-func openRegistry(client func() *nats.Conn, cluster string, log *zap.Logger) *Registry {
-	return &Registry{keyValues{client, "kvrouter-" + cluster + "-adapters", "kvrouter's adapter registry"}, log}
+// Registry returns the cluster's adapter registry. Its bucket is made on first use, and again whenever it is missing.
+func (c *Conn) Registry() *Registry {
+	return &Registry{c.keyValues(adaptersBucket, "kvrouter's adapter registry"), c.log}
 }
 
 // registryKey encodes a name, since keys are NATS subjects.
@@ -46,22 +44,16 @@ func registryKey(name string) string { return base64.RawURLEncoding.EncodeToStri
 
 // Get returns a name's record and its revision, or zero values.
 func (r *Registry) Get(ctx context.Context, name string) (lora.Record, uint64, error) {
-	bucket, err := r.open(ctx)
+	key := registryKey(name)
+	value, revision, err := r.get(ctx, key)
 	if err != nil {
 		return lora.Record{}, 0, err
 	}
-	entry, err := bucket.Get(ctx, registryKey(name))
-	if errors.Is(err, jetstream.ErrKeyNotFound) {
-		return lora.Record{}, 0, nil
-	}
-	if err != nil {
-		return lora.Record{}, 0, err
-	}
-	record, err := decodeRecord(entry.Key(), entry.Value())
+	record, err := decodeRecord(key, value)
 	if errors.Is(err, errNewerRecord) {
 		return lora.Record{}, 0, err
 	}
-	return record, entry.Revision(), nil // a damaged record reads as none, so that it can be replaced
+	return record, revision, nil // a damaged record reads as none, so that it can be replaced
 }
 
 // Put replaces the revision that Get returned, or fails with lora.ErrConflict.
@@ -71,6 +63,14 @@ func (r *Registry) Put(ctx context.Context, record lora.Record, revision uint64)
 		return err
 	}
 	return r.put(ctx, registryKey(record.Name), value, revision, lora.ErrConflict)
+}
+
+// Purge implements lora.Store.
+func (r *Registry) Purge(ctx context.Context, name string, revision uint64) error {
+	if revision == 0 {
+		return nil
+	}
+	return r.purge(ctx, registryKey(name), revision)
 }
 
 var errNewerRecord = errors.New("a newer kvrouter wrote this adapter's record; upgrade this one")

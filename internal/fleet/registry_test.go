@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/url"
 	"os"
+	"path/filepath"
 	"reflect"
 	"strings"
 	"sync"
@@ -24,6 +25,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/apierror"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/lora/loratest"
+	"github.com/kvrouter/kvrouter/internal/state"
 )
 
 // registryRig is a NATS server that can be replaced under its clients.
@@ -83,11 +85,15 @@ func (r *registryRig) registry(cluster string) *Registry {
 	conn, err := nats.Connect(r.server.Load().ClientURL(), nats.SetCustomDialer(r), nats.MaxReconnects(-1), nats.ReconnectWait(20*time.Millisecond))
 	r.check(err)
 	r.t.Cleanup(conn.Close)
-	return openRegistry(func() *nats.Conn { return conn }, cluster, zap.NewNop())
+	return &Registry{keyValues{client: func() *nats.Conn { return conn }, bucket: bucketName(cluster, adaptersBucket)}, zap.NewNop()}
 }
 
 func (r *registryRig) catalog(cluster string) *lora.Catalog {
-	catalog := lora.NewCatalog(lora.CatalogConfig{Store: r.registry(cluster)})
+	return r.run(lora.CatalogConfig{Store: r.registry(cluster)})
+}
+
+func (r *registryRig) run(config lora.CatalogConfig) *lora.Catalog {
+	catalog := lora.NewCatalog(config)
 	var running sync.WaitGroup
 	running.Go(func() { catalog.Run(r.t.Context()) })
 	r.t.Cleanup(running.Wait)
@@ -184,6 +190,35 @@ func TestRegistryIsRefilledWhenItLosesItsData(t *testing.T) {
 			r.awaitList(newcomer, kept)
 			r.await("the tombstone is back", func() bool { return newcomer.Deleted("removed") })
 		})
+	}
+}
+
+func TestTheOldestRemovedNamesArePurgedFromEveryReplicaAndItsCopy(t *testing.T) {
+	r, dir := newRegistryRig(t, t.TempDir()), t.TempDir()
+	copied := state.OpenRegistry(dir, "c", zap.NewNop())
+	copied.Store = r.registry("c")
+	replicas := []*lora.Catalog{r.run(lora.CatalogConfig{Store: copied, RemovedKept: 2}), r.run(lora.CatalogConfig{Store: r.registry("c"), RemovedKept: 2})}
+	kept := r.version("kept", "w")
+	r.check(replicas[0].Commit(t.Context(), kept))
+	for _, name := range []string{"first", "second", "third"} {
+		r.check(errors.Join(replicas[0].Commit(t.Context(), r.version(name, "w")), replicas[0].Remove(t.Context(), name)))
+	}
+	bucket, err := r.registry("c").open(t.Context())
+	r.check(err)
+	r.await("the first is forgotten", func() bool {
+		status, err := bucket.Status(t.Context())
+		files, _ := filepath.Glob(filepath.Join(dir, "registry", "c", "*.json"))
+		return err == nil && status.Values() == 3 && len(files) == 3 && !replicas[0].Deleted("first") && !replicas[1].Deleted("first")
+	})
+	newcomer := r.catalog("c")
+	if r.awaitList(newcomer, kept); !newcomer.Deleted("second") || !newcomer.Deleted("third") {
+		t.Error("a later removal is forgotten")
+	}
+
+	_, revision, err := copied.Get(t.Context(), "second")
+	r.check(errors.Join(err, newcomer.Commit(t.Context(), r.version("second", "w")), r.registry("c").Purge(t.Context(), "second", revision)))
+	if _, ok := r.catalog("c").Lookup("second"); !ok {
+		t.Error("a purge took a record that was written after it began")
 	}
 }
 

@@ -110,7 +110,7 @@ func (w *registryWatch) audit(ctx context.Context) error {
 		created = detailed.StreamInfo().Created
 	}
 	if status.Values() < uint64(len(w.keys)) || (!w.created.IsZero() && !created.Equal(w.created)) {
-		return errors.New("its bucket was emptied")
+		return errors.New("its bucket was emptied, or records were purged")
 	}
 	w.created = created
 	if err := w.registry.replicate(ctx, status.Config()); err != nil {

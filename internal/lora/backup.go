@@ -29,7 +29,7 @@ func (c *Catalog) Restore(ctx context.Context, backup Record) (changed bool, err
 	if err := backup.Check(); err != nil {
 		return false, apierror.Invalid("records", "the record of %.200q cannot be restored: %v", backup.Name, err)
 	}
-	if _, live := backup.current(); live {
+	if backup.inUse() {
 		if err := c.checkRoom(backup.Name); err != nil {
 			return false, err
 		}

@@ -20,7 +20,9 @@ type CatalogConfig struct {
 	Resolvers []Resolver // tried in order
 	// Refresh is how often sources are checked for new and missing files. 0 means a minute, and a negative value never.
 	Refresh time.Duration
-	Log     *zap.Logger
+	// RemovedKept is how many of the latest removed names are sure to keep their record. 0 means as many as can be in use.
+	RemovedKept int
+	Log         *zap.Logger
 }
 
 const (
@@ -50,6 +52,7 @@ type Catalog struct {
 func NewCatalog(config CatalogConfig) *Catalog {
 	config.Log = cmp.Or(config.Log, zap.NewNop())
 	config.Refresh = cmp.Or(config.Refresh, time.Minute)
+	config.RemovedKept = cmp.Or(config.RemovedKept, maxNames)
 	c := &Catalog{
 		config:  config,
 		synced:  make(chan struct{}),

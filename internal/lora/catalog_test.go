@@ -41,6 +41,11 @@ func (s *memoryStore) Put(_ context.Context, record Record, _ uint64) error {
 	return nil
 }
 
+func (s *memoryStore) Purge(_ context.Context, name string, _ uint64) error {
+	s.records.Delete(name)
+	return nil
+}
+
 func (s *memoryStore) Watch(ctx context.Context, loaded func([]Record), _ func(Record)) error {
 	if s.down.Load() {
 		return errDown

@@ -93,6 +93,8 @@ type Store interface {
 	Get(ctx context.Context, name string) (Record, uint64, error)
 	// Put replaces the revision that Get returned, or fails with ErrConflict.
 	Put(ctx context.Context, record Record, revision uint64) error
+	// Purge drops a name's record, unless it has a later revision than Get returned.
+	Purge(ctx context.Context, name string, revision uint64) error
 	// Watch calls loaded once with every record, then changed with each one
 	// written. It returns when it may have missed something, or when ctx ends.
 	Watch(ctx context.Context, loaded func([]Record), changed func(Record)) error

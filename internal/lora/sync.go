@@ -26,6 +26,7 @@ func (c *Catalog) Run(ctx context.Context) {
 	defer c.finder.lookups.close()
 	loops.Go(func() {
 		for sleep(ctx, retryEvery) {
+			c.purgeRemoved(ctx) // first, or it would write back what another replica has purged
 			c.saveUnsaved(ctx)
 		}
 	})

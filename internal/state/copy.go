@@ -80,6 +80,29 @@ func (c *recordCopy) take(records ...lora.Record) {
 	}
 }
 
+func (c *recordCopy) serialOf(name string) uint64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.serials[fileOf(name)]
+}
+
+// remove drops a name's file, unless a later record has been taken.
+func (c *recordCopy) remove(name string, serial uint64) {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	file := fileOf(name)
+	c.mu.Lock()
+	unchanged := c.serials[file] == serial
+	if unchanged {
+		delete(c.serials, file)
+		delete(c.unsaved, file)
+	}
+	c.mu.Unlock()
+	if unchanged {
+		_ = os.Remove(filepath.Join(c.dir, file)) // or the next start writes the record back, to be purged again
+	}
+}
+
 func (c *recordCopy) queued() []string {
 	c.mu.Lock()
 	defer c.mu.Unlock()

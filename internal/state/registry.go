@@ -79,6 +79,16 @@ func (r *Registry) Put(ctx context.Context, record lora.Record, revision uint64)
 	return nil
 }
 
+// Purge implements lora.Store.
+func (r *Registry) Purge(ctx context.Context, name string, revision uint64) error {
+	taken := r.copy.serialOf(name)
+	if err := r.Store.Purge(ctx, name, revision); err != nil {
+		return err
+	}
+	r.copy.remove(name, taken)
+	return nil
+}
+
 // Watch implements lora.Store.
 func (r *Registry) Watch(ctx context.Context, loaded func([]lora.Record), changed func(lora.Record)) error {
 	r.mu.Lock()

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -16,14 +17,22 @@ import (
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
-const maxAgents = 1 << 14
+const (
+	maxAgents = 1 << 14
+	// handOverWait is the longest that a worker stays in service for an agent that has been replaced.
+	handOverWait = 3 * time.Second
+)
 
-var errRemoved = errors.New("the worker was removed")
+var (
+	errRemoved  = errors.New("the worker was removed")
+	errReplaced = fmt.Errorf("%w, and another has its id", errRemoved)
+)
 
 // localRouter hears from the agents in its own process directly, so that it knows their workers while NATS is down.
 type localRouter interface {
 	Announce(worker.Status)
 	AnnounceWaiting(worker.Waiting)
+	Disown(agent string)
 	Goodbye(workerID, agent string)
 }
 
@@ -44,6 +53,7 @@ type runningAgent struct {
 	*agent.Agent
 	stop    context.CancelCauseFunc
 	stopped chan struct{}
+	goodbye func() // to be said once it has stopped
 }
 
 func (p *process) newAgentSet(router localRouter, advertise string) *AgentSet {
@@ -53,7 +63,26 @@ func (p *process) newAgentSet(router localRouter, advertise string) *AgentSet {
 }
 
 // Add starts a worker's agent, which waits for the engine without limit. It fails if the worker's id is taken.
-func (s *AgentSet) Add(spec worker.Spec) (*agent.Agent, error) {
+func (s *AgentSet) Add(spec worker.Spec) (*agent.Agent, error) { return s.start(spec, nil) }
+
+// Replace is Add in place of any agent with the worker's id. The router goes on using the worker until the new agent speaks for it.
+func (s *AgentSet) Replace(spec worker.Spec) (*agent.Agent, error) {
+	former := s.find(spec.ID(spec.URL))
+	if former == nil {
+		return s.Add(spec)
+	}
+	former.stop(errReplaced)
+	<-former.stopped
+	s.router.Disown(former.Instance())
+	a, err := s.start(spec, former.goodbye)
+	if err != nil {
+		former.goodbye()
+	}
+	return a, err
+}
+
+// start says the goodbye of a former agent, if there is one, once the new one has taken over.
+func (s *AgentSet) start(spec worker.Spec, formerGoodbye func()) (*agent.Agent, error) {
 	p, o := s.process, s.process.options
 	link, statusChanged := fleet.NewAgentLink(p.conn), make(chan struct{}, 1)
 	config := agent.Config{
@@ -75,7 +104,8 @@ func (s *AgentSet) Add(spec worker.Spec) (*agent.Agent, error) {
 	config.Adapters = loader
 	a = agent.New(config)
 
-	ctx, release, err := s.reserve(a)
+	running := &runningAgent{Agent: a, stopped: make(chan struct{})}
+	ctx, release, err := s.reserve(running)
 	if err != nil {
 		return nil, err
 	}
@@ -84,26 +114,39 @@ func (s *AgentSet) Add(spec worker.Spec) (*agent.Agent, error) {
 		release()
 		return nil, err
 	}
+	running.goodbye = func() {
+		leave()
+		if s.router != nil {
+			s.router.Goodbye(id, a.Instance())
+		}
+	}
 	go func() {
 		defer release()
 		var tasks sync.WaitGroup
 		tasks.Go(func() { loader.Run(ctx) })
 		tasks.Go(func() { a.Run(ctx) })
+		handOver, handedOver := context.WithTimeout(ctx, handOverWait)
+		defer handedOver()
 		if s.router != nil {
-			tasks.Go(func() { s.announce(ctx, a, statusChanged) })
-			defer s.router.Goodbye(id, a.Instance())
+			tasks.Go(func() { s.announce(ctx, a, statusChanged, handedOver) })
+		}
+		if formerGoodbye != nil {
+			<-handOver.Done()
+			formerGoodbye()
 		}
 		tasks.Wait()
 		if errors.Is(context.Cause(ctx), errRemoved) {
 			a.DeleteCheckpoints()
 		}
-		leave()
+		if !errors.Is(context.Cause(ctx), errReplaced) {
+			running.goodbye()
+		}
 	}()
 	return a, nil
 }
 
 // reserve takes an agent's id until release is called. The context ends when its agent must stop.
-func (s *AgentSet) reserve(a *agent.Agent) (_ context.Context, release func(), _ error) {
+func (s *AgentSet) reserve(a *runningAgent) (_ context.Context, release func(), _ error) {
 	id := a.ID()
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -116,15 +159,14 @@ func (s *AgentSet) reserve(a *agent.Agent) (_ context.Context, release func(), _
 		return nil, nil, fmt.Errorf("worker %q is not added, because one process follows at most %d", id, maxAgents)
 	}
 	ctx, stop := context.WithCancelCause(context.Background())
-	stopped := make(chan struct{})
-	s.agents[id] = &runningAgent{a, stop, stopped}
+	a.stop, s.agents[id] = stop, a
 	s.running.Add(1)
 	return ctx, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		stop(nil)
 		delete(s.agents, id)
-		close(stopped)
+		close(a.stopped)
 		s.running.Done()
 	}, nil
 }
@@ -173,7 +215,7 @@ func (s *AgentSet) close() {
 }
 
 // announce has a goroutine of its own because an agent publishes under its lock, and the router logs.
-func (s *AgentSet) announce(ctx context.Context, a *agent.Agent, statusChanged <-chan struct{}) {
+func (s *AgentSet) announce(ctx context.Context, a *agent.Agent, statusChanged <-chan struct{}, announced func()) {
 	for first := true; ; first = false {
 		select {
 		case <-ctx.Done():
@@ -183,6 +225,7 @@ func (s *AgentSet) announce(ctx context.Context, a *agent.Agent, statusChanged <
 		status, _ := a.Status()
 		s.router.Announce(status)
 		if first {
+			announced()
 			a.Notify() // until now, the router may have ignored this agent in favour of another replica's
 		}
 	}

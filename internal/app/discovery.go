@@ -2,11 +2,11 @@ package app
 
 import (
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/kvrouter/kvrouter/internal/discovery"
+	"github.com/kvrouter/kvrouter/internal/state"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
@@ -37,7 +37,7 @@ func (r *Router) openDiscovery() (err error) {
 		return err
 	}
 	if r.options.StateDir != "" {
-		config.Copy = filepath.Join(r.stateDir, "workers-"+r.options.Cluster+".json")
+		config.Copy = state.NewWorkerList(r.stateDir, r.options.Cluster)
 	}
 	r.Discovery = discovery.NewFollower(config)
 	return nil

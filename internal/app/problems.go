@@ -18,6 +18,10 @@ func (r *Router) problems() (problems []worker.Problem) {
 	if loss := r.adapterStore.Loss(); loss != "" {
 		report("registry_loss", loss, "kvrouter lora restore")
 	}
+	if err := r.Discovery.Loss(); err != nil {
+		report("added_workers_lost", "NATS has no list of the added workers, and its copy in --state-dir cannot be read: "+err.Error(),
+			"add them again with kvrouter workers add; if there were none, delete the copy and restart")
+	}
 	if !r.conn.Connected() {
 		report("nats_disconnected", "it cannot reach NATS, so it routes by predictions and loads no adapter", "check the servers at --nats")
 	}

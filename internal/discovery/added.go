@@ -5,12 +5,10 @@ import (
 	"encoding/json"
 	"errors"
 	"io/fs"
-	"os"
-	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"time"
 
-	"github.com/google/renameio/v2"
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
@@ -22,8 +20,7 @@ const (
 	maxStoredBytes = 512 << 10 // half of what NATS allows a message by default
 	storeInterval  = time.Second
 	storeTimeout   = 10 * time.Second
-	// For this long, an older revision is taken for the answer of a server that lags, and not of a new store.
-	storeLag = 5 * time.Second
+	conflictPause  = 5 * time.Millisecond
 )
 
 // ErrConflict says that another replica wrote first.
@@ -41,29 +38,46 @@ type Store interface {
 	Changed() <-chan struct{}
 }
 
-// storedList is both the store's value and the copy on disk.
+// Copy keeps the store's value on this replica's disk.
+type Copy interface {
+	// Load fails with fs.ErrNotExist if there is none.
+	Load() ([]byte, error)
+	Save(value []byte) error
+}
+
+// storedList is the store's value.
 type storedList struct {
-	Format  int      `json:"format"`
+	Format int `json:"format"`
+	// Serial orders the lists, also across a store that has lost its latest writes. Older writers leave it out.
+	Serial  uint64   `json:"serial,string,omitempty"`
 	Workers []string `json:"workers"` // specs, as they were given
 }
 
-func encodeStored(texts []string) []byte {
-	data, _ := json.Marshal(storedList{storedFormat, append([]string{}, texts...)}) // strings cannot fail
+// with returns the list that follows l.
+func (l storedList) with(texts []string) storedList {
+	return storedList{storedFormat, max(l.Serial+1, uint64(time.Now().UnixNano())), append([]string{}, texts...)}
+}
+
+func (l storedList) isOlderThan(other storedList) bool {
+	return l.Serial != 0 && l.Serial < other.Serial
+}
+
+func (l storedList) encode() []byte {
+	data, _ := json.Marshal(l) // strings and numbers cannot fail
 	return data
 }
 
-func decodeStored(data []byte) ([]string, error) {
-	var stored storedList
+func decodeStored(data []byte) (stored storedList, _ error) {
 	err := json.Unmarshal(data, &stored) // fills Format even if other fields have changed type
 	switch {
 	case stored.Format > storedFormat:
-		return nil, errNewerFormat
+		return storedList{}, errNewerFormat
 	case err != nil:
-		return nil, err
+		return storedList{}, err
 	case stored.Format != storedFormat || stored.Workers == nil:
-		return nil, errors.New("it is not a list of workers")
+		return storedList{}, errors.New("it is not a list of workers")
 	}
-	return stored.Workers, nil
+	return stored, nil
 }
 
 // parseStored passes over a spec with a key that only a later release knows, whose replicas run that worker's agent.
@@ -80,28 +94,30 @@ func parseStored(texts []string) (list []endpoint) {
 // by what it last knew while the store is away, and writes that back if the store has lost it.
 type addedWorkers struct {
 	store  Store
-	copy   string
+	copy   Copy // may be nil
 	report report
 	log    *zap.Logger
+	loss   atomic.Pointer[error] // why the copy cannot be read, while the store has no list either
 
-	turn     chan struct{} // held from a read of the store to the write that follows; it guards the rest
-	known    []string
-	revision uint64 // of known, or lower
-	revised  time.Time
-	unsaved  bool // the copy is behind
+	turn       chan struct{} // held from a read of the store to the write that follows; it guards the rest
+	known      storedList    // zero until there is one
+	unreadable error         // the copy's, until then
+	saved      bool          // this run has written known to the copy
+	failing    bool          // the last write of the copy failed
 }
 
 func newAddedWorkers(config Config, report report) *addedWorkers {
 	a := &addedWorkers{store: config.Store, copy: config.Copy, report: report, log: config.Log, turn: make(chan struct{}, 1)}
-	if a.copy == "" {
+	if a.copy == nil {
 		return a
 	}
-	data, err := os.ReadFile(a.copy)
+	data, err := a.copy.Load()
 	if err == nil {
 		a.known, err = decodeStored(data)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		a.log.Warn("the copy of the added workers cannot be read, so only NATS can tell of them", zap.String("file", a.copy), zap.Error(err))
+		a.unreadable = err
+		a.log.Warn("the copy of the added workers cannot be read, so only NATS can tell of them", zap.Error(err))
 	}
 	return a
 }
@@ -132,22 +148,31 @@ func (a *addedWorkers) change(ctx context.Context, edit func([]string) ([]string
 		if err != nil {
 			return unavailable(err)
 		}
-		texts, err := edit(slices.Clone(a.known))
-		if err != nil || !lost && slices.Equal(texts, a.known) {
+		texts, err := edit(slices.Clone(a.known.Workers))
+		next := a.known
+		switch {
+		case err != nil:
 			return err
+		case !slices.Equal(texts, next.Workers):
+			next = next.with(texts)
+		case !lost:
+			return nil
 		}
-		value := encodeStored(texts)
+		value := next.encode()
 		if len(value) > maxStoredBytes {
 			return apierror.New(apierror.StorageFull, "too_many_workers", "the added workers' specs would pass %d KiB; use --discover", maxStoredBytes>>10)
 		}
-		err = a.store.Put(ctx, value, revision)
-		if err == nil {
-			a.adopt(texts, revision+1)
-			return nil
-		}
-		if !errors.Is(err, ErrConflict) {
+		switch err := a.store.Put(ctx, value, revision); {
+		case errors.Is(err, ErrConflict): // also when the read came from a server that lags
+			time.Sleep(conflictPause)
+			continue
+		case err != nil:
 			return unavailable(err)
+		case lost:
+			a.log.Warn("NATS had lost the list of added workers, and has it back from this replica", zap.Int("workers", len(texts)))
 		}
+		a.adopt(next)
+		return nil
 	}
 }
 
@@ -155,38 +180,37 @@ func unavailable(err error) error {
 	return apierror.New(apierror.Unavailable, "store_unavailable", "the list of added workers, which is kept in NATS, cannot be had: %v", err)
 }
 
-// read brings known up to date. lost says that the store lacks a list that this replica has.
+// read brings known up to date, and reports it. lost says that the store has no list or an older one, and this replica has one.
 func (a *addedWorkers) read(ctx context.Context) (revision uint64, lost bool, err error) {
 	value, revision, err := a.store.Get(ctx)
-	texts, unreadable := decodeStored(value)
+	stored, unreadable := decodeStored(value)
 	if errors.Is(unreadable, errNewerFormat) {
 		err = unreadable
 	}
-	if err != nil || unreadable != nil {
-		if !errors.Is(err, context.Canceled) {
-			a.report(parseStored(a.known), err)
-		}
-		return revision, len(a.known) > 0, err
+	if err == nil && unreadable == nil && !stored.isOlderThan(a.known) {
+		a.adopt(stored)
+		return revision, false, nil
 	}
-	if revision >= a.revision || time.Since(a.revised) > storeLag {
-		a.adopt(texts, revision)
+	if cause := a.unreadable; err == nil && cause != nil && a.loss.CompareAndSwap(nil, &cause) {
+		a.log.Error("the list of added workers is lost, since NATS has none and the copy cannot be read; add them again", zap.Error(cause))
 	}
-	return revision, false, nil
+	if !errors.Is(err, context.Canceled) {
+		a.report(parseStored(a.known.Workers), err)
+	}
+	return revision, a.known.Workers != nil, err
 }
 
-func (a *addedWorkers) adopt(texts []string, revision uint64) {
-	if revision != a.revision {
-		a.revision, a.revised = revision, time.Now()
-	}
-	changed := !slices.Equal(texts, a.known)
-	a.known = texts
-	a.report(parseStored(texts), nil)
-	if a.copy == "" || !changed && !a.unsaved {
+func (a *addedWorkers) adopt(list storedList) {
+	a.saved = a.saved && list.Serial == a.known.Serial && slices.Equal(list.Workers, a.known.Workers)
+	a.known, a.unreadable = list, nil
+	a.loss.Store(nil)
+	a.report(parseStored(list.Workers), nil)
+	if a.copy == nil || a.saved {
 		return
 	}
-	err := renameio.WriteFile(a.copy, encodeStored(texts), 0o600, renameio.WithTempDir(filepath.Dir(a.copy)))
-	if err != nil && !a.unsaved {
-		a.log.Warn("cannot write the copy of the added workers", zap.String("file", a.copy), zap.Error(err))
+	err := a.copy.Save(list.encode())
+	if err != nil && !a.failing {
+		a.log.Warn("cannot write the copy of the added workers", zap.Error(err))
 	}
-	a.unsaved = err != nil
+	a.saved, a.failing = err == nil, err != nil
 }

@@ -23,16 +23,17 @@ const (
 
 // Agents runs agents, one for each worker id.
 type Agents interface {
-	Add(worker.Spec) (*agent.Agent, error)
+	// Replace starts a worker's agent, in place of any that has its id.
+	Replace(worker.Spec) (*agent.Agent, error)
 	Remove(id string) bool
 }
 
 // Config configures a Follower.
 type Config struct {
 	Sources []Source
-	// Store holds the workers that were added through the API, and Copy names a file for a copy of them, or is empty.
+	// Store holds the workers that were added through the API. Copy may be nil.
 	Store Store
-	Copy  string
+	Copy  Copy
 	Log   *zap.Logger
 }
 
@@ -60,6 +61,8 @@ type running struct {
 	agent   *agent.Agent // nil if it could not start
 	started time.Time
 	joined  bool
+	// leaving is when the roster first had it drain or leave, while it is kept in service all the same.
+	leaving time.Time
 }
 
 // NewFollower returns a Follower that does nothing until Start.
@@ -106,14 +109,17 @@ func (f *Follower) Run(ctx context.Context) {
 			})
 		})
 	}
-	for ticks := time.Tick(tickInterval); ; {
+	for {
+		var tick <-chan time.Time
+		if waiting := f.reconcile(time.Now()); waiting {
+			tick = time.After(tickInterval)
+		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-ticks:
+		case <-tick:
 		case <-f.wake:
 		}
-		f.reconcile(time.Now())
 	}
 }
 
@@ -131,14 +137,10 @@ func (f *Follower) take(l *listing, list []endpoint, err error) {
 	f.locked(func() {
 		before = l.failure
 		if l.take(list, err) {
-			f.entries = f.roster.entries()
+			f.rosterChanged()
 		}
 		after = l.failure
 	})
-	select {
-	case f.wake <- struct{}{}:
-	default:
-	}
 	switch source := zap.String("source", l.name); {
 	case after == nil && before != nil:
 		f.log.Info("a source of workers answers again", source)
@@ -147,14 +149,22 @@ func (f *Follower) take(l *listing, list []endpoint, err error) {
 	}
 }
 
-// reconcile starts, drains and stops agents to match the roster.
-func (f *Follower) reconcile(now time.Time) {
-	f.dropGone(now)
+// rosterChanged needs the lock.
+func (f *Follower) rosterChanged() {
+	f.entries = f.roster.entries()
+	select {
+	case f.wake <- struct{}{}:
+	default:
+	}
+}
+
+// reconcile starts, drains and stops agents to match the roster. It reports whether it waits for a worker to join or to go.
+func (f *Follower) reconcile(now time.Time) (waiting bool) {
+	waiting = f.dropGone(now)
 	var entries map[string]entry
 	f.locked(func() { entries = f.entries })
 	for id, e := range entries {
 		if r := f.running[id]; r == nil || r.spec != e.spec {
-			f.agents.Remove(id)
 			f.start(now, id, e)
 		}
 	}
@@ -165,25 +175,33 @@ func (f *Follower) reconcile(now time.Time) {
 			f.locked(func() { r.joined = true })
 		}
 		joining[r.from] = joining[r.from] || !r.joined && now.Sub(r.started) < joinWait
+		waiting = waiting || !r.joined
 	}
 	for id, r := range f.running {
 		e, listed := entries[id]
+		if listed && (!e.draining || r.draining) {
+			r.leaving = time.Time{}
+		} else if r.leaving.IsZero() {
+			r.leaving = now
+		}
 		switch {
-		case e == r.entry, joining[r.from] && r.joined && r.from != f.api:
+		case e == r.entry, joining[r.from] && r.joined && r.from != f.api && now.Sub(r.leaving) < joinWait:
 		case listed:
 			f.locked(func() { r.entry = e })
 			r.setDraining()
+			waiting = true // it may now be left over
 		default:
 			f.agents.Remove(id)
 			f.locked(func() { delete(f.running, id) })
 		}
 	}
+	return waiting
 }
 
 func (f *Follower) start(now time.Time, id string, e entry) {
 	r := &running{entry: e, started: now}
 	var err error
-	if r.agent, err = f.agents.Add(e.spec); err != nil {
+	if r.agent, err = f.agents.Replace(e.spec); err != nil {
 		f.log.Error("a listed worker gets no agent", zap.String("source", e.from.name), zap.Error(err))
 	}
 	r.setDraining()
@@ -197,7 +215,8 @@ func (r *running) setDraining() {
 }
 
 // dropGone lets go of the workers that an empty answer left over, once they have stopped answering too.
-func (f *Follower) dropGone(now time.Time) {
+// It reports whether any was left over.
+func (f *Follower) dropGone(now time.Time) bool {
 	var leftOver []*running
 	f.locked(func() {
 		for _, r := range f.running {
@@ -211,13 +230,14 @@ func (f *Follower) dropGone(now time.Time) {
 			f.dropLeftOver(r.spec.URL)
 		}
 	}
+	return len(leftOver) > 0
 }
 
 func (f *Follower) dropLeftOver(url string) {
 	f.locked(func() {
 		for _, l := range f.roster {
 			if l.drop(func(spec worker.Spec) bool { return spec.URL == url }) {
-				f.entries = f.roster.entries()
+				f.rosterChanged()
 			}
 		}
 	})
@@ -244,6 +264,14 @@ func (f *Follower) Lacking() string {
 		}
 	}
 	return ""
+}
+
+// Loss says why the copy of the added workers cannot be read, while the store has no list of them either.
+func (f *Follower) Loss() error {
+	if cause := f.added.loss.Load(); cause != nil {
+		return *cause
+	}
+	return nil
 }
 
 // Specs lists the workers that should have an agent.

@@ -20,10 +20,10 @@ type listing struct {
 	endpoints []endpoint // of the latest good one
 }
 
-// take notes an answer, and reports whether it changed anything. A failure with no list leaves the last one as it is.
+// take notes an answer, and reports whether it may have changed the entries. A failure with no list leaves the last one as it is.
 // So does an empty answer, which is also what a truncated file or a DNS server that has just restarted gives.
 func (l *listing) take(answer []endpoint, failure error) (changed bool) {
-	before, failedBefore := l.endpoints, l.failure != nil
+	before, wasEmpty := l.endpoints, l.isEmpty()
 	switch {
 	case failure != nil && answer == nil:
 	case len(answer) == 0 && !l.deliberate:
@@ -32,9 +32,8 @@ func (l *listing) take(answer []endpoint, failure error) (changed bool) {
 	default:
 		l.endpoints = withoutStarting(answer, before)
 	}
-	changed = !l.heard || failedBefore != (failure != nil) || !slices.Equal(before, l.endpoints)
 	l.heard, l.failure = true, failure
-	return changed
+	return wasEmpty != l.isEmpty() || !slices.Equal(before, l.endpoints)
 }
 
 // withoutStarting leaves out the endpoints that have never been ready, which would only be listed as down while they start.

@@ -1,5 +1,5 @@
 // Package state keeps under --state-dir what a router must still know after a restart: the orders to drain,
-// which worker holds each stored response, and a copy of the adapter registry.
+// which worker holds each stored response, and copies of the adapter registry and of the added workers.
 //
 // A failed write never fails a request. Everything exported is safe for concurrent use.
 package state
@@ -19,7 +19,10 @@ import (
 // format is the version of every file of this package.
 const format = 1
 
-var errNewerFormat = errors.New("a newer kvrouter wrote it")
+var (
+	errNewerFormat = errors.New("a newer kvrouter wrote it")
+	errNoChecksum  = errors.New("it has no checksum")
+)
 
 // envelope is a JSON document that shows whether it has been damaged.
 type envelope struct {
@@ -53,7 +56,7 @@ func Unseal(data []byte, content any) error {
 	case err != nil:
 		return fmt.Errorf("it is damaged or cut short: %w", err)
 	case sealed.SHA256 == "":
-		return errors.New("it has no checksum")
+		return errNoChecksum
 	case sealed.SHA256 != sealed.checksum():
 		return errors.New("its checksum is wrong, so it was damaged or edited")
 	case sealed.Format > format:

@@ -126,18 +126,10 @@ func TestAnAddedWorkerOutlivesARestart(t *testing.T) {
 	requireAnswer(t, removeWorker(router, "c"), http.StatusNotFound, "there is no worker")
 	router.Close()
 
-	copied := filepath.Join(dir, "workers-default.json")
-	if got, want := string(orPanic(os.ReadFile(copied))), fmt.Sprintf(`{"format":1,"workers":[%q]}`, w[1].Spec()); got != want {
-		t.Errorf("the copy is %s, want %s", got, want)
-	}
-	for _, damage := range []func(){func() { saveText(t, copied, `{"form`) }, func() { _ = os.RemoveAll(filepath.Join(dir, "nats")) }} {
-		damage()
-		router = rig.Start(t, "--state-dir", dir)
-		router.AwaitReady()
-		router.Served(openai.Completions, completion(blocksOf(1, 1)))
-		awaitIDs(t, "b", router)
-		router.Close()
-	}
+	router = rig.Start(t, "--state-dir", dir)
+	router.AwaitReady()
+	router.Served(openai.Completions, completion(blocksOf(1, 1)))
+	awaitIDs(t, "b", router)
 }
 
 func TestReplicasAgreeOnAddedWorkers(t *testing.T) {

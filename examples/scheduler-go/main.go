@@ -25,9 +25,11 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	kvrouterv1 "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 )
@@ -37,7 +39,10 @@ func main() {
 	caFile := flag.String("ca", "", "the authority of the router's certificate, to use TLS")
 	model := flag.String("model", "", "needed if the router serves several")
 	flag.Parse()
-	if err := run(*address, *caFile, *model); err != nil {
+	err := run(*address, *caFile, *model)
+	if status.Code(err) == codes.Unavailable {
+		log.Fatalf("no router serves at %s; start kvrouter demo, or name one with -grpc: %v", *address, err)
+	} else if err != nil {
 		log.Fatal(err)
 	}
 }

@@ -74,7 +74,10 @@ async def main() -> None:
         AsyncClient(args.admin, token=os.environ.get("KVROUTER_TOKEN")) as router,
         httpx.AsyncClient(headers=headers, timeout=60) as workers,
     ):
-        fleet = await router.workers()
+        try:
+            fleet = await router.workers()
+        except httpx.ConnectError:
+            raise SystemExit(f"no router answers at {args.admin}; start kvrouter demo") from None
         if not fleet:
             raise SystemExit("the router has no workers")
         model = args.model or fleet[0].model

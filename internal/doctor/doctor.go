@@ -17,7 +17,6 @@ import (
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/apierror"
 	"github.com/kvrouter/kvrouter/internal/call"
-	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/router"
 	"github.com/kvrouter/kvrouter/internal/worker"
@@ -83,7 +82,7 @@ func (d *Doctor) Examine(ctx context.Context, ids []string) (*pb.DiagnoseRespons
 	examinations.SetLimit(workersAtOnce)
 	for id, url := range urls {
 		if len(ids) == 0 || slices.Contains(ids, id) {
-			x := &examination{Doctor: d, Diagnosis: &pb.Diagnosis{Id: id, Url: url}, client: &engine.Client{URL: url, HTTP: d.HTTP}}
+			x := d.newExamination(id, url)
 			out.Workers = append(out.Workers, x.Diagnosis)
 			examinations.Go(func() error { x.run(ctx); return ctx.Err() })
 		}

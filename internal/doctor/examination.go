@@ -1,12 +1,9 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
-	"slices"
 	"time"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
@@ -20,31 +17,31 @@ import (
 // An examination fills in the diagnosis of one worker.
 type examination struct {
 	*Doctor
-	*pb.Diagnosis
-	client  *engine.Client
-	state   router.WorkerState
-	dialect engine.Dialect
-	pins    http.Header // of its probes
+	findings
+	sender sender
+	client *engine.Client
+	state  router.WorkerState
+	pins   http.Header // of its probes
+}
+
+func (d *Doctor) newExamination(id, url string) *examination {
+	return &examination{
+		Doctor: d, findings: findings{Diagnosis: &pb.Diagnosis{Id: id, Url: url}},
+		sender: sender{gate: d.Gate, http: d.HTTP, newID: d.Router.NewID, worker: id}, client: &engine.Client{URL: url, HTTP: d.HTTP},
+	}
 }
 
 func (x *examination) run(ctx context.Context) {
 	if x.reach(ctx) {
 		x.probe(ctx)
 		x.refresh()
-		x.adoptKnownProblems()
+		x.adoptKnownProblems(x.state.Problems)
 		x.Engine, x.Model, x.Mode, x.BlockSize = x.state.Engine, x.state.Model, string(x.state.Mode), uint32(x.state.BlockSize)
 		if x.state.Mode != worker.Exact && len(x.Problems) == 0 && !x.onlyReceives() {
 			x.warn("its mode is %s, so the router goes partly or wholly by predictions; %s", x.state.Mode, monitor.Advice(x.dialect, worker.EventsSilent))
 		}
 	}
-	switch {
-	case len(x.Problems) > 0:
-		x.Verdict = Fail
-	case len(x.Warnings) > 0:
-		x.Verdict = Warn
-	default:
-		x.Verdict = Pass
-	}
+	x.conclude()
 }
 
 // reach asks the engine itself first, since a worker that does not join cannot say why.
@@ -77,41 +74,6 @@ func (x *examination) refresh() bool {
 		x.state, x.dialect = state, dialects.Named(state.Engine)
 	}
 	return ok
-}
-
-// adoptKnownProblems prefers the words of the agent and the router, which have watched for longer.
-func (x *examination) adoptKnownProblems() {
-	var known []*pb.Problem
-	for _, p := range x.state.Problems {
-		known = append(known, &pb.Problem{Kind: string(p.Kind), Cause: p.Cause, Fix: p.Fix})
-	}
-	found := x.Problems
-	x.Problems = known
-	for _, p := range found {
-		kind := worker.ProblemKind(p.Kind)
-		if !x.has(kind) && (kind != worker.EventsSilent || !x.has(worker.EventsUndecodable)) {
-			x.Problems = append(x.Problems, p)
-		}
-	}
-}
-
-func (x *examination) has(kind worker.ProblemKind) bool {
-	return slices.ContainsFunc(x.Problems, func(p *pb.Problem) bool { return p.Kind == string(kind) })
-}
-
-// report keeps the first finding of each kind. With no fix, it takes the engine's advice.
-func (x *examination) report(kind worker.ProblemKind, fix, format string, args ...any) {
-	if !x.has(kind) {
-		x.Problems = append(x.Problems, &pb.Problem{
-			Kind: string(kind), Cause: fmt.Sprintf(format, args...), Fix: cmp.Or(fix, monitor.Advice(x.dialect, kind)),
-		})
-	}
-}
-
-func (x *examination) warn(format string, args ...any) {
-	if warning := fmt.Sprintf(format, args...); !slices.Contains(x.Warnings, warning) {
-		x.Warnings = append(x.Warnings, warning)
-	}
 }
 
 // await reports whether a condition came to hold before ctx ended.

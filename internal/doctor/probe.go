@@ -1,11 +1,9 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -16,7 +14,6 @@ import (
 	"github.com/kvrouter/kvrouter/internal/call"
 	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/openai"
-	"github.com/kvrouter/kvrouter/internal/router"
 	"github.com/kvrouter/kvrouter/internal/router/tokens"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
@@ -29,11 +26,9 @@ const (
 )
 
 const (
-	answerTimeout = time.Minute
-	eventWait     = 10 * time.Second
+	eventWait = 10 * time.Second
 	// Where no events are expected, they are still given this long to prove otherwise.
 	briefEventWait = time.Second
-	maxAnswerBytes = 1 << 20
 )
 
 // A probe is one prompt. One with a Detail before it is sent is skipped.
@@ -49,11 +44,6 @@ type probe struct {
 	request  call.Request
 	first    answer
 	answered bool
-}
-
-type answer struct {
-	router.Decision
-	usage openai.Usage
 }
 
 func outcome(ok bool) string {
@@ -100,7 +90,7 @@ func (x *examination) sendFirst(ctx context.Context, p *probe) bool {
 	body, err := openai.Parse(p.endpoint, p.body)
 	if err == nil {
 		p.request = call.Request{Model: p.model, Salt: p.salt, Body: body, Header: x.pins}
-		p.first, err = x.send(ctx, p.request)
+		p.first, err = x.sender.send(ctx, p.request)
 	}
 	if err != nil {
 		x.reportFailure(p, err)
@@ -139,62 +129,6 @@ func wordsOf(err error) string {
 		err = refusal.Explained()
 	}
 	return strings.ToValidUTF8(err.Error(), "\uFFFD")
-}
-
-// send books the probe like any request, so that the agent hears of its scope and other requests see its load.
-func (x *examination) send(ctx context.Context, probe call.Request) (answer, error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-	defer cancel()
-	c := x.Gate.Begin(call.Doctor, x.Router.NewID(), "")
-	defer c.End(0, "")
-	if err := c.Admit(probe); err != nil {
-		return answer{}, err
-	}
-	// A prefill leg is sent by the call, and its failure comes from Next.
-	next := func() (*call.Attempt, error) {
-		a, err := c.Next(ctx)
-		if reply, ok := errors.AsType[*call.Reply](err); ok {
-			return nil, &engine.StatusError{Path: string(probe.Body.Endpoint), Status: reply.Status, Body: string(reply.Body)}
-		}
-		return a, err
-	}
-	a, err := next()
-	if err != nil {
-		return answer{}, err
-	}
-	request, err := a.Request()
-	if err != nil {
-		return answer{}, err
-	}
-	defer a.Stop()
-	response, err := x.HTTP.Do(request)
-	if err != nil && a.Decision().Prefill != nil {
-		a.Close(err, nil)
-		_, cause := next()
-		err = cmp.Or(cause, err)
-	}
-	if err != nil {
-		return answer{}, err
-	}
-	defer response.Body.Close()
-	reply, err := io.ReadAll(io.LimitReader(response.Body, maxAnswerBytes))
-	if err != nil {
-		return answer{}, err
-	}
-	a.Answer(&call.Reply{Status: response.StatusCode, Body: reply}, true)
-	if response.StatusCode != http.StatusOK {
-		return answer{}, &engine.StatusError{Path: string(probe.Body.Endpoint), Status: response.StatusCode, Body: string(reply)}
-	}
-	return answer{x.ownLeg(*a.Decision()), a.Usage()}, nil
-}
-
-func (x *examination) query(ctx context.Context, request call.Request) (router.Decision, error) {
-	c := x.Gate.Begin(call.Doctor, "", "")
-	if err := c.Admit(request); err != nil {
-		return router.Decision{}, err
-	}
-	decision, err := c.Query(ctx)
-	return x.ownLeg(decision), err
 }
 
 // checkTokens compares id by id where the engine can render a prompt, and else by count.
@@ -243,7 +177,7 @@ func (x *examination) checkEvents(ctx context.Context, probes []*probe) {
 	await(ctx, func() bool {
 		probes = slices.DeleteFunc(probes, func(p *probe) bool {
 			// Some models keep less than a whole prompt.
-			if d, err := x.query(ctx, p.request); err == nil && d.MirroredTokens > d.PromptTokens/2 {
+			if d, err := x.sender.query(ctx, p.request); err == nil && d.MirroredTokens > d.PromptTokens/2 {
 				p.Events = passed
 			}
 			return p.Events == passed
@@ -267,7 +201,7 @@ func (x *examination) checkEvents(ctx context.Context, probes []*probe) {
 func (x *examination) isGeneric() bool { return x.dialect.Advice(worker.EventsSilent) == "" }
 
 func (x *examination) checkReuse(ctx context.Context, p *probe) {
-	second, err := x.send(ctx, p.request)
+	second, err := x.sender.send(ctx, p.request)
 	if err != nil {
 		x.reportFailure(p, err)
 		return

@@ -103,7 +103,7 @@ func (x *examination) transfer(ctx context.Context, p pair) error {
 	if counts {
 		before, counts = counter.Transfers(ctx, receiver)
 	}
-	if _, err := x.send(ctx, call.Request{Body: body, Header: p.pins()}); err != nil || !counts {
+	if _, err := x.sender.send(ctx, call.Request{Body: body, Header: p.pins()}); err != nil || !counts {
 		return err
 	}
 	// An engine can be told to compute the prompt itself if a transfer fails.
@@ -113,14 +113,6 @@ func (x *examination) transfer(ctx context.Context, p pair) error {
 		return errors.New("the request was answered, but the decode worker has counted no transfer")
 	}
 	return nil
-}
-
-// ownLeg returns a decision with the examined worker's part on top.
-func (x *examination) ownLeg(d router.Decision) router.Decision {
-	if d.Prefill != nil && d.Prefill.Worker == x.Id {
-		d.Decision = *d.Prefill
-	}
-	return d
 }
 
 // onlyReceives is true of a worker that never computes a prompt, and so needs no cache of them.

@@ -17,3 +17,8 @@ build-release: $(RELEASE_DIR)/bin/kvrouter
 test-upgrade: build build-release $(PYTHON_VENV)/.installed $(WEED) ## roll a fleet of the latest release to this code and back, and run that release's clients
 	PATH="$(abspath $(PYTHON_BIN)):$(abspath $(dir $(WEED))):$$PATH" KVROUTER_RELEASE=$(RELEASE_DIR) \
 		$(GO_TEST) -count 1 -parallel 8 -tags upgrade ./test/upgrade
+
+.PHONY: pin
+pin: $(PYTHON_VENV)/.installed ## add today's commands, routes, RPCs, metrics and client API to the lists of what was released
+	KVROUTER_PIN=1 go test -count 1 -run '^TestEveryReleased' ./cmd/kvrouter
+	KVROUTER_PIN=1 PYTHONPATH=api/python/src $(PYTHON_BIN)/pytest -q api/python/tests/test_released.py

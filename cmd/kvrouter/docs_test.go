@@ -83,21 +83,33 @@ func TestTheFlagReferenceIsCurrent(t *testing.T) {
 	requireGenerated(t, "configuration.md", text)
 }
 
-func TestTheMetricReferenceIsCurrent(t *testing.T) {
+type describedMetric struct {
+	name, help string
+	labels     []string
+}
+
+func describeMetrics(r *rig.Router) (metrics []describedMetric) {
 	descriptions := make(chan *prometheus.Desc, 1000)
-	rig.Start(t, "--request-log", filepath.Join(t.TempDir(), "log")).Registry.Describe(descriptions)
+	r.Registry.Describe(descriptions)
 	close(descriptions)
-	var rows []string
 	pattern := regexp.MustCompile(`fqName: "(kvrouter_\w+)", help: "(.*?)", .*constLabels: \{(.*?)\}, variableLabels: \{(.*)\}\}`)
 	labelName := regexp.MustCompile(`(\w+)(?:="[^"]*")?`)
 	for description := range descriptions {
 		if parts := pattern.FindStringSubmatch(description.String()); parts != nil {
-			var labels []string
+			metric := describedMetric{name: parts[1], help: parts[2]}
 			for _, label := range labelName.FindAllStringSubmatch(parts[3]+","+parts[4], -1) {
-				labels = append(labels, label[1])
+				metric.labels = append(metric.labels, label[1])
 			}
-			rows = append(rows, fmt.Sprintf("| `%s` | %s | %s |\n", parts[1], strings.Join(labels, ", "), parts[2]))
+			metrics = append(metrics, metric)
 		}
+	}
+	return metrics
+}
+
+func TestTheMetricReferenceIsCurrent(t *testing.T) {
+	var rows []string
+	for _, m := range describeMetrics(rig.Start(t, "--request-log", filepath.Join(t.TempDir(), "log"))) {
+		rows = append(rows, fmt.Sprintf("| `%s` | %s | %s |\n", m.name, strings.Join(m.labels, ", "), m.help))
 	}
 	slices.Sort(rows)
 	rows = slices.Compact(rows) // a metric is described once for each value of a constant label

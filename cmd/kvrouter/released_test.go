@@ -30,8 +30,11 @@ func surface(command *kong.Node, path string) (lines []string) {
 		if f.Short != 0 {
 			lines = append(lines, name+" -"+string(f.Short))
 		}
+		if f.Tag.Negatable != "" {
+			lines = append(lines, name+" can be negated")
+		}
 		for _, variable := range f.Envs {
-			if path == "kvrouter serve" || path == "kvrouter agent" {
+			if path == "kvrouter serve" || path == "kvrouter agent" || path == "kvrouter workers drain" {
 				lines = append(lines, name+" $"+variable)
 			}
 		}
@@ -55,18 +58,31 @@ func currentSurface(t *testing.T) []string {
 	return surface(parsed.Model.Node, "kvrouter")
 }
 
-// releasedSurface is only ever added to.
-func releasedSurface(t *testing.T) []string {
-	return strings.Split(strings.TrimSpace(read(t, "testdata/released-commands.txt")), "\n")
+const releasedCommands = "testdata/released-commands.txt"
+
+func readLines(t *testing.T, path string) []string {
+	return strings.Split(strings.TrimSpace(read(t, path)), "\n")
 }
 
-func TestEveryReleasedCommandFlagAndVariableRemains(t *testing.T) {
-	current := currentSurface(t)
-	for _, line := range releasedSurface(t) {
+// requireReleased fails for each line of a list that current lacks. Such a list is only ever added to, by make pin.
+func requireReleased(t *testing.T, path string, current []string) {
+	t.Helper()
+	released := readLines(t, path)
+	for _, line := range released {
 		if !slices.Contains(current, line) {
 			t.Errorf("%s was released, and is gone", line)
 		}
 	}
+	if os.Getenv("KVROUTER_PIN") != "" {
+		all := slices.Compact(slices.Sorted(slices.Values(slices.Concat(released, current))))
+		if err := os.WriteFile(path, []byte(strings.Join(all, "\n")+"\n"), 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+func TestEveryReleasedCommandFlagAndVariableRemains(t *testing.T) {
+	requireReleased(t, releasedCommands, currentSurface(t))
 }
 
 func TestEveryReleasedConfigKeyRemains(t *testing.T) {
@@ -74,7 +90,7 @@ func TestEveryReleasedConfigKeyRemains(t *testing.T) {
 		"serve": "models: [{name: m, aliases: [a], tokenizer: t, chat-template: c, template-variables: {}}]\n",
 		"agent": "",
 	} {
-		for _, line := range releasedSurface(t) {
+		for _, line := range readLines(t, releasedCommands) {
 			if key, ok := strings.CutPrefix(line, "kvrouter "+command+" --"); ok && key != "config" && !strings.ContainsAny(key, " =") {
 				text += key + ":\n"
 			}

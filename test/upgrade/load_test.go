@@ -72,7 +72,8 @@ func (l *load) send(random *rand.Rand) error {
 	answer, err := io.ReadAll(response.Body)
 	ended := !streamed || bytes.HasSuffix(answer, []byte("data: [DONE]\n\n"))
 	if err != nil || response.StatusCode != http.StatusOK || !ended || !bytes.Contains(answer, fmt.Appendf(nil, `"completion_tokens":%d`, tokens)) {
-		return fmt.Errorf("a router of %v answered %d for %s, ending in %q: %w", r.binary, response.StatusCode, model, answer[max(0, len(answer)-400):], err)
+		end := answer[max(0, len(answer)-400):]
+		return errors.Join(err, fmt.Errorf("a router of %v answered %d for %s, ending in %q", r.binary, response.StatusCode, model, end))
 	}
 	return nil
 }

@@ -55,3 +55,39 @@ func TestTheFirstReleasesCheckpointOpensWhole(t *testing.T) {
 	r.deliver(r.emit(stored(0, 3, 4), removed(1, 0, 2), removed(5, 0, 1)))
 	r.expect(None, 6, 2, 0, 0, 0, 0)
 }
+
+// windowedHistory is what the engine had published when 0.2.0 wrote its fixture. A hit needs the last two blocks in
+// the window group, which has only the third and fourth. One block is on the host, and its tokens are yet to come.
+func (r *rig) windowedHistory() {
+	r.emit(stored(0, 0, 6), map[string]any{
+		"type": "BlockStored", "block_hashes": span(0, 2, 4), "token_ids": span(0, 2, 4), "block_size": 1,
+		"group_idx": 1, "kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 3,
+	})
+	r.emit(map[string]any{"type": "BlockStored", "block_hashes": span(2, 0, 1), "medium": "CPU"})
+	r.emit(stored(1, 0, 1))
+}
+
+func TestTheSecondReleasesCheckpointOpensWhole(t *testing.T) {
+	checkpoint, err := os.ReadFile("testdata/checkpoint-format-2.bin")
+	if err != nil {
+		t.Fatal(err)
+	}
+	r := newRig(t, true)
+	r.windowedHistory()
+	r.oldest = len(r.log) - 1
+	r.reborn(checkpoint)
+	if err := r.follower.Restore(r.connect().Snapshot()); err != nil {
+		t.Fatal(err)
+	}
+	r.deliver(r.emit(stored(2, 0, 1), removed(2, 0, 1)))
+	r.expect(None, 6, 1)
+	scope := block.NewScope("m", "", "")
+	keys := scope.AppendKeys(nil, []uint32{id(0, 0), id(0, 1), id(0, 2), id(0, 3), id(0, 4), id(0, 5)}, 1)
+	if end := r.follower.HitEnd(index.Device, keys); end != 4 {
+		t.Errorf("the hit ends after %d blocks, want 4", end)
+	}
+	var overlaps [1]index.Overlap
+	if r.tree.Lookup(scope.AppendKeys(nil, []uint32{id(2, 0)}, 1), overlaps[:]); overlaps[0][index.Host] != 1 {
+		t.Error("the block on the host is forgotten")
+	}
+}

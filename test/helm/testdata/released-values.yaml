@@ -1,9 +1,12 @@
-# Every value of the first release, at its default. This file is only ever added to.
+# Every value that was released, at its default. This file is only ever added to.
 image:
   repository: kvrouter
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+discovery:
+  services: []
+  keySecret: {}
 replicas: 1
 config: {}
 logLevel: info
@@ -35,6 +38,11 @@ tenants:
 tls:
   secretName: ""
   caKey: ca.crt
+tracing:
+  endpoint: ""
+  protocol: http/protobuf
+  sampleRatio: 1
+  headersSecret: {}
 hfTokenSecret: {}
 adapters:
   existingClaim: ""
@@ -43,6 +51,21 @@ service:
   type: ClusterIP
   port: 8080
   annotations: {}
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecretName: ""
+  annotations: {}
+gateway:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  peers: []
+  selector: {}
+  targetPorts: [8000]
+  failureMode: FailClose
+  plaintext: false
 resources:
   requests: {cpu: "1", memory: 1Gi}
 extraArgs: []
@@ -78,6 +101,7 @@ autoscaling:
   targetCPUPercent: 60
 networkPolicy:
   enabled: false
+  workers: auto
   clients: [{podSelector: {}}]
   admins: [{podSelector: {}}]
   agents: []
@@ -89,6 +113,7 @@ serviceMonitor:
 workers: {}
 workerDefaults:
   engine: vllm
+  role: both
   model: ""
   replicas: 1
   image: vllm/vllm-openai:v0.35.0

@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/access"
+	"github.com/kvrouter/kvrouter/internal/http1"
 	"github.com/kvrouter/kvrouter/internal/rawsocket"
 )
 
@@ -37,7 +38,8 @@ func newEngineTransports(options *CommonOptions, log *zap.Logger) (*engineTransp
 	}
 	fresh := pooled.Clone()
 	fresh.DisableKeepAlives = true
-	t := &engineTransports{pooled: keyed{pooled, key}, fresh: keyed{fresh, key}, close: pooled.CloseIdleConnections}
+	relay := http1.New(pooled)
+	t := &engineTransports{pooled: keyed{relay, key}, fresh: keyed{fresh, key}, close: relay.CloseIdleConnections}
 	t.authorize = func(next http.RoundTripper) http.RoundTripper { return keyed{next, key} }
 	t.client = &http.Client{Transport: keyed{pooled, key}, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 	return t, nil

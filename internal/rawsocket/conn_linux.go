@@ -113,3 +113,8 @@ func (t *transfer) call(trap, fd, flags uintptr) syscall.Errno {
 		return errno
 	}
 }
+
+func peek(fd uintptr) error {
+	var first [1]byte
+	return (&transfer{data: first[:]}).call(syscall.SYS_RECVFROM, fd, syscall.MSG_PEEK)
+}

@@ -10,7 +10,9 @@ package rawsocket
 
 import (
 	"context"
+	"errors"
 	"net"
+	"syscall"
 )
 
 // Listener returns a listener whose connections use RawSyscall.
@@ -36,4 +38,15 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		return nil, err
 	}
 	return wrap(conn), nil
+}
+
+// IsQuiet reports, without waiting, whether a TCP connection is open and has nothing to be read.
+func IsQuiet(conn net.Conn) bool {
+	socket, ok := conn.(syscall.Conn)
+	if !ok {
+		return false
+	}
+	raw, err := socket.SyscallConn()
+	quiet := false
+	return err == nil && raw.Control(func(fd uintptr) { quiet = errors.Is(peek(fd), syscall.EAGAIN) }) == nil && quiet
 }

@@ -74,23 +74,23 @@ func (l *AgentLink) Serve(agent Agent, loader AdapterLoader) (leave func(), err 
 // SayGoodbye tells every router that an agent has stopped. A router may say it for one that died.
 func (c *Conn) SayGoodbye(workerID, agent string) {
 	goodbye := &fleetpb.Goodbye{Worker: workerID, Agent: agent}
-	c.publish(c.idSubject("report", agent), &fleetpb.Report{Kind: &fleetpb.Report_Goodbye{Goodbye: goodbye}})
+	c.report(c.idSubject("report", agent), &fleetpb.Report{Kind: &fleetpb.Report_Goodbye{Goodbye: goodbye}})
 }
 
 // PublishStatus implements agent.Uplink.
 func (l *AgentLink) PublishStatus(status worker.Status) {
-	l.conn.publish(l.reports, statusReport(&status))
+	l.conn.report(l.reports, statusReport(&status))
 }
 
 // PublishWaiting implements agent.Uplink.
 func (l *AgentLink) PublishWaiting(w worker.Waiting) {
 	waiting := &fleetpb.Waiting{Worker: w.ID, Agent: w.Agent, Url: w.URL, Model: w.Model, Cause: validText(w.Cause), InRouter: w.InRouter}
-	l.conn.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Waiting{Waiting: waiting}})
+	l.conn.report(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Waiting{Waiting: waiting}})
 }
 
 // PublishUpdate implements agent.Uplink.
 func (l *AgentLink) PublishUpdate(u index.Update) {
-	l.conn.publish(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Update{Update: &fleetpb.Update{
+	l.conn.report(l.reports, &fleetpb.Report{Kind: &fleetpb.Report_Update{Update: &fleetpb.Update{
 		Worker: u.Worker, Agent: l.agent.Instance(), Rank: uint32(u.Rank), Epoch: u.Epoch, Sequence: u.Sequence,
 		Changes: encodeChanges(u.Changes),
 	}}})

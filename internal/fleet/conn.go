@@ -17,6 +17,8 @@ import (
 	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
+
+	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
 )
 
 const (
@@ -51,6 +53,8 @@ type Conn struct {
 	// The client's own answers to these wait while it is stuck in a write.
 	connected  atomic.Bool
 	maxPayload atomic.Int64
+	// soleRouter takes the reports of agents, if no other process can be connected.
+	soleRouter atomic.Pointer[func(*fleetpb.Report)]
 
 	mu            sync.Mutex // orders changes to the fields above too; publishers never take it
 	subscriptions map[*subscription]bool

@@ -8,6 +8,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
 	"github.com/kvrouter/kvrouter/internal/index"
 )
 
@@ -30,7 +31,23 @@ func (c *Conn) publish(subject string, message proto.Message) {
 		return
 	}
 	data, err := proto.Marshal(message)
-	c.outbox.put(outgoing{subject, data, err})
+	c.outbox.put(outgoing{subject: subject, data: data, encodeError: err}, len(data))
+}
+
+// report is publish for what an agent tells routers. If only this process's router can hear, it skips NATS and the encoding.
+func (c *Conn) report(subject string, report *fleetpb.Report) {
+	if c.soleRouter.Load() == nil {
+		c.publish(subject, report)
+	} else if update := report.GetUpdate(); update != nil {
+		c.outbox.put(outgoing{report: report}, 8*len(update.Changes.Keys)+4*len(update.Changes.Shapes))
+	} else {
+		c.outbox.put(outgoing{report: proto.CloneOf(report)}, proto.Size(report)) // a status shares its lists with the agent
+	}
+}
+
+func (c *Conn) handOver(report *fleetpb.Report) {
+	defer c.logPanic()
+	(*c.soleRouter.Load())(report)
 }
 
 // send empties the outbox until it is closed.
@@ -40,7 +57,9 @@ func (c *Conn) send() {
 		_, open = <-c.outbox.wake
 		client := c.client.Load()
 		for _, message := range c.outbox.take() {
-			if message.encodeError != nil {
+			if message.report != nil {
+				c.handOver(message.report)
+			} else if message.encodeError != nil {
 				c.complain("a message cannot be encoded", message.encodeError)
 			} else if err := client.Publish(message.subject, message.data); errors.Is(err, nats.ErrMaxPayload) {
 				c.complain("a message is too large for NATS; raise its max_payload",
@@ -64,17 +83,18 @@ type outgoing struct {
 	subject     string
 	data        []byte
 	encodeError error
+	report      *fleetpb.Report // instead of all these, for the sole router
 }
 
 func newOutbox() *outbox { return &outbox{wake: make(chan struct{}, 1), drained: make(chan struct{})} }
 
-func (o *outbox) put(message outgoing) {
+func (o *outbox) put(message outgoing, bytes int) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.closed || o.bytes > maxOutboxBytes {
 		return
 	}
-	o.messages, o.bytes = append(o.messages, message), o.bytes+len(message.data)+envelopeBytes
+	o.messages, o.bytes = append(o.messages, message), o.bytes+bytes+envelopeBytes
 	select {
 	case o.wake <- struct{}{}:
 	default:

@@ -49,7 +49,11 @@ type Answerer func(ctx context.Context, method string, request []byte) ([]byte, 
 // Serve feeds a router with what agents and other replicas say, until the connection closes.
 func (l *RouterLink) Serve(r *router.Router, answer Answerer) error {
 	c, calls := l.conn, make(semaphore, 1024)
-	_, err1 := subscribe(c, c.subject("report", "*"), func(report *fleetpb.Report, _ string) { l.deliverReport(r, report) })
+	deliver := func(report *fleetpb.Report) { l.deliverReport(r, report) }
+	if embedded := c.config.Embedded; embedded != nil && embedded.Address() == "" {
+		c.soleRouter.Store(&deliver)
+	}
+	_, err1 := subscribe(c, c.subject("report", "*"), func(report *fleetpb.Report, _ string) { deliver(report) })
 	_, err2 := subscribe(c, c.subject("gossip"), func(gossip *fleetpb.Gossip, _ string) { l.deliverGossip(r, gossip) })
 	_, err3 := subscribe(c, c.idSubject("replica", l.replica), func(call *fleetpb.Call, replyTo string) {
 		if replyTo != "" && !calls.start(c, func() {

@@ -109,12 +109,11 @@ func isEventStream(header http.Header, asked bool) bool {
 
 // relayStream sends whole events as they come, all that arrived together in one write.
 func (x *exchange) relayStream(a *call.Attempt, response *http.Response) (final bool) {
-	in, out := takeBuffer(), takeBuffer()
-	defer giveBack(in)
-	defer giveBack(out)
 	defer x.eventShare.Release()
-	for chunk := (*in)[:cap(*in)]; ; {
+	// A stream spends its life waiting for a few bytes, so it holds no more than its reads have needed.
+	for chunk := make([]byte, firstReadBytes); ; {
 		n, readErr := response.Body.Read(chunk)
+		out := takeBuffer()
 		events, err := a.Feed(*out, chunk[:n], readErr)
 		if len(events) > 0 {
 			x.keepalive.stop()
@@ -122,6 +121,10 @@ func (x *exchange) relayStream(a *call.Attempt, response *http.Response) (final 
 				return true
 			}
 			x.startKeepalive()
+		}
+		giveBack(out)
+		if n == len(chunk) && n < bufferBytes {
+			chunk = make([]byte, 4*n)
 		}
 		if err == nil {
 			err = x.payForEvent(a.Pending(), a.Pause)
@@ -169,7 +172,7 @@ func (x *exchange) describeChoice(decision *router.Decision) {
 	}
 }
 
-const bufferBytes = 16 << 10
+const firstReadBytes, bufferBytes = 1 << 10, 16 << 10
 
 var buffers = sync.Pool{New: func() any { return new(make([]byte, 0, bufferBytes)) }}
 

@@ -67,23 +67,26 @@ func (s *stream) appendChunk(out, chunk []byte, last bool) (_ []byte, err error)
 func (s *stream) appendEvent(out, event []byte) ([]byte, error) {
 	start, end := openai.EventData(event)
 	data := event[start:end]
+	var chunk openai.Chunk
+	needsChunk := s.endpoint.IsCompletion() && (!s.begun || s.transcript != nil)
+	if needsChunk {
+		chunk = openai.ReadChunk(data)
+	}
 	switch {
 	case len(data) == 0 || s.ended: // a comment keeps the client's connection alive, and is no sign of work
 		return append(out, event...), nil
 	case openai.IsDone(data):
 		s.ended = true
 		return append(s.begin(out), event...), nil
-	case openai.ReportsError(data):
+	case (!needsChunk || chunk.MayBeError) && openai.ReportsError(data):
 		s.errorEvent, s.errorStatus = s.publicError(event), openai.ErrorStatus(data)
 		return out, errEvent
 	case !s.endpoint.IsCompletion():
 		return s.appendTypedEvent(out, event, data), nil
-	}
-	if s.begun && s.transcript == nil { // nothing more needs to be known of its chunks
+	case !needsChunk:
 		s.tokens, s.mayEnd = s.tokens+1, s.mayEnd || openai.EndsChoice(data)
 		return s.appendData(out, event[:start], data, event[end:]), nil
 	}
-	chunk := openai.ReadChunk(data)
 	if chunk.Aborted && s.mendsAborts && (!s.begun || s.transcript.CanResume()) {
 		return out, errAborted
 	}

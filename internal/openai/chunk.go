@@ -19,6 +19,8 @@ type Chunk struct {
 	HasChoice, HasRole, HasToolCall, HasLogprobs, Finished bool
 	// Aborted says that the engine gave the answer up, as it does when it shuts down.
 	Aborted bool
+	// MayBeError is false if ReportsError need not be asked.
+	MayBeError bool
 
 	Text, Reasoning          Span // inside the quotes, so still escaped
 	TokenIDs, PromptTokenIDs Span // vLLM's lists, with their brackets
@@ -60,6 +62,10 @@ func ReadChunk(data []byte) (c Chunk) {
 			return s.note(&c.Usage, at)
 		case "prompt_token_ids":
 			return s.note(&c.PromptTokenIDs, at)
+		case "error", "type":
+			c.MayBeError = true
+		case "object":
+			c.MayBeError = c.MayBeError || bytes.HasPrefix(data[at:], errorKey)
 		}
 		return s.value(at, 1)
 	})

@@ -65,6 +65,7 @@ func FuzzEventStream(f *testing.F) {
 	for _, seed := range []string{
 		"data: {\"usage\":{\"prompt_tokens\":1},\"choices\":[ ]}\n\ndata: [DONE]\n\n", "\n\r\n\ndata\n\ndata:\r\n\r\n",
 		"data: {\"model\":\"a\",\"usage\":{},\"finish_reason\":", "event: x\ndata: {\"type\":\"x\",\"usage\":{}}\n\n", "data: usage\"model\":\n\n",
+		"data: {\"choices\":[{}],\"error\":{}}\n\ndata: {\"object\": \"error\"}\n\ndata: {\"type\":\"error\"}\n\n",
 	} {
 		f.Add([]byte(seed))
 	}
@@ -80,6 +81,9 @@ func FuzzEventStream(f *testing.F) {
 			start, end := EventData([]byte(event))
 			data := []byte(event[start:end])
 			_, _, _, _ = new(Usage).Read(data), IsUsageOnly(data), EndsChoice(data), EventType(data)
+			if json.Valid(data) && !bytes.Contains(data, []byte(`\u`)) && ReportsError(data) && !ReadChunk(data).MayBeError {
+				t.Fatalf("%s is an error that would be passed over", data)
+			}
 			if edited := AppendRenamed(nil, AppendWithoutUsage(nil, data), []byte(`"a"`), []byte(`"b"`)); json.Valid(data) && !json.Valid(edited) {
 				t.Fatalf("%s became %s", data, edited)
 			}

@@ -2,6 +2,7 @@ package prompt
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -27,8 +28,9 @@ type model struct {
 	// names lists the top-level files, as far as they are known.
 	names func() []string
 	// embedded replaces locate for the built-in model.
-	embedded map[string][]byte
-	err      error
+	embedded  map[string][]byte
+	filesRead digest // of the names and contents so far
+	err       error
 }
 
 var hubID = regexp.MustCompile(`^\w[\w.-]*(/\w[\w.-]*)?(@.+)?$`)
@@ -59,11 +61,19 @@ func (m *model) readTokenizer(file string) error {
 	if data == nil && m.err == nil {
 		return fmt.Errorf("%s is not there: name a folder or a Hugging Face model that has one", file)
 	}
-	if m.readConfigs(); m.err == nil && (m.tokenizerConfig != nil || m.config != nil) {
+	if m.readConfigs(); m.err != nil {
+		return m.err
+	}
+	// Each worker that joins has the files read again, and rewriting them takes several times their size.
+	origin := origin{m.filesRead, m.sglang}
+	if m.tokenizer = lastMadeFrom(origin); m.tokenizer != nil {
+		return nil
+	}
+	if m.tokenizerConfig != nil || m.config != nil {
 		data, m.err = m.asLoaded(data)
 	}
 	if m.err == nil {
-		m.tokenizer, m.err = shareTokenizer(data)
+		m.tokenizer, m.err = shareTokenizer(data, origin)
 	}
 	return m.err
 }
@@ -119,6 +129,7 @@ func (m *model) read(name string) (data []byte) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		m.err = err
 	}
+	m.filesRead = sha256.Sum256(fmt.Appendf(nil, "%x %x %s", m.filesRead, sha256.Sum256(data), name))
 	return data
 }
 

@@ -23,6 +23,14 @@ type sharedTokenizer struct {
 	cache     *tokenizer.PrefixCache
 	// leading and trailing count the special tokens that the tokenizer adds around a text.
 	leading, trailing int
+
+	origin origin // of its latest load; inUse guards it
+}
+
+// An origin is all that decides which tokenizer a model's files make.
+type origin struct {
+	files  digest
+	sglang bool
 }
 
 func newSharedTokenizer(t *tokenizer.Tokenizer, file digest) *sharedTokenizer {
@@ -42,8 +50,20 @@ var inUse = struct {
 	parsing  singleflight.Group
 }{byDigest: map[digest]weak.Pointer[sharedTokenizer]{}}
 
+// lastMadeFrom returns nil unless a tokenizer in use was last loaded from this origin.
+func lastMadeFrom(from origin) *sharedTokenizer {
+	inUse.Lock()
+	defer inUse.Unlock()
+	for _, p := range inUse.byDigest {
+		if s := p.Value(); s != nil && s.origin == from {
+			return s
+		}
+	}
+	return nil
+}
+
 // shareTokenizer parses a tokenizer.json, unless the process already has that tokenizer.
-func shareTokenizer(file []byte) (*sharedTokenizer, error) {
+func shareTokenizer(file []byte, from origin) (*sharedTokenizer, error) {
 	key := sha256.Sum256(file)
 	shared, err, _ := inUse.parsing.Do(string(key[:]), func() (any, error) {
 		inUse.Lock()
@@ -63,6 +83,12 @@ func shareTokenizer(file []byte) (*sharedTokenizer, error) {
 		inUse.byDigest[key] = weak.Make(s)
 		return s, nil
 	})
-	s, _ := shared.(*sharedTokenizer)
-	return s, err
+	if err != nil {
+		return nil, err
+	}
+	inUse.Lock()
+	defer inUse.Unlock()
+	s := shared.(*sharedTokenizer)
+	s.origin = from
+	return s, nil
 }

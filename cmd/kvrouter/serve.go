@@ -42,6 +42,7 @@ func (c *serveCommand) Run(ctx context.Context) error {
 		return err
 	}
 	app.FollowMemoryLimit(log)
+	app.CollectSooner()
 	router, err := app.StartRouter(c.ServeOptions, log)
 	if err != nil {
 		return err

@@ -1,6 +1,7 @@
 package app
 
 import (
+	"os"
 	"runtime/debug"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
@@ -12,6 +13,16 @@ import (
 func FollowMemoryLimit(log *zap.Logger) {
 	if _, err := memlimit.Set(); err != nil {
 		log.Debug("no container's memory limit is known", zap.Error(err))
+	}
+}
+
+// routerGCPercent is half of Go's default. Most of a router's heap is tables with no pointers, so a collection is cheap for its size.
+const routerGCPercent = 50
+
+// CollectSooner sets the garbage collector's pace for a router, unless GOGC is set.
+func CollectSooner() {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(routerGCPercent)
 	}
 }
 

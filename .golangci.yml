@@ -69,6 +69,11 @@ linters:
           list-mode: lax
           deny: *internal
           allow: [&rawsocket github.com/kvrouter/kvrouter/internal/rawsocket]
+        http1:
+          files: ["**/internal/http1/**", "!$test"]
+          list-mode: lax
+          deny: *internal
+          allow: [github.com/kvrouter/kvrouter/internal/http1, *rawsocket]
         intake:
           files: ["**/internal/intake/**", "!$test"]
           list-mode: lax

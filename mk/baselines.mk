@@ -1,7 +1,7 @@
 # Each folder under BASELINES_DIR replaces one hand-written file with calls to a library, through go build's -overlay.
 BASELINES_DIR := test/peers/testdata/baselines
 BASELINES_BUILD := $(CURDIR)/.tools/baselines
-COST_BASELINES := net
+COST_BASELINES := net http-transport
 QUERY_BASELINES := protojson-ids protojson-answer gateway-route
 INDEX_BASELINES := mirror-map index-map
 overlays = $(patsubst %,$(BASELINES_BUILD)/%.json,$(1))

@@ -103,18 +103,30 @@ func (s *session) keepTime(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-ticks.C:
-			s.locked(func(now time.Time) {
-				for _, r := range s.ranks {
-					r.feed.Tick(now)
-					r.changed(now)
-				}
-			})
+			ticks.Reset(s.tick())
 		case <-beats.C:
 			s.beat()
 		case <-s.notified:
 			s.beat()
 		}
 	}
+}
+
+// tick returns the pause before the next. It is longer while nothing waits, since a router may run thousands of agents.
+func (s *session) tick() time.Duration {
+	var waits bool
+	s.locked(func(now time.Time) {
+		for _, r := range s.ranks {
+			r.feed.Tick(now)
+			r.changed(now)
+			waits = waits || r.feed.Waits()
+		}
+		waits = waits || s.published.Ranks == nil
+	})
+	if waits {
+		return min(tickEvery, s.config.Heartbeat)
+	}
+	return s.config.Heartbeat / 4
 }
 
 func (s *session) beat() {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
@@ -46,9 +47,13 @@ func ParseMetrics(text []byte) Metrics {
 	return metrics
 }
 
+// parsers keeps their buffers, which would otherwise be most of an idle router's garbage.
+var parsers = sync.Pool{New: func() any { return new(expfmt.NewTextParser(model.UTF8Validation)) }}
+
 // Samples returns a metric's usable samples. The parser gets one line at a time, since it would refuse them all for a bad one.
 func (m Metrics) Samples(name string) (samples []Sample) {
-	parser := expfmt.NewTextParser(model.UTF8Validation)
+	parser := parsers.Get().(*expfmt.TextParser)
+	defer parsers.Put(parser)
 	for _, line := range m[name] {
 		families, err := parser.TextToMetricFamilies(strings.NewReader(strings.TrimSpace(line) + "\n"))
 		for _, sample := range families[name].GetMetric() {

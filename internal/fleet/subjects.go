@@ -9,11 +9,11 @@ import (
 	"github.com/zeebo/xxh3"
 )
 
-var clusterPattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,128}$`)
+var clusterPattern = regexp.MustCompile(`^[A-Za-z0-9_-]+$`)
 
 // CheckCluster refuses a name that could not be part of a subject.
 func CheckCluster(name string) error {
-	if !clusterPattern.MatchString(name) {
+	if len(name) > 128 || !clusterPattern.MatchString(name) {
 		return fmt.Errorf("%q is not a cluster name; use 1 to 128 letters, digits, - and _", name)
 	}
 	return nil

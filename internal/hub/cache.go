@@ -95,7 +95,7 @@ func (c *Client) describe(ctx context.Context, ref fileRef, hasCache bool) (comm
 	_ = answer.body.Close()
 	etag = cmp.Or(answer.header.Get(linkedETagHeader), answer.header.Get("Etag"))
 	etag = strings.Trim(strings.TrimPrefix(etag, "W/"), `"`)
-	if commit == "" || !etagPattern.MatchString(etag) {
+	if commit == "" || len(etag) > maxETagBytes || !etagPattern.MatchString(etag) {
 		return "", "", fmt.Errorf("the answer lacks a valid %s or ETag: check HF_ENDPOINT", commitHeader)
 	}
 	return commit, etag, nil

@@ -10,11 +10,14 @@ import (
 	"unicode"
 )
 
+// Lengths are checked apart, since a long counted repeat compiles to 100 KiB that every process would hold.
+const maxRepoPartBytes, maxETagBytes = 96, 128
+
 var (
-	repoPattern   = regexp.MustCompile(`^(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?$`)
+	repoPattern   = regexp.MustCompile(`^(\w([\w.-]*\w)?/)?\w([\w.-]*\w)?$`)
 	commitPattern = regexp.MustCompile(`^[0-9a-f]{40}$`)
 	// An ETag names a file in the cache.
-	etagPattern = regexp.MustCompile(`^[0-9A-Za-z][0-9A-Za-z_-]{0,127}$`)
+	etagPattern = regexp.MustCompile(`^[0-9A-Za-z][0-9A-Za-z_-]*$`)
 )
 
 // fileRef names a file of a repository. Its parts are safe in a URL and in a path.
@@ -33,7 +36,8 @@ func newFileRef(repo, revision, file string) (fileRef, error) {
 
 // checkRevision validates a repository and a revision, and returns the revision or its default.
 func checkRevision(repo, revision string) (string, error) {
-	if !repoPattern.MatchString(repo) || strings.Contains(repo, "--") || strings.Contains(repo, "..") {
+	owner, name, _ := strings.Cut(repo, "/")
+	if max(len(owner), len(name)) > maxRepoPartBytes || !repoPattern.MatchString(repo) || strings.Contains(repo, "--") || strings.Contains(repo, "..") {
 		return "", fmt.Errorf("hub: invalid repository id %q: want owner/name", repo)
 	}
 	if revision = cmp.Or(revision, "main"); !isRelativePath(revision) {

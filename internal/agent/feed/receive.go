@@ -70,6 +70,11 @@ func (f *Feed) drain(now time.Time) {
 	}
 }
 
+// Waits reports whether the feed has a wait to end or a replay to try again, and so wants frequent ticks.
+func (f *Feed) Waits() bool {
+	return f.connected && (!f.waiting.empty() || f.unverified || f.repair != nil || f.history == Unconfirmed)
+}
+
 // Tick ends waits that have lasted too long. Call it also after the decoder has learnt a scope.
 func (f *Feed) Tick(now time.Time) {
 	if !f.connected {

@@ -57,11 +57,18 @@ func openModel(ctx context.Context, name string, sglang bool) (*model, error) {
 }
 
 func (m *model) readTokenizer(file string) error {
-	data := m.read(file)
+	path, err := m.locate(file)
+	if err == nil {
+		m.readConfigs()
+	}
+	// Downloads are over. What follows takes several times the file's size, so models take turns.
+	inUse.Lock()
+	defer inUse.Unlock()
+	data := m.readLocated(file, path, err)
 	if data == nil && m.err == nil {
 		return fmt.Errorf("%s is not there: name a folder or a Hugging Face model that has one", file)
 	}
-	if m.readConfigs(); m.err != nil {
+	if m.err != nil {
 		return m.err
 	}
 	// Each worker that joins has the files read again, and rewriting them takes several times their size.
@@ -123,6 +130,11 @@ func (m *model) read(name string) (data []byte) {
 		return m.embedded[name]
 	}
 	path, err := m.locate(name)
+	return m.readLocated(name, path, err)
+}
+
+// readLocated is read for what locate has returned.
+func (m *model) readLocated(name, path string, err error) (data []byte) {
 	if err == nil {
 		data, err = os.ReadFile(path)
 	}

@@ -7,8 +7,6 @@ import (
 	"sync"
 	"weak"
 
-	"golang.org/x/sync/singleflight"
-
 	"github.com/kvrouter/kvrouter/internal/tokenizer"
 )
 
@@ -47,13 +45,10 @@ func newSharedTokenizer(t *tokenizer.Tokenizer, file digest) *sharedTokenizer {
 var inUse = struct {
 	sync.Mutex
 	byDigest map[digest]weak.Pointer[sharedTokenizer]
-	parsing  singleflight.Group
 }{byDigest: map[digest]weak.Pointer[sharedTokenizer]{}}
 
-// lastMadeFrom returns nil unless a tokenizer in use was last loaded from this origin.
+// lastMadeFrom returns nil unless a tokenizer in use was last loaded from this origin. It needs inUse's lock.
 func lastMadeFrom(from origin) *sharedTokenizer {
-	inUse.Lock()
-	defer inUse.Unlock()
 	for _, p := range inUse.byDigest {
 		if s := p.Value(); s != nil && s.origin == from {
 			return s
@@ -62,33 +57,19 @@ func lastMadeFrom(from origin) *sharedTokenizer {
 	return nil
 }
 
-// shareTokenizer parses a tokenizer.json, unless the process already has that tokenizer.
+// shareTokenizer parses a tokenizer.json, unless the process already has that tokenizer. It needs inUse's lock.
 func shareTokenizer(file []byte, from origin) (*sharedTokenizer, error) {
 	key := sha256.Sum256(file)
-	shared, err, _ := inUse.parsing.Do(string(key[:]), func() (any, error) {
-		inUse.Lock()
-		s := inUse.byDigest[key].Value()
-		inUse.Unlock()
-		if s != nil {
-			return s, nil
-		}
+	s := inUse.byDigest[key].Value()
+	if s == nil {
 		t, err := tokenizer.Parse(file)
 		if err != nil {
 			return nil, err
 		}
 		s = newSharedTokenizer(t, key)
-		inUse.Lock()
-		defer inUse.Unlock()
 		maps.DeleteFunc(inUse.byDigest, func(_ digest, p weak.Pointer[sharedTokenizer]) bool { return p.Value() == nil })
 		inUse.byDigest[key] = weak.Make(s)
-		return s, nil
-	})
-	if err != nil {
-		return nil, err
 	}
-	inUse.Lock()
-	defer inUse.Unlock()
-	s := shared.(*sharedTokenizer)
 	s.origin = from
 	return s, nil
 }

@@ -11,7 +11,7 @@ const (
 	firstLogBytes   = 4 << 20
 	maxSegmentBytes = 64 << 10
 	// bytesPerRecord is half of what the ids of an English chunk take.
-	bytesPerRecord = 1 << 10
+	bytesPerRecord = cachedChunkBytes / 2
 )
 
 // chunkLog holds the ids of chunks in the order in which they came, and drops the oldest segment

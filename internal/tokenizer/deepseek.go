@@ -5,11 +5,9 @@ import (
 	"unicode/utf8"
 )
 
-const threeDigitsPattern = `\p{N}{1,3}`
-
 // deepSeekPatterns are three steps that each isolate their matches. One scanner does the work of all.
 var deepSeekPatterns = []string{
-	threeDigitsPattern,
+	`\p{N}{1,3}`,
 	"[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
 	"[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+" +
 		`|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*` + spacePattern,

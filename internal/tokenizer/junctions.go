@@ -6,12 +6,12 @@ import (
 )
 
 // junctions knows between which characters some merge joins two tokens. Anywhere else a word falls
-// apart into fragments that can be merged, and cached, on their own. That is what makes CJK text and
+// apart into fragments that can be merged on their own. That is what makes long words and
 // models without a splitter fast. It may report a junction that does not exist, which costs only time.
 type junctions struct {
 	bytes [1 << 16 / 64]uint64 // pairs of ASCII characters, and of bytes where a token holds part of a character
 	runes [1 << 19 / 64]uint64 // hashes of the other pairs of characters
-	// triples has hashes of the pairs in bytes that come after a character beyond ASCII, with each byte that may follow.
+	// triples has a hash of each pair in bytes that starts beyond ASCII, with each byte that may follow it.
 	triples [1 << 18 / 64]uint64
 	// apart is 1 for each byteContext that is neither at a junction nor inside a character.
 	apart [1 << 16]uint8
@@ -86,10 +86,7 @@ func (j *junctions) splitsCharacter(word []byte, i int) bool {
 	return j.hasTriple(b)
 }
 
-func (j *junctions) hasTriple(bytes uint32) bool {
-	hash := byteTriple(bytes)
-	return j.triples[hash/64]>>(hash%64)&1 != 0
-}
+func (j *junctions) hasTriple(bytes uint32) bool { return bitset(j.triples[:]).has(byteTriple(bytes)) }
 
 // split is like a scanner's, for models that have none. It judges by bytes alone, which is quick and
 // finds the ends of words in ASCII text.

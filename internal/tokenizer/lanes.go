@@ -41,12 +41,15 @@ func pairQuery(left, right, place uint32) uint64 {
 	return pairKey(left, right)<<rankBits | uint64(place)
 }
 
+// isToken returns 0 for an edge, and else 1.
+func isToken(id uint32) uint { return uint((id - edgeID) >> 31) }
+
 // add puts up to maxLaneSymbols symbols in the next lane.
 func (l *lanes) add(symbols []uint32) {
 	place, queued, previous := l.open(len(symbols)), l.queued, uint32(edgeID)
 	for _, id := range symbols {
 		l.queries[queued%lanePlaces] = pairQuery(previous, id, place)
-		place, queued, previous = place+1, queued+1, id
+		place, queued, previous = place+1, queued+isToken(previous), id
 		l.ids[place%lanePlaces] = id
 	}
 	l.queued = queued
@@ -111,7 +114,7 @@ func (l *lanes) answerQueries(table *pairTable) {
 	pairs, passed := *table, uint64(0)
 	for _, q := range l.queries[:l.queued] {
 		l.queries[passed%lanePlaces] = q
-		passed += pairs.filter.passes(pairs.hash(q >> rankBits))
+		passed += pairs.passes(pairs.hash(q >> rankBits))
 	}
 	queries := l.queries[:passed]
 	for i, q := range queries {
@@ -137,10 +140,11 @@ func (l *lanes) merge(m *model, steps []laneStep) {
 		next := start | uint32(bits.TrailingZeros32(after&(after-1)))&laneMask
 		previous := start | uint32(bits.Len32(alive&(1<<i-1))-1)&laneMask
 		l.ids[place], l.candidates[previous], l.candidates[place], l.candidates[absorbed] = id, noCandidate, noCandidate, noCandidate
-		// The filter turns away a query about an edge, which costs less than a branch.
+		// A query about an edge is overwritten, which costs less than a branch.
 		l.queries[queued%lanePlaces] = pairQuery(l.ids[previous], id, previous)
-		l.queries[(queued+1)%lanePlaces] = pairQuery(id, l.ids[next], place)
-		queued += 2
+		queued += isToken(l.ids[previous])
+		l.queries[queued%lanePlaces] = pairQuery(id, l.ids[next], place)
+		queued += isToken(l.ids[next])
 	}
 	l.queued = queued
 }

@@ -30,12 +30,13 @@ type model struct {
 
 	// unmergeable holds the tokens that merging their own text does not give, if the model has
 	// ignore_merges. A whole word with such a text is that token nonetheless.
-	unmergeable map[string]uint32
+	unmergeable     map[string]uint32
+	unmergeableEnds bitset // their last two bytes, which spare most words a search
 }
 
 // newModel also returns the model's first word cache.
 func newModel(spec *modelSpec, byteLevel bool) (*model, *wordCache, error) {
-	m := &model{byteLevel: byteLevel, fuseUnknown: spec.FuseUnknown, unknownID: noID, unmergeable: map[string]uint32{}}
+	m := &model{byteLevel: byteLevel, fuseUnknown: spec.FuseUnknown, unknownID: noID, unmergeable: map[string]uint32{}, unmergeableEnds: newBitset(1 << 16)}
 	if spec.UnknownToken != nil {
 		m.unknownID = spec.Vocab.id([]byte(*spec.UnknownToken))
 	}
@@ -68,6 +69,15 @@ func newModel(spec *modelSpec, byteLevel bool) (*model, *wordCache, error) {
 	}
 	m.rankByID()
 	return m, words, nil
+}
+
+func lastBytes(word []byte) uint32 { return bytePair(word[max(len(word)-2, 0)], word[len(word)-1]) }
+
+func (m *model) unmergeableID(word []byte) (id uint32, ok bool) {
+	if len(m.unmergeable) > 0 && m.unmergeableEnds.has(lastBytes(word)) {
+		id, ok = m.unmergeable[string(word)]
+	}
+	return id, ok
 }
 
 // tableSize returns a power of two that is at least n and 64.
@@ -204,6 +214,7 @@ func (m *model) indexWords(merges []merge, texts *tokenTexts, ignoreMerges bool,
 		if ids, lastRank = g.merge(m, ids[:0], word); len(ids) != 1 || ids[0] != id {
 			if ignoreMerges && len(text) > 0 {
 				m.unmergeable[string(text)] = id
+				m.unmergeableEnds.add(lastBytes(text))
 			}
 			continue
 		}

@@ -2,7 +2,6 @@ package tokenizer
 
 import (
 	"cmp"
-	"encoding/binary"
 	"slices"
 	"sync"
 	"unicode/utf8"
@@ -37,20 +36,18 @@ const (
 func newNormalForm(decompose norm.Form, compose bool) *normalForm {
 	f := &normalForm{decompose: decompose, unstable: newBitset(1 << 21)}
 	composites := map[string]rune{} // by their canonical decomposition
-	for i := 0; i < len(normalizableRanges); i += 2 {
-		for r := normalizableRanges[i]; r <= normalizableRanges[i+1]; r++ {
-			own := string(r)
-			if combiningClass(r) == 0 && decompose.PropertiesString(own).Decomposition() == nil {
-				continue // most characters, and each call of String leaves garbage
-			}
-			parts := norm.NFD.String(own)
-			composite := compose && parts != own && norm.NFC.String(own) == own
-			if composite {
-				composites[parts] = r
-			}
-			if combiningClass(r) != 0 || decompose.String(own) != parts || parts != own && !composite {
-				f.markUnstable(r)
-			}
+	for r := range eachInRanges(normalizableRanges) {
+		own := string(r)
+		if combiningClass(r) == 0 && decompose.PropertiesString(own).Decomposition() == nil {
+			continue // most characters, and each call of String leaves garbage
+		}
+		parts := norm.NFD.String(own)
+		composite := compose && parts != own && norm.NFC.String(own) == own
+		if composite {
+			composites[parts] = r
+		}
+		if combiningClass(r) != 0 || decompose.String(own) != parts || parts != own && !composite {
+			f.markUnstable(r)
 		}
 	}
 	if compose {
@@ -119,10 +116,11 @@ func (f *normalForm) normalize(buffer *[]byte, text []byte, _ position) []byte {
 	return *buffer
 }
 
-// skipStable skips characters whose first byte already shows that they are stable.
+// skipStable skips ASCII, Han, and characters whose first byte already shows that they are stable.
 func (f *normalForm) skipStable(text []byte, i int) int {
 	for {
 		i = skipHan(text, skipASCII(text, i))
+		// In other scripts the two above find little, so they are not tried at each character.
 		for end := i + 12; i < end; i++ {
 			if i == len(text) || f.startsUnstable[text[i]] {
 				return i
@@ -132,26 +130,6 @@ func (f *normalForm) skipStable(text []byte, i int) int {
 			i++
 		}
 	}
-}
-
-// skipASCII returns the offset of the first byte from i on that is not ASCII, or the text's length.
-func skipASCII(text []byte, i int) int {
-	if i < len(text) && text[i] >= utf8.RuneSelf {
-		return i
-	}
-	for ; i+32 <= len(text); i += 32 {
-		b, order := (*[32]byte)(text[i:]), binary.LittleEndian
-		if (order.Uint64(b[:])|order.Uint64(b[8:])|order.Uint64(b[16:])|order.Uint64(b[24:]))&0x8080808080808080 != 0 {
-			break
-		}
-	}
-	for i+8 <= len(text) && binary.LittleEndian.Uint64(text[i:])&0x8080808080808080 == 0 {
-		i += 8
-	}
-	for i < len(text) && text[i] < utf8.RuneSelf {
-		i++
-	}
-	return i
 }
 
 type classedRune struct {

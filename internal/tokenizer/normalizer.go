@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"unicode"
 )
 
 // normalizer returns text in its normal form: either part of text, or the content of buffer.
@@ -130,7 +129,7 @@ func strip(left, right bool) normalizer {
 			text = text[skip(text, 0, space):]
 		}
 		if right {
-			text = text[:len(bytes.TrimRightFunc(text, unicode.IsSpace))]
+			text = text[:len(bytes.TrimRightFunc(text, isSpace))]
 		}
 		return text
 	}

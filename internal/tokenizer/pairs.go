@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"math"
+	"math/bits"
 	"math/rand/v2"
 	"slices"
 )
@@ -15,31 +16,48 @@ const (
 
 	emptyPair      = math.MaxUint64
 	pairsPerBucket = 3
+	pilotBits      = 10
+	maxPilot       = 1<<pilotBits - 1
 )
 
 // pairTable gives the rank of merging two tokens. Lookups are bound by memory, so it is a perfect
 // hash table, nearly full, behind a small filter: most pairs that do not merge never reach the
 // slots, and no lookup has a branch to mispredict.
 type pairTable struct {
-	filter     *pairFilter
-	pilots     []uint16 // for each bucket, chosen so that its pairs get slots of their own
+	buckets    []pairBucket
 	slots      []uint64 // left id, right id and rank
 	multiplier uint64
 }
 
-// pairFilter has a bit set for the hash of each pair.
-type pairFilter [1 << 15]uint64
+// pairBucket is a filter, with three bits set for each of its pairs, above a pilot, which is chosen so that
+// they get slots of their own.
+type pairBucket uint32
 
-func (f *pairFilter) add(hash uint64) { f[hash>>49] |= 1 << (hash >> 43 & 63) }
+// filterPatterns has the bits that a hash sets in a filter.
+var filterPatterns = func() (patterns [1 << 10]pairBucket) {
+	rng := rand.New(rand.NewPCG(0, 0))
+	for i := range patterns {
+		for bits.OnesCount32(uint32(patterns[i])) < 3 {
+			patterns[i] |= 1 << pilotBits << rng.IntN(32-pilotBits)
+		}
+	}
+	return patterns
+}()
 
-// passes returns 1 or 0.
-func (f *pairFilter) passes(hash uint64) uint64 { return f[hash>>49] >> (hash >> 43 & 63) & 1 }
+func filterPattern(hash uint64) pairBucket {
+	return filterPatterns[hash>>32%uint64(len(filterPatterns))]
+}
+
+// passes returns 1 if a hash passes its bucket's filter, or else 0.
+func (p *pairTable) passes(hash uint64) uint64 {
+	return (uint64(filterPattern(hash)&^p.buckets[p.bucket(hash)]) - 1) >> 63
+}
 
 func pairKey(left, right uint32) uint64 { return uint64(left)<<idBits | uint64(right) }
 
 // newPairTable ranks the merges in their order. Of equal pairs the last counts.
 func newPairTable(merges []merge) pairTable {
-	p := pairTable{filter: new(pairFilter), pilots: make([]uint16, len(merges)/pairsPerBucket+1), slots: make([]uint64, len(merges)*5/4+8)}
+	p := pairTable{buckets: make([]pairBucket, len(merges)/pairsPerBucket+1), slots: make([]uint64, len(merges)*5/4+8)}
 	for {
 		if p.multiplier = rand.Uint64() | 1; p.fill(merges) {
 			return p
@@ -49,25 +67,25 @@ func newPairTable(merges []merge) pairTable {
 
 func (p *pairTable) hash(key uint64) uint64 { return key * p.multiplier }
 
-func (p *pairTable) bucket(hash uint64) uint64 { return hash >> 32 * uint64(len(p.pilots)) >> 32 }
+func (p *pairTable) bucket(hash uint64) uint64 { return hash >> 32 * uint64(len(p.buckets)) >> 32 }
 
-func (p *pairTable) slot(hash uint64, pilot uint16) uint64 {
-	return (hash ^ hash>>32 ^ uint64(pilot)) * hashMultiplier >> 32 * uint64(len(p.slots)) >> 32
+func (p *pairTable) slot(hash uint64, bucket pairBucket) uint64 {
+	return (hash ^ hash>>32 ^ uint64(bucket)) * hashMultiplier >> 32 * uint64(len(p.slots)) >> 32
 }
 
 // fill places the fullest buckets first, while there is most room. It fails if one finds none.
 func (p *pairTable) fill(merges []merge) bool {
-	clear(p.filter[:])
-	clear(p.pilots)
+	clear(p.buckets)
 	for i := range p.slots {
 		p.slots[i] = emptyPair
 	}
 	// The merges of a bucket are a linked list of their ranks plus one, highest first.
-	heads, next := make([]uint32, len(p.pilots)), make([]uint32, len(merges))
-	sizes := make([]uint8, len(p.pilots))
+	heads, next := make([]uint32, len(p.buckets)), make([]uint32, len(merges))
+	sizes := make([]uint8, len(p.buckets))
 	for rank, merge := range merges {
-		p.filter.add(p.hash(merge.key()))
-		i := p.bucket(p.hash(merge.key()))
+		hash := p.hash(merge.key())
+		i := p.bucket(hash)
+		p.buckets[i] |= filterPattern(hash)
 		next[rank], heads[i], sizes[i] = heads[i], uint32(rank)+1, min(sizes[i]+1, 4*pairsPerBucket)
 	}
 	var entries []uint64
@@ -82,8 +100,8 @@ func (p *pairTable) fill(merges []merge) bool {
 					entries = append(entries, key<<rankBits|uint64(link-1))
 				}
 			}
-			for !p.place(p.pilots[i], entries) {
-				if p.pilots[i]++; p.pilots[i] == 0 {
+			for !p.place(p.buckets[i], entries) {
+				if p.buckets[i]++; p.buckets[i]&maxPilot == 0 {
 					return false
 				}
 			}
@@ -92,14 +110,14 @@ func (p *pairTable) fill(merges []merge) bool {
 	return true
 }
 
-// place stores all of a bucket's entries under a pilot, or none.
-func (p *pairTable) place(pilot uint16, entries []uint64) bool {
+// place stores all of a bucket's entries under its pilot, or none.
+func (p *pairTable) place(bucket pairBucket, entries []uint64) bool {
 	for i, entry := range entries {
 		hash := p.hash(entry >> rankBits)
-		slot := &p.slots[p.slot(hash, pilot)]
+		slot := &p.slots[p.slot(hash, bucket)]
 		if *slot != emptyPair {
 			for _, placed := range entries[:i] {
-				p.slots[p.slot(p.hash(placed>>rankBits), pilot)] = emptyPair
+				p.slots[p.slot(p.hash(placed>>rankBits), bucket)] = emptyPair
 			}
 			return false
 		}
@@ -109,12 +127,12 @@ func (p *pairTable) place(pilot uint16, entries []uint64) bool {
 }
 
 // find returns the only slot that a key can be in.
-func (p *pairTable) find(hash uint64) uint64 { return p.slot(hash, p.pilots[p.bucket(hash)]) }
+func (p *pairTable) find(hash uint64) uint64 { return p.slot(hash, p.buckets[p.bucket(hash)]) }
 
 // rank returns the priority of merging two tokens, lowest first, or noRank.
 func (p *pairTable) rank(left, right uint32) uint32 {
 	key := pairKey(left, right)
-	if hash := p.hash(key); p.filter.passes(hash) != 0 {
+	if hash := p.hash(key); p.passes(hash) != 0 {
 		return uint32(min(p.slots[p.find(hash)]^key<<rankBits, noRank))
 	}
 	return noRank

@@ -9,7 +9,7 @@ import (
 )
 
 // cachedChunkBytes is about the most old text that a follow-up turn encodes again.
-const cachedChunkBytes = 2 << 10
+const cachedChunkBytes = 4 << 10
 
 // PrefixCache encodes like its Tokenizer, but remembers the ids of text that it has seen, so that
 // the next turn of a conversation pays only for what is new. It knows text by a 128-bit hash, keeps

@@ -97,7 +97,7 @@ func TestAFollowUpTurnEncodesLittleMoreThanItsNewText(t *testing.T) {
 }
 
 func TestScopesShareNothing(t *testing.T) {
-	cache, text := NewPrefixCache(Builtin(), 1<<20), prose(1, 3000)
+	cache, text := NewPrefixCache(Builtin(), 1<<20), prose(1, 6000)
 	cache.Encode(1, text, false)
 	markEntries(cache)
 	if slices.Contains(cache.Encode(2, text, false), noID) {
@@ -106,14 +106,14 @@ func TestScopesShareNothing(t *testing.T) {
 }
 
 func TestTextThatIsInUseOutlastsTextThatIsNot(t *testing.T) {
-	cache := NewPrefixCache(Builtin(), 128<<10)
-	busy, idle := prose(1, 3000), prose(2, 3000)
+	cache := NewPrefixCache(Builtin(), 256<<10)
+	busy, idle := prose(1, 6000), prose(2, 6000)
 	cache.Encode(0, busy, false)
 	cache.Encode(0, idle, false)
 	markEntries(cache)
 	before := freshIDs(cache.Encode(0, busy, false))
 	for seed := range uint64(20) {
-		cache.Encode(0, prose(3+seed, 3000), false)
+		cache.Encode(0, prose(3+seed, 6000), false)
 		if after := freshIDs(cache.Encode(0, busy, false)); after != before {
 			t.Fatalf("the busy text needed %d tokens encoded, and now %d", before, after)
 		}
@@ -124,7 +124,7 @@ func TestTextThatIsInUseOutlastsTextThatIsNot(t *testing.T) {
 }
 
 func TestTheCacheKeepsNoText(t *testing.T) {
-	cache, text := NewPrefixCache(Builtin(), 1<<20), strings.Clone(prose(1, 3000))
+	cache, text := NewPrefixCache(Builtin(), 1<<20), strings.Clone(prose(1, 6000))
 	memory := weak.Make(unsafe.StringData(text))
 	cache.Encode(0, text, false)
 	runtime.GC()

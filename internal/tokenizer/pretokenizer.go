@@ -2,7 +2,6 @@ package tokenizer
 
 import (
 	"fmt"
-	"math"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -39,11 +38,7 @@ func (b *preTokenizerBuilder) add(spec *componentSpec) error {
 			b.addScanner(scanners[gpt2Pattern])
 		}
 	case "Digits":
-		limit := math.MaxInt
-		if spec.IndividualDigits {
-			limit = 1
-		}
-		b.addStage(isolateDigits(numericRanges, limit))
+		b.addStage(isolateDigits(spec.IndividualDigits))
 	case "WhitespaceSplit", "BertPreTokenizer":
 		b.cuts.onlyAtTokens = true
 		b.addStage(splitStage(runeMatcher(unicode.IsSpace), "Removed", false))
@@ -141,21 +136,17 @@ func (b *preTokenizerBuilder) addSplit(spec *componentSpec) error {
 		}
 		return nil
 	}
-	pattern, isolated := spec.Pattern.Regex, spec.Behavior == "Isolated"
-	s := scanners[escapeNewlines.Replace(pattern)]
-	switch {
-	// Keeping only the matches is the same as isolating them, since every character is matched.
-	case s != nil && (isolated || spec.Behavior == "Removed" && spec.Invert):
+	pattern := spec.Pattern.Regex
+	// Keeping only the matches is the same as isolating them, since a scanner matches every character.
+	if s := scanners[escapeNewlines.Replace(pattern)]; s != nil && (spec.Behavior == "Isolated" || spec.Behavior == "Removed" && spec.Invert) {
 		b.addScanner(s)
-	case isolated && pattern == threeDigitsPattern:
-		b.addStage(isolateDigits(numberRanges, 3))
-	default:
-		match, err := regexMatcher(pattern)
-		if err != nil {
-			return fmt.Errorf("unsupported split pattern %q: %w", pattern, err)
-		}
-		b.cuts.onlyAtTokens = true
-		b.addStage(splitStage(match, spec.Behavior, spec.Invert))
+		return nil
 	}
+	match, err := regexMatcher(pattern)
+	if err != nil {
+		return fmt.Errorf("unsupported split pattern %q: %w", pattern, err)
+	}
+	b.cuts.onlyAtTokens = true
+	b.addStage(splitStage(match, spec.Behavior, spec.Invert))
 	return nil
 }

@@ -38,8 +38,11 @@ func regexMatcher(pattern string) (matcher, error) {
 // patternClasses are the escapes that are spelled out from our tables, so that they mean what they
 // mean to Hugging Face. Other properties follow Go's version of Unicode.
 var patternClasses = map[string]class{
-	`\p{L}`: letter, `\p{Ll}`: lower, `\p{M}`: mark, `\p{N}`: number, `\s`: space,
+	`\p{L}`: letter, `\p{Ll}`: lower, `\p{M}`: mark, `\p{N}`: number, `\s`: space, symbolsPattern: symbol,
 }
+
+// symbolsPattern is one token inside a character class, since our tables do not tell its halves apart.
+const symbolsPattern = `\p{P}\p{S}`
 
 // translatePattern rewrites a pattern from Oniguruma's syntax to that of regexp2, and refuses what
 // the two would read differently.
@@ -52,6 +55,9 @@ func translatePattern(pattern string) (string, error) {
 	atom, inClass, quantified := 0, false, false
 	for rest := pattern; rest != ""; {
 		token := nextPatternToken(rest)
+		if inClass && strings.HasPrefix(rest, symbolsPattern) {
+			token = symbolsPattern
+		}
 		rest = rest[len(token):]
 		if err := checkPatternToken(token, rest, inClass); err != nil {
 			return "", err

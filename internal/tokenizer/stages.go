@@ -21,13 +21,11 @@ func metaspace(replacement, scheme string) stage {
 	}
 }
 
-// isolateDigits makes a piece of each run of up to limit digits, and of each stretch between two runs.
-func isolateDigits(digitRanges []rune, limit int) stage {
+// isolateDigits makes a piece of each digit or else each run of them, and of each stretch between two.
+func isolateDigits(individually bool) stage {
 	members := newBitset(1 << 21)
-	for i := 0; i < len(digitRanges); i += 2 {
-		for r := digitRanges[i]; r <= digitRanges[i+1]; r++ {
-			members.add(uint32(r))
-		}
+	for r := range eachInRanges(numericRanges) {
+		members.add(uint32(r))
 	}
 	return func(e *encoder, next int, text []byte, at position) {
 		done := 0
@@ -41,7 +39,7 @@ func isolateDigits(digitRanges []rune, limit int) stage {
 				e.runStage(next, text[done:i], at)
 				done, at = i, pieceStart
 			}
-			for n := 0; n != limit && members.has(uint32(r)); n++ {
+			for members.has(uint32(r)) && (i == done || !individually) {
 				i += size
 				r, size = decodeRune(text, i)
 			}

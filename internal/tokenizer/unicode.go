@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"encoding/binary"
+	"iter"
 	"unicode"
 	"unicode/utf8"
 )
@@ -30,10 +31,8 @@ func init() {
 		classes[i] = other
 	}
 	for c, ranges := range classRanges {
-		for i := 0; i < len(ranges); i += 2 {
-			for r := ranges[i]; r <= ranges[i+1]; r++ {
-				classes[r] = c
-			}
+		for r := range eachInRanges(ranges) {
+			classes[r] = c
 		}
 	}
 }
@@ -41,6 +40,19 @@ func init() {
 var classRanges = map[class][]rune{
 	upper: upperRanges, lower: lowerRanges, caseless: caselessRanges, mark: markRanges,
 	number: numberRanges, symbol: symbolRanges, space: spaceRanges,
+}
+
+// eachInRanges yields the code points of pairs of a first and a last.
+func eachInRanges(ranges []rune) iter.Seq[rune] {
+	return func(yield func(rune) bool) {
+		for i := 0; i < len(ranges); i += 2 {
+			for r := ranges[i]; r <= ranges[i+1]; r++ {
+				if !yield(r) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // inRanges reports whether r lies in one of the sorted pairs of first and last code points.
@@ -69,6 +81,26 @@ func decodeThreeBytes(text []byte, i int) rune {
 		}
 	}
 	return -1
+}
+
+// skipASCII returns the offset of the first byte from i on that is not ASCII, or the text's length.
+func skipASCII(text []byte, i int) int {
+	if i < len(text) && text[i] >= utf8.RuneSelf {
+		return i
+	}
+	for ; i+32 <= len(text); i += 32 {
+		b, order := (*[32]byte)(text[i:]), binary.LittleEndian
+		if (order.Uint64(b[:])|order.Uint64(b[8:])|order.Uint64(b[16:])|order.Uint64(b[24:]))&0x8080808080808080 != 0 {
+			break
+		}
+	}
+	for i+8 <= len(text) && binary.LittleEndian.Uint64(text[i:])&0x8080808080808080 == 0 {
+		i += 8
+	}
+	for i < len(text) && text[i] < utf8.RuneSelf {
+		i++
+	}
+	return i
 }
 
 const firstHan, lastHan = 0x4E00, 0x9FA5

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"math/bits"
 	"sync/atomic"
+	"unicode/utf8"
 
 	"github.com/zeebo/xxh3"
 )
@@ -28,7 +29,8 @@ const (
 
 // wordCache maps words to the ids that merging gives, for all goroutines at once and without locks.
 // Entries are only ever added: a writer claims an empty slot, fills it, and publishes it by storing
-// high. When the cache is full the tokenizer starts a new one, with only the vocabulary's own words.
+// high. When the cache is full the tokenizer starts a new one, with only the
+// vocabulary's own words.
 type wordCache struct {
 	slots []wordSlot
 	spill []uint32 // the ids of words that have more than inlineIDs
@@ -54,10 +56,11 @@ func newWordCache(tokens int, seed uint64) *wordCache {
 	return &wordCache{slots: newSlots(size), spill: make([]uint32, size), seed: seed}
 }
 
-// addToken stores a word that is one token for good, if it is short and there is room. It must come
-// before any add. The common words have low ids, and going first gets them the slot that is looked at first.
+// addToken stores a word that is one token for good, if it is short, ends in ASCII and there is room. The words of
+// all other scripts would crowd the table, though a fleet sees few of those scripts. It must come before any add.
+// The common words have low ids, and going first gets them the slot that is looked at first.
 func (c *wordCache) addToken(word []byte, id uint32) {
-	if len(word) <= maxInlineBytes && c.used.Load() < int64(len(c.slots)*3/8) {
+	if len(word) <= maxInlineBytes && word[len(word)-1] < utf8.RuneSelf && c.used.Load() < int64(len(c.slots)/2) {
 		c.used.Add(1)
 		c.insert(inlineKey(word), [...]uint32{id, lastingMark, inlineIDs: 1})
 	}
@@ -130,7 +133,7 @@ func (c *wordCache) find(p probe) []uint32 {
 
 // add stores the ids of a word. It returns false if the cache is full.
 func (c *wordCache) add(key wordKey, ids []uint32) bool {
-	if c.used.Add(1) > int64(len(c.slots)*5/8) {
+	if c.used.Add(1) > int64(len(c.slots)*3/4) {
 		return false
 	}
 	value := [...]uint32{inlineIDs: uint32(len(ids))}

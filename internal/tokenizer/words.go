@@ -8,8 +8,8 @@ const (
 	maxBatch  = wordBatch + windowBytes
 	// maxCachedBytes is the longest word that is cached.
 	maxCachedBytes = 256
-	// laneCharacters is how many characters are likely to fit a lane, though some of them start out as bytes.
-	laneCharacters = 24
+	// A word that is not cached is merged in fragments of a little over fragmentBytes, which in CJK text fit a lane.
+	fragmentBytes = 48
 )
 
 // hole is room in the output for a word that waits in a lane, with one place for each of its bytes.
@@ -77,15 +77,18 @@ func (e *encoder) lookUp() {
 
 // encodeMiss emits a word that copyHits has stopped at.
 func (e *encoder) encodeMiss(word []byte, p probe) {
-	if len(word) == 0 {
+	switch {
+	case len(word) == 0:
 		last := len(e.addedIDs) - 1
 		e.out, e.addedIDs = append(e.out, e.addedIDs[last]), e.addedIDs[:last]
-	} else if p.key.high == unknownKey || isClause(word) {
+	case p.key.high == unknownKey || isClause(word):
 		e.encodeNewWord(word, wordKey{high: unknownKey})
-	} else if ids := e.cache.find(p); ids != nil {
-		e.out = append(e.out, ids...)
-	} else {
-		e.encodeNewWord(word, p.key)
+	default:
+		if ids := e.cache.find(p); ids != nil {
+			e.out = append(e.out, ids...)
+		} else {
+			e.encodeNewWord(word, p.key)
+		}
 	}
 }
 
@@ -98,15 +101,15 @@ func isClause(word []byte) bool {
 
 // encodeNewWord emits a word that is not in the cache.
 func (e *encoder) encodeNewWord(word []byte, key wordKey) {
-	if id, ok := e.model.unmergeable[string(word)]; ok {
+	if id, ok := e.model.unmergeableID(word); ok {
 		e.out = append(e.out, id)
 		e.remember(key, e.out[len(e.out)-1:])
 		return
 	}
 	// Where a character is dropped for want of a token, others meet that junctions knows nothing of.
 	if key.high == unknownKey && e.model.hasBytes(word) {
-		for len(word) > 3*laneCharacters {
-			cut := e.model.junctions.nextCut(word, 2*laneCharacters)
+		for len(word) > fragmentBytes*3/2 {
+			cut := e.model.junctions.nextCut(word, fragmentBytes)
 			e.mergeWord(word[:cut], key)
 			word = word[cut:]
 		}

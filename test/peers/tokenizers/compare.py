@@ -94,14 +94,14 @@ def compare(folder: Path, family: str, path: Path) -> None:
 
 
 def main() -> None:
-    """Compare the families named on the command line, or three common ones."""
+    """Compare the families named on the command line, or four common ones."""
     folder, parity_folder = Path(sys.argv[1]), Path(sys.argv[2])
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print("MB per CPU second on one core, and in brackets how many times as fast kvrouter is.\n")
     print_row("Tokenizer", "Text", "Tokens", "kvrouter", *PEERS)
     print_row(*["---"] * (4 + len(PEERS)))
-    for family in sys.argv[3:] or ["qwen3", "llama3_1", "gptoss"]:
+    for family in sys.argv[3:] or ["qwen3", "llama3_1", "gptoss", "deepseek_v3"]:
         compare(folder, family, families.fetch(parity_folder, family))
 
 

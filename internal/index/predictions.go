@@ -39,6 +39,9 @@ type OpenPrompt struct {
 type PredictionReader interface {
 	InFlight(keys []block.Key, overlaps []Overlap)
 	Remembered(keys []block.Key, overlaps []Overlap)
+	InFlightHolders(keys []block.Key, limit int, columns []int) (_ []int, rest int)
+	RememberedHolders(keys []block.Key, limit int, columns []int) (_ []int, rest int)
+	OverlapsOf(column int, keys []block.Key) (inFlight, remembered Overlap)
 	Sharers(prefix []block.Key) int
 	BlocksInFlight(column int) int
 }
@@ -120,12 +123,13 @@ func (p *Predictions) Remember(column int, keys []block.Key, expires time.Time, 
 	}
 }
 
-// Expire forgets the prompts whose time has come.
-func (p *Predictions) Expire(now time.Time) {
-	for _, c := range p.columns {
-		for c != nil && len(c.memories) > 0 && !c.memories[0].expires.After(now) {
-			p.forgetOldest(c)
-		}
+// Expire forgets those of a column's prompts whose time has come.
+func (p *Predictions) Expire(column int, now time.Time) {
+	if column >= len(p.columns) {
+		return
+	}
+	for c := p.columns[column]; c != nil && len(c.memories) > 0 && !c.memories[0].expires.After(now); {
+		p.forgetOldest(c)
 	}
 }
 

@@ -24,6 +24,11 @@ type Reader interface {
 	// Lookup fills in overlaps, indexed by column, for the columns that hold any of
 	// keys. It leaves the others alone, and allocates nothing.
 	Lookup(keys []block.Key, overlaps []Overlap)
+	// Holders appends the columns that hold the most of keys, once for each tier and not many more than limit.
+	// No other column holds more than rest blocks.
+	Holders(keys []block.Key, limit int, columns []int) (_ []int, rest int)
+	// OverlapOf is Lookup for one column.
+	OverlapOf(column int, keys []block.Key) Overlap
 }
 
 // Tree is the radix tree of what workers hold. Callers number the workers' ranks
@@ -31,6 +36,7 @@ type Reader interface {
 type Tree struct {
 	mu    sync.RWMutex
 	radix radix
+	shown []*view // by column
 }
 
 // NewTree returns an empty tree.
@@ -99,6 +105,10 @@ func (t *Tree) applyOne(v *view, c *Change) error {
 func (t *Tree) swap(column int, old, next *view) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	for len(t.shown) <= column {
+		t.shown = append(t.shown, nil)
+	}
+	t.shown[column] = next
 	for tier := range Tiers {
 		if old != nil {
 			old[tier].column = hidden

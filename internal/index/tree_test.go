@@ -355,11 +355,11 @@ func TestRememberedPromptsAreBoundedBySizeAndAge(t *testing.T) {
 	if oldest, newer := remembered(7, 7, 1, 1), remembered(7, 7, 2, 2); oldest != 2 || newer != 4 {
 		t.Fatalf("over capacity, the oldest keeps %d blocks and the next %d, want 2 and 4", oldest, newer)
 	}
-	predictions.Expire(start.Add(2 * time.Second))
+	predictions.Expire(0, start.Add(2*time.Second))
 	if expired, live := remembered(7, 7, 2, 2), remembered(7, 7, 3, 3); expired != 2 || live != 4 {
 		t.Fatalf("an expired prompt keeps %d blocks and a live one %d, want 2 and 4", expired, live)
 	}
-	predictions.Expire(start.Add(time.Hour))
+	predictions.Expire(0, start.Add(time.Hour))
 	requireEmpty(t, &predictions.remembered)
 }
 

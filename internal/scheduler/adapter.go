@@ -1,9 +1,6 @@
 package scheduler
 
-import (
-	"slices"
-	"time"
-)
+import "time"
 
 // Charges for an adapter, in units of prefill work.
 const (
@@ -20,13 +17,20 @@ type adapterSurvey struct {
 	meanRequests float64 // that a rank has had lately
 }
 
-func surveyAdapter(now time.Time, name string, candidates []Candidate) adapterSurvey {
+// surveyAdapter takes all for the candidates' totals, or nil if none is left out.
+func surveyAdapter(now time.Time, name string, candidates []Candidate, all *Totals) adapterSurvey {
 	survey := adapterSurvey{name: name}
-	for i := 0; name != "" && i < len(candidates); i++ {
+	if name == "" {
+		return survey
+	}
+	for i := range candidates {
 		rank := candidates[i].Rank
 		_, requests := rank.recent(now)
 		survey.users += rank.usersOf(name)
 		survey.meanRequests += requests / float64(len(candidates))
+	}
+	if all != nil {
+		survey.meanRequests = all.recent(now) / float64(all.Ranks)
 	}
 	return survey
 }
@@ -35,13 +39,11 @@ func (a *adapterSurvey) charge(now time.Time, c *Candidate) float64 {
 	// With fewer recent requests than about this, a rank's share of them says little.
 	const fewRequests = 8
 	rank := c.Rank
-	if a.name == "" || rank.isBusyWith(a.name) || slices.Contains(rank.adapters, a.name) {
+	if rank.HasAdapter(a.name) {
 		return 0 // it is there, or a request just before this one is bringing it
 	}
-	charge := float64(freeSlotCharge)
-	if rank.adaptersFull() {
-		charge = fullSlotCharge
-	} else if c.CachedTokens > 0 && !c.NeedsFetch {
+	charge := rank.slotCharge()
+	if !rank.adaptersFull() && c.CachedTokens > 0 && !c.NeedsFetch {
 		charge = 0 // it has run there, for another replica or client, and nothing has pushed it out
 	}
 	if c.NeedsFetch {
@@ -51,9 +53,19 @@ func (a *adapterSurvey) charge(now time.Time, c *Candidate) float64 {
 		charge += fetchCharge * share * share
 	}
 	// Its users share the cost of one more copy, which lets a hot adapter spread.
-	charge /= float64(max(a.users, 1))
-	if rank.adapterSlots > 0 {
-		charge += busySlotCharge * float64(max(len(rank.busyAdapters)+1-rank.adapterSlots, 0))
+	return charge/float64(max(a.users, 1)) + rank.busyCharge()
+}
+
+func (s *Rank) slotCharge() float64 {
+	if s.adaptersFull() {
+		return fullSlotCharge
 	}
-	return charge
+	return freeSlotCharge
+}
+
+func (s *Rank) busyCharge() float64 {
+	if s.adapterSlots == 0 {
+		return 0
+	}
+	return busySlotCharge * float64(max(len(s.busyAdapters)+1-s.adapterSlots, 0))
 }

@@ -25,12 +25,18 @@ type loadSurvey struct {
 }
 
 func (s *Scheduler) surveyLoad(demand *Demand, candidates []Candidate) loadSurvey {
-	var sequences, context float64
-	for i := range candidates {
-		sequences += float64(candidates[i].Rank.sequences())
-		context += s.context(candidates[i].Rank)
+	var all Totals
+	if demand.AllCandidates != nil {
+		all = *demand.AllCandidates
+	} else {
+		all.Ranks = len(candidates)
+		for i := range candidates {
+			rank := candidates[i].Rank
+			all.sequences, all.context, all.foreign = all.sequences+rank.sequences(), all.context+rank.own.Context+rank.peers.Context, all.foreign+rank.foreign
+		}
 	}
-	meanSequences := sequences / float64(len(candidates)+demand.Senders)
+	sequences, context := float64(all.sequences), float64(all.context)+float64(all.foreign)*s.meanPrompt
+	meanSequences := sequences / float64(all.Ranks+demand.Senders)
 	return loadSurvey{
 		recomputePrice: 1 + s.scarcity*(8+4*meanSequences)/float64(max(demand.Sharers, 1)),
 		meanContext:    max(context/max(sequences, 1), 1),
@@ -38,23 +44,30 @@ func (s *Scheduler) surveyLoad(demand *Demand, candidates []Candidate) loadSurve
 }
 
 func (s *Scheduler) cost(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) Cost {
-	// A slow rank's own prefill counts for little, since it takes nothing from the others. That is enough to break a tie.
-	const ownRate = 0.25
-	slowness := (c.Rank.prefill.slowness + c.Rank.decode.slowness) / 2
-	queued := s.queued(now, c.Rank) * c.Rank.prefill.slowness
-	return Cost{
+	rank := c.Rank
+	queued := s.queued(now, rank) * rank.prefill.slowness
+	cost := Cost{
 		Queue:   queued + crowding(c),
-		Prefill: (load.recomputePrice+ownRate*(slowness-1))*c.Prefill + eviction(demand, c),
-		Decode:  s.slowdownSuffered(now, demand, c.Rank) + s.slowdownCaused(demand, c, queued, load),
+		Prefill: load.prefillCost(rank.slowness(), rank.filled(), c.Prefill, demand.PromptTokens-c.CachedTokens),
 	}
+	if queued > 0 || rank.sequences() > 0 || rank.peers.Context > 0 {
+		cost.Decode = s.slowdownSuffered(now, demand, rank) + s.slowdownCaused(demand, c, queued, load)
+	}
+	return cost
 }
 
-// eviction charges for what a prompt's new tokens push out of the cache. Without it, a short prefix
+// prefillCost also charges for what a prompt's new tokens push out of the cache. Without that, a short prefix
 // that all prompts share would keep a light load on a few ranks, and the other caches would stay empty.
-func eviction(demand *Demand, c *Candidate) float64 {
-	const rate = 0.5 // not every token that is pushed out would have been used again
-	return rate * c.Rank.filled() * float64(demand.PromptTokens-c.CachedTokens)
+func (l *loadSurvey) prefillCost(slowness, filled, prefill float64, newTokens int) float64 {
+	const (
+		// A slow rank's own prefill counts for little, since it takes nothing from the others. That is enough to break a tie.
+		ownRate      = 0.25
+		evictionRate = 0.5 // not every token that is pushed out would have been used again
+	)
+	return (l.recomputePrice+ownRate*(slowness-1))*prefill + evictionRate*filled*float64(newTokens)
 }
+
+func (s *Rank) slowness() float64 { return (s.prefill.slowness + s.decode.slowness) / 2 }
 
 // filled is the share of the rank's cache that holds anything; 0 if its size is unknown.
 func (s *Rank) filled() float64 {
@@ -64,42 +77,64 @@ func (s *Rank) filled() float64 {
 	return min(float64(s.cacheHeld)/float64(s.cacheSize), 1)
 }
 
+const crowdingRate = 2
+
 // crowding charges for the tokens in flight as they near the size of the cache. An engine
 // whose running requests fill its memory admits no more, however little prefill it has.
 func crowding(c *Candidate) float64 {
-	const roomyShare, rate = 0.75, 2
 	if c.Rank.cacheSize == 0 {
 		return 0
 	}
-	return rate * max(float64(c.ActiveTokens+c.Rank.unkeyedTokens)-roomyShare*float64(c.Rank.cacheSize), 0)
+	return crowdingRate * max(c.Rank.excessTokens(c.ActiveTokens), 0)
+}
+
+func (s *Rank) excessTokens(activeTokens int) float64 {
+	const roomyShare = 0.75
+	return float64(activeTokens+s.unkeyedTokens) - roomyShare*float64(s.cacheSize)
 }
 
 func (s *Scheduler) slowdownSuffered(now time.Time, demand *Demand, rank *Rank) float64 {
-	// A rank that has been doing much prefill will go on so, and stall whoever decodes on it.
-	const stallRate = 0.6
-	sequences := float64(rank.sequences())
 	reads := s.meanOutput * s.context(rank) * float64(demand.Prompts*demand.Choices)
-	recentWork, _ := rank.recent(now)
-	stalls := recentWork * sequences / (sequences + 4) // an idle rank's past does not count
-	// A slow rank's steps are also nearer to too long before anything is added to them.
-	decode := rank.decode.slowness * math.Sqrt(rank.decode.slowness)
-	suffered := readRate*reads*decode + stallRate*stalls*rank.prefill.slowness
-	if demand.Senders > 0 {
-		// So are a long prompt's own. Where its prefill can go elsewhere, it is free to take the quietest rank.
-		const doublingTokens = 6000
-		suffered *= 1 + float64(demand.PromptTokens)/doublingTokens
-	}
-	return suffered
+	return (readRate*reads*rank.decodeSlowness() + rank.stalls(now)) * demand.decodeWeight()
 }
+
+// decodeSlowness is more than in proportion, since a slow rank's steps are nearer to too long before anything is added to them.
+func (s *Rank) decodeSlowness() float64 { return s.decode.slowness * math.Sqrt(s.decode.slowness) }
+
+// stalls prices recent prefill: a rank that has been doing much will go on so, and stall whoever decodes on it.
+func (s *Rank) stalls(now time.Time) float64 {
+	const rate = 0.6
+	sequences := float64(s.sequences())
+	if sequences == 0 {
+		return 0 // an idle rank's past does not count
+	}
+	recentWork, _ := s.recent(now)
+	return rate * (recentWork * sequences / (sequences + 4)) * s.prefill.slowness
+}
+
+// decodeWeight grows with the prompt, whose own steps are long already. Where its prefill can go elsewhere, it is free to take the quietest rank.
+func (d *Demand) decodeWeight() float64 {
+	const doublingTokens = 6000
+	if d.Senders == 0 {
+		return 1
+	}
+	return 1 + float64(d.PromptTokens)/doublingTokens
+}
+
+const causedRate = 0.2
 
 // slowdownCaused prices the stall that a prefill is to the rank's other sequences. Each counts once
 // for itself and once for its length. By number alone, a rank with one long prompt would look
 // nearly empty, and long prompts would gather there and stall each other.
 func (s *Scheduler) slowdownCaused(demand *Demand, c *Candidate, queued float64, load *loadSurvey) float64 {
-	const stallRate, doublingTokens = 0.2, 20000
 	stalled := float64(c.Rank.sequences()) + s.context(c.Rank)/load.meanContext
-	// A long prompt also minds the prefill ahead of it more: those requests would lose the very start of their answers.
-	return stallRate*stalled*c.Prefill*c.Rank.prefill.slowness + queued*float64(demand.PromptTokens)/doublingTokens
+	return causedRate*stalled*c.Prefill*c.Rank.prefill.slowness + queued*demand.waitWeight()
+}
+
+// waitWeight has a long prompt mind the prefill ahead of it more: those requests would lose the very start of their answers.
+func (d *Demand) waitWeight() float64 {
+	const doublingTokens = 20000
+	return float64(d.PromptTokens) / doublingTokens
 }
 
 // context is the prompt tokens of a rank's sequences. Foreign ones are taken to be like ours.

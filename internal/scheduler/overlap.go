@@ -4,22 +4,27 @@ import "math"
 
 // overlapCost is Dynamo's rule, in tokens.
 func (s *Scheduler) overlapCost(demand *Demand, c *Candidate) Cost {
-	rank, credit := c.Rank, 1.0
+	active := float64(c.ActiveTokens + c.Rank.unkeyedTokens + c.Rank.peers.Context)
+	return s.overlapCostOf(demand, c.Rank.prefillTokens(), float64(c.CachedTokens)-c.SlowTierTokens, active, c.Way == Split)
+}
+
+func (s *Scheduler) overlapCostOf(demand *Demand, ahead, cached, active float64, isSplit bool) Cost {
+	credit := 1.0
 	if s.config.OverlapCredit != nil {
 		credit = *s.config.OverlapCredit
 	}
-	ahead := float64(rank.own.PrefillTokens + rank.peers.PrefillTokens)
-	own := float64(demand.PromptTokens) - credit*(float64(c.CachedTokens)-c.SlowTierTokens)
-	if c.Way == Split {
+	own := float64(demand.PromptTokens) - credit*cached
+	if isSplit {
 		own = 0
 	}
 	// Credit beyond the request's own prefill comes off the prefill ahead of it.
-	return Cost{
-		Queue:   s.config.OverlapWeight * max(ahead+min(own, 0), 0),
-		Prefill: s.config.OverlapWeight * max(own, 0),
-		Decode:  float64(c.ActiveTokens + rank.unkeyedTokens + rank.peers.Context),
-	}
+	return Cost{Queue: s.config.OverlapWeight * max(ahead+min(own, 0), 0), Prefill: s.config.OverlapWeight * max(own, 0), Decode: active}
 }
+
+func (s *Rank) prefillTokens() float64 { return float64(s.own.PrefillTokens + s.peers.PrefillTokens) }
+
+// Samples reports whether a choice is drawn at random, which takes the cost of every rank.
+func (c *Config) Samples() bool { return c.Policy == PolicyOverlap && c.Temperature > 0 }
 
 // sample draws from the softmax of the costs, scaled to their range. Its noise is a
 // hash of the count of bookings, so a query shows the next route and does not move it.

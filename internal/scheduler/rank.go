@@ -35,6 +35,7 @@ type Rank struct {
 	since         time.Time // the latest first token, or when the prefill work last left zero
 	lastBooking   uint64
 	unkeyedTokens int // of the reservations
+	keyedTokens   int // in the distinct blocks of its prompts in flight
 
 	cacheHeld, cacheSize int // tokens
 
@@ -62,6 +63,11 @@ type Rank struct {
 	// overtaker is the latest request that was booked while others waited, of a tenant with no more waiting.
 	overtaker *Reservation
 
+	set      *RankSet // nil unless it is in one
+	tickedAt time.Time
+	leaf     *setNode
+	counted  Totals // as the set has them
+
 	// These describe requests held ahead in the queue, and last for one walk.
 	held    float64
 	awaited bool
@@ -73,7 +79,26 @@ func NewRank(hash uint64) *Rank {
 }
 
 // SetCache says how many tokens the KV cache holds, and how many it can hold; size is 0 if unknown.
-func (s *Rank) SetCache(held, size int) { s.cacheHeld, s.cacheSize = held, size }
+func (s *Rank) SetCache(held, size int) {
+	if held != s.cacheHeld || size != s.cacheSize {
+		s.cacheHeld, s.cacheSize = held, size
+		s.changed()
+	}
+}
+
+// SetKeyedTokens says how many tokens the distinct blocks of its prompts in flight have.
+func (s *Rank) SetKeyedTokens(tokens int) {
+	if tokens != s.keyedTokens {
+		s.keyedTokens = tokens
+		s.changed()
+	}
+}
+
+// KeyedTokens is what SetKeyedTokens was last given.
+func (s *Rank) KeyedTokens() int { return s.keyedTokens }
+
+// Hash is what NewRank was given.
+func (s *Rank) Hash() uint64 { return s.hash }
 
 // Requests counts this replica's reservations.
 func (s *Rank) Requests() int { return s.own.Requests }
@@ -83,14 +108,20 @@ func (s *Rank) PeerRequests() int { return s.peers.Requests }
 
 // SetPeers replaces the load that all other replicas have on the rank.
 func (s *Rank) SetPeers(load Load) {
-	s.peers = load
-	s.notePeak()
+	if load != s.peers {
+		s.peers = load
+		s.notePeak()
+		s.changed()
+	}
 }
 
 // Report takes the engine's own count of its requests, about once a second. The count
 // is a few seconds old, so only what exceeds everything booked lately is foreign traffic.
 func (s *Rank) Report(requests int) {
-	s.foreign = max(requests-slices.Max(s.peaks[:]), 0)
+	if foreign := max(requests-slices.Max(s.peaks[:]), 0); foreign != s.foreign {
+		s.foreign = foreign
+		s.changed()
+	}
 	copy(s.peaks[1:], s.peaks[:])
 	s.peaks[0] = s.own.Sequences + s.peers.Sequences
 }
@@ -102,6 +133,7 @@ func (s *Rank) derive() {
 		s.unkeyedTokens += r.unkeyed
 	}
 	s.notePeak()
+	s.changed()
 }
 
 func (s *Rank) recent(now time.Time) (work, requests float64) {

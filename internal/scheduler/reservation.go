@@ -1,6 +1,9 @@
 package scheduler
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // PrefillEnd says how the scheduler learns that a request's prefill is over.
 type PrefillEnd uint8
@@ -54,6 +57,13 @@ func (s *Scheduler) Book(now time.Time, demand *Demand, chosen *Candidate) *Rese
 	r.estimatedAt, r.lateAt = now.Add(timeFor(ahead, s.speedOf(rank))), now.Add(timeFor(ahead, initialSpeed)+lateAfter)
 	if rank.own.Prefill == 0 {
 		rank.since = now
+	}
+	if s.bookings == 0 {
+		s.firstBooked = now
+	}
+	s.lastBooked = max(s.lastBooked, now.Sub(s.firstBooked))
+	if rank.set != nil {
+		s.prefilling = append(s.prefilling, r)
 	}
 	s.bookings++
 	s.meanPrompt += (float64(demand.PromptTokens/demand.Prompts) - s.meanPrompt) * max(averageWeight, 1/float64(s.bookings))
@@ -143,6 +153,17 @@ func (s *Scheduler) Release(now time.Time, r *Reservation, outputTokens int) {
 	r.rank = nil
 	rank.touchAdapter(r.adapter)
 	rank.derive()
+}
+
+// advanceDue advances the ranks that cannot wait for their turn.
+func (s *Scheduler) advanceDue(now time.Time) {
+	s.prefilling = slices.DeleteFunc(s.prefilling, func(r *Reservation) bool {
+		isDue := (r.prefillEnd == Estimated && !r.estimatedAt.After(now)) || (r.prefillEnd == Observed && now.After(r.lateAt))
+		if isDue && r.rank != nil && r.load.Prefill > 0 {
+			s.advance(now, r.rank)
+		}
+		return r.rank == nil || r.load.Prefill == 0
+	})
 }
 
 // advance ends those of a rank's estimated prefills that are due, and notes the first tokens that are overdue.

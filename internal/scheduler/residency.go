@@ -7,10 +7,19 @@ const assumedAdapterSlots = 8
 
 // SetAdapterSlots says how many adapters the GPU holds at once; 0 if unknown.
 func (s *Rank) SetAdapterSlots(count int) {
+	if count == s.adapterSlots {
+		return
+	}
 	s.adapterSlots = count
 	if count > 0 && len(s.adapters) > count {
 		s.adapters = slices.Delete(s.adapters, 0, len(s.adapters)-count)
 	}
+	s.changed()
+}
+
+// HasAdapter reports whether an adapter is probably on the GPU, or on its way there.
+func (s *Rank) HasAdapter(name string) bool {
+	return s.isBusyWith(name) || slices.Contains(s.adapters, name)
 }
 
 // AdaptersInUse appends the adapter of each reservation that has one.

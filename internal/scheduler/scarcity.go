@@ -48,8 +48,12 @@ func (s *Scheduler) surveyScarcity(now time.Time, ranks []*Rank) {
 
 // turnover is how many times over new tokens fill a rank's cache, whose size must be known, in the time that a prefix stays live.
 func (s *Scheduler) turnover(rank *Rank) float64 {
+	return s.turnoverOf(rank.usage.newTokens / float64(rank.cacheSize))
+}
+
+func (s *Scheduler) turnoverOf(churn float64) float64 {
 	longLife := max(2*s.usualPause.Seconds(), 45)
-	return s.replicas * rank.usage.newTokens / usageSeconds * longLife / float64(rank.cacheSize)
+	return s.replicas * churn / usageSeconds * longLife
 }
 
 // hasRoomFor reports whether a request would push only prefixes that are no longer live out of the candidate's cache.

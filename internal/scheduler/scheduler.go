@@ -1,6 +1,6 @@
 // Package scheduler chooses among workers and keeps account of their load.
 //
-// It is a deterministic state machine that is handed the time. Score only reads,
+// It is a deterministic state machine that is handed the time. A Scorer only reads,
 // and may run in many goroutines at once; every other call needs the Scheduler to itself.
 package scheduler
 
@@ -19,6 +19,8 @@ type Config struct {
 const (
 	initialOutput = 256
 	averageWeight = 0.005
+	// leastPrefillLeft is the share of a prefill that counts until its end is seen.
+	leastPrefillLeft = 0.1
 )
 
 // Scheduler holds what the ranks of one model have in common.
@@ -32,6 +34,13 @@ type Scheduler struct {
 	scarcity               float64
 	replicas               float64 // all replicas' requests over this one's, on average
 	meanOutput, meanPrompt float64
+
+	// These serve the RankSets of a large fleet.
+	inSets      int            // ranks
+	prefilling  []*Reservation // on those ranks, since the last tick or before
+	firstBooked time.Time
+	lastBooked  time.Duration // after that
+	steady      means
 }
 
 // New returns a scheduler with no load.
@@ -43,12 +52,16 @@ func New(config Config) *Scheduler {
 	return &Scheduler{
 		config: config, scarcity: 1, replicas: 1,
 		prefill: initial, decode: initial,
-		meanOutput: initialOutput,
+		meanOutput: initialOutput, steady: means{output: initialOutput},
 	}
 }
 
-// Tick does what depends on time alone, for all of the model's ranks.
+// Tick does what depends on time alone. It takes all of the model's ranks or, if they are in RankSets, a fair sample that comes to each in turn.
 func (s *Scheduler) Tick(now time.Time, ranks []*Rank) {
+	if s.inSets > 0 {
+		s.reviewSteadyMeans(ranks)
+	}
+	s.advanceDue(now)
 	for _, rank := range ranks {
 		s.advance(now, rank)
 		rank.prefill.compare(now, &s.prefill)
@@ -56,6 +69,10 @@ func (s *Scheduler) Tick(now time.Time, ranks []*Rank) {
 	}
 	if len(ranks) > 0 {
 		s.surveyScarcity(now, ranks)
+	}
+	for _, rank := range ranks {
+		rank.tickedAt = now
+		rank.changed()
 	}
 }
 
@@ -72,7 +89,7 @@ func (s *Scheduler) ownPrefillLeft(now time.Time, rank *Rank) float64 {
 	if rank.own.Prefill == 0 {
 		return 0
 	}
-	return max(rank.own.Prefill-s.speedOf(rank)*max(now.Sub(rank.since).Seconds(), 0), rank.own.Prefill/10)
+	return max(rank.own.Prefill-s.speedOf(rank)*max(now.Sub(rank.since).Seconds(), 0), rank.own.Prefill*leastPrefillLeft)
 }
 
 // queued is the prefill work that a new request would wait behind.

@@ -17,6 +17,9 @@ type Demand struct {
 	Adapter    string // its engine-side name; empty for the base model
 	Hash       uint64 // of the prompt; breaks ties
 	PrefillEnd PrefillEnd
+
+	// Where a Search has left ranks out, these are the totals with them. Otherwise they are nil.
+	AllCandidates, AllSenders *Totals
 }
 
 // Candidate is one rank as one request sees it.
@@ -66,15 +69,18 @@ type Scorer interface {
 	Score(now time.Time, demand *Demand, candidates []Candidate) int
 	// ScoreSenders sets the cost of each rank that could run the prefill leg for the candidates.
 	ScoreSenders(now time.Time, demand *Demand, senders, candidates []Candidate)
+	// StartSearch begins a search for candidates or for senders. It needs demand.AllCandidates,
+	// and every rank that has the request's adapter among those listed.
+	StartSearch(q *Search, now time.Time, demand *Demand, listed []Candidate, forSenders bool)
 }
 
 // Score implements Scorer.
 func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate) int {
-	load, adapter := s.surveyLoad(demand, candidates), surveyAdapter(now, demand.Adapter, candidates)
+	load, adapter := s.surveyLoad(demand, candidates), surveyAdapter(now, demand.Adapter, candidates, demand.AllCandidates)
 	best, lowest := 0, math.Inf(1)
 	for i := range candidates {
 		c := &candidates[i]
-		c.tie = mix(demand.Hash ^ c.Rank.hash)
+		c.tie = s.tie(demand, c.Rank.hash)
 		if c.Sources != nil && c.Sources.Sender != nil && s.config.Policy != PolicyCost {
 			c.Way = Split // the other policies have no rule for when not to
 		}
@@ -84,22 +90,46 @@ func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate)
 			if c.Sources != nil {
 				s.chooseWay(now, demand, c, &load)
 			}
-			c.Cost.Adapter = adapter.charge(now, c)
+			if demand.Adapter != "" {
+				c.Cost.Adapter = adapter.charge(now, c)
+			}
 		case PolicyOverlap:
 			c.Cost = s.overlapCost(demand, c)
 		case PolicyLeastRequests:
 			c.Cost = Cost{Decode: float64(c.Rank.sequences())}
 		case PolicyRoundRobin:
-			c.Cost, c.tie = Cost{Queue: float64(c.Rank.lastBooking)}, c.Rank.hash
+			c.Cost = Cost{Queue: float64(c.Rank.lastBooking)}
 		}
 		if total := c.Cost.Total(); total < lowest || (total == lowest && c.tie < candidates[best].tie) {
 			best, lowest = i, total
 		}
 	}
-	if s.config.Policy == PolicyOverlap && s.config.Temperature > 0 {
+	if s.config.Samples() {
 		return s.sample(candidates, best)
 	}
 	return best
+}
+
+// tie orders ranks of equal cost, differently for each prompt. Where ranks are in sets, it
+// starts with the path to the rank's leaf, so that a Search can go straight to the first.
+func (s *Scheduler) tie(demand *Demand, rankHash uint64) uint64 {
+	const belowPath = math.MaxUint64 >> setDepth
+	if s.config.Policy == PolicyRoundRobin {
+		return rankHash
+	}
+	tie := mix(demand.Hash ^ rankHash)
+	if s.inSets == 0 {
+		return tie
+	}
+	return (rankHash^s.tieTarget(demand))&^belowPath | tie&belowPath
+}
+
+// tieTarget is the path of the leaf that wins ties.
+func (s *Scheduler) tieTarget(demand *Demand) uint64 {
+	if s.config.Policy == PolicyRoundRobin {
+		return 0
+	}
+	return mix(demand.Hash)
 }
 
 // mix is the finalizer of SplitMix64.

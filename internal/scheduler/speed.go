@@ -92,7 +92,7 @@ func timeFor(work, speed float64) time.Duration {
 
 // stepWork is the work of one decode step of the rank's sequences.
 func (s *Scheduler) stepWork(rank *Rank) float64 {
-	decoding := s.context(rank) - float64(rank.own.PrefillTokens+rank.peers.PrefillTokens)
+	decoding := s.context(rank) - rank.prefillTokens()
 	return stepWork + float64(rank.sequences()) + readRate*max(decoding, 0)
 }
 

@@ -1,8 +1,6 @@
 package scheduler
 
-import (
-	"time"
-)
+import "time"
 
 // SplitMode says when a request's prefill runs on another worker than its decode. Empty means SplitNever.
 type SplitMode string
@@ -37,6 +35,10 @@ const (
 	// Until transfers have been timed, a token is taken to move in this share of the time that computing it takes.
 	initialTransferRate = 0.2
 	transferSetup       = 600 // work, whatever the size
+
+	// A wait for a sender delays all that is behind it too, so a decode worker takes the overflow before the wait is long.
+	senderWaitRate = 3
+	copyRate       = 4 // a second copy takes cache from everyone, but for what was empty
 )
 
 // ScoreSenders implements Scorer.
@@ -45,16 +47,17 @@ func (s *Scheduler) ScoreSenders(now time.Time, demand *Demand, senders, candida
 		s.Score(now, demand, senders)
 		return
 	}
-	// A wait for a sender delays all that is behind it too, so a decode worker takes the overflow before the wait is long.
-	const waitRate = 3
 	// The price of recomputing is the same for both legs, or it alone would decide between them.
-	load, adapter := s.surveyLoad(demand, candidates), surveyAdapter(now, demand.Adapter, senders)
+	load, adapter := s.surveyLoad(demand, candidates), surveyAdapter(now, demand.Adapter, senders, demand.AllSenders)
 	for i := range senders {
 		c := &senders[i]
-		c.tie = mix(demand.Hash ^ c.Rank.hash)
+		c.tie = s.tie(demand, c.Rank.hash)
 		c.Cost = s.cost(now, demand, c, &load)
-		c.Cost.Queue *= waitRate
-		c.Cost.Decode, c.Cost.Adapter = 0, adapter.charge(now, c) // nothing decodes there
+		c.Cost.Queue *= senderWaitRate
+		c.Cost.Decode = 0 // nothing decodes there
+		if demand.Adapter != "" {
+			c.Cost.Adapter = adapter.charge(now, c)
+		}
 	}
 }
 
@@ -76,7 +79,6 @@ func (s *Scheduler) chooseWay(now time.Time, demand *Demand, c *Candidate, load 
 }
 
 func (s *Scheduler) considerPull(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) {
-	const copyRate = 4 // a second copy takes cache from everyone, but for what was empty
 	tokens, left := c.Sources.PullTokens, c.Sources.PrefillAfterPull
 	transfer := s.transferWork(now, c.Rank, Pull, tokens)
 	if transfer >= (c.Prefill-left)*c.Rank.prefill.slowness {
@@ -146,13 +148,27 @@ func (l *links) of(way Way) *meter {
 // transferWork is the prefill work that the fleet's mean rank does in the time of a transfer. What a rank has shown
 // fades into what the fleet has, and that into the initial rate, so a link that was slow is tried again.
 func (s *Scheduler) transferWork(now time.Time, to *Rank, way Way, tokens int) float64 {
-	const priorTokens = 8192
-	rate := initialTransferRate
-	for _, m := range [...]*meter{s.links.of(way), to.links.of(way)} {
-		left := m.left(now)
-		rate = (m.seconds*left*s.speed() + rate*priorTokens) / (m.work*left + priorTokens)
+	return transferWorkAt(s.rateOver(now, to.links.of(way), s.fleetRate(now, way)), tokens)
+}
+
+func transferWorkAt(rate float64, tokens int) float64 { return transferSetup + rate*float64(tokens) }
+
+func (s *Scheduler) fleetRate(now time.Time, way Way) float64 {
+	return s.rateOver(now, s.links.of(way), initialTransferRate)
+}
+
+func (s *Scheduler) rateOver(now time.Time, link *meter, prior float64) float64 {
+	if link.work == 0 {
+		return prior
 	}
-	return transferSetup + rate*float64(tokens)
+	left := link.left(now)
+	return blendRate(prior, link.seconds*left*s.speed(), link.work*left)
+}
+
+// blendRate is the work for each token, once so many have been seen to take so much.
+func blendRate(prior, work, tokens float64) float64 {
+	const priorTokens = 8192
+	return (work + prior*priorTokens) / (tokens + priorTokens)
 }
 
 // timeTransfer takes the time to a first token, less what the rank would have needed with the KV in place.

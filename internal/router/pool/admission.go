@@ -93,11 +93,11 @@ func (r *Rank) room(now time.Time) int {
 }
 
 // admit changes the choice in s to the cheapest rank that has the request's run or has room for it,
-// and notes in e whether there was one. Like choose, it changes nothing in the pool.
-func (a *admission) admit(now time.Time, request *Request, e *entry, s *scratch) {
+// and notes in e whether the request may go. It reports false if there is no such rank. It changes nothing in the pool.
+func (a *admission) admit(now time.Time, request *Request, e *entry, s *scratch) bool {
 	e.fits = true
 	if !e.isTurn || !a.survey.areAgents {
-		return
+		return true
 	}
 	tokens, previous := s.demand.PromptTokens, e.previous
 	mustGo := request.SkipQueue || request.Pinned || a.survey.owes(request.owner(), tokens)
@@ -128,6 +128,7 @@ func (a *admission) admit(now time.Time, request *Request, e *entry, s *scratch)
 	default:
 		e.fits = false
 	}
+	return cheapest >= 0
 }
 
 // needOn is the room that a turn would take on a rank. A prefix that it shares with other runs is there already.

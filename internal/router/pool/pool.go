@@ -7,7 +7,6 @@
 package pool
 
 import (
-	"slices"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/block"
@@ -15,9 +14,6 @@ import (
 	"github.com/kvrouter/kvrouter/internal/scheduler"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
-
-// TickInterval is how often the owner should call Tick.
-const TickInterval = 50 * time.Millisecond
 
 // PredictionLife is how long a finished prompt is taken to stay cached where no event will tell.
 const PredictionLife = 10 * time.Minute
@@ -44,21 +40,31 @@ type Pool struct {
 	queue       *scheduler.Queue[*Reservation]
 	admission   admission
 
-	workers        []*Worker // in order of id
-	prefillWorkers int       // of those
-	blockSizes     []int
-	columns        int
+	roster
 	freeColumns    []int
+	workersBySize  map[int]int    // of block
 	awaitingEvents []*Reservation // finished, and waiting for their events
 	scratch        scratch
-	loads          []*scheduler.Rank // of every rank, as of the last tick
+	nextTicked     int               // in ranks
+	loads          []*scheduler.Rank // of the last tick
+}
+
+// A roster is a pool's workers, in each order that a choice needs.
+type roster struct {
+	workers        []*Worker // in order of id
+	prefillWorkers int       // of those
+	ranks          []*Rank   // in order of hash, so that any stretch is a fair sample
+	byColumn       []*Rank   // nil where a column is free, or its worker removed
+	classes        []*class  // empty unless the fleet is large
+	adapterHolders adapterHolders
+	blockSizes     []int
 }
 
 // New returns a pool with no workers.
 func New(config Config) *Pool {
 	s := scheduler.New(config.Scheduler)
 	p := &Pool{
-		config: config, tree: index.NewTree(), predictions: &index.Predictions{},
+		config: config, tree: index.NewTree(), predictions: &index.Predictions{}, roster: roster{adapterHolders: adapterHolders{}}, workersBySize: map[int]int{},
 		scheduler: s, queue: scheduler.NewQueue[*Reservation](s, config.QueueLength, config.QueueWait),
 	}
 	p.admission.pool = p
@@ -86,42 +92,6 @@ func (p *Pool) Stats(now time.Time) Stats {
 		longest = max(longest, now.Sub(r.arrival))
 	}
 	return Stats{p.queue.Len() + len(p.admission.held), longest, p.tree.Nodes(), p.predictions.Nodes()}
-}
-
-// Tick does what depends on time alone, and notes how full each cache is.
-func (p *Pool) Tick(now time.Time) {
-	p.loads = p.loads[:0]
-	for _, w := range p.workers {
-		for _, rank := range w.Ranks {
-			p.loads = append(p.loads, rank.load)
-			rank.load.SetCache(p.CachedBlocks(rank)*w.Status.BlockSize, w.Status.CacheBlocks*w.Status.BlockSize)
-			if rank.predictsForEvents && rank.Mode() == worker.Exact {
-				p.Forget(rank)
-			}
-		}
-	}
-	p.scheduler.SetUsualPause(p.admission.runs.knownPause())
-	p.scheduler.Tick(now, p.loads)
-	p.predictions.Expire(now)
-	p.awaitingEvents = slices.DeleteFunc(p.awaitingEvents, func(r *Reservation) bool {
-		if r.rank.Mode() != worker.Exact {
-			p.remember(now, r) // the events that it waited for may never come
-		} else if r.graceEnds.After(now) && r.epoch == r.rank.epoch && !p.isMirrored(r) {
-			return false
-		}
-		p.closePrompts(r)
-		return true
-	})
-	for _, r := range p.queue.Expire(now) {
-		if r.entry.heldAt.IsZero() {
-			r.settle(errQueueTimeout(p.config.QueueWait))
-		} else if p.score(now, r) != nil { // had it not been held, it might have found the queue short
-			p.book(now, r)
-		}
-	}
-	p.admission.surveyRuns(now)
-	p.admission.letIn(now)
-	p.walk(now)
 }
 
 // Remember predicts that a rank holds a finished prompt. Unless its keys are guessed, that is

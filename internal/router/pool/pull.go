@@ -1,6 +1,8 @@
 package pool
 
 import (
+	"cmp"
+	"math"
 	"slices"
 
 	"github.com/kvrouter/kvrouter/internal/index"
@@ -48,32 +50,56 @@ func (v view) offerPulls(request *Request, variant int, s *scratch) {
 }
 
 // deepestHolder looks past the candidates, since a worker that is draining or has just lost a stream can still serve its cache.
-// It serves only from host memory, and only events show what is there.
 func (v view) deepestHolder(request *Request, variant, blockSize int, s *scratch) (deepest holder) {
 	prompt := &request.variant(variant).Prompts[0]
-	for _, w := range v.workers {
-		id := w.Status.ID
-		if !w.PeerTier || w.Health >= Ejected || w.Status.BlockSize != blockSize ||
-			request.VariantOf(id) != variant || slices.Contains(request.AvoidSources, id) {
-			continue
+	if !s.isPartial {
+		for _, rank := range v.ranks {
+			deepest.consider(request, variant, blockSize, rank, s.mirrored[rank.column][index.Host])
 		}
-		for _, rank := range w.Ranks {
-			if !rank.trustsMirror() {
-				continue
-			}
-			blocks := s.mirrored[rank.column][index.Host]
-			if rank.Follower.Windowed() {
-				keys := w.reusableKeys(request.keys(prompt, blockSize), prompt.Length)
-				blocks = int32(rank.Follower.HitEnd(index.Host, keys[:min(int(blocks), len(keys))]))
-			}
-			// Between equals, the one with fewer requests has the freer link.
-			isFreer := deepest.rank != nil && rank.load.Requests() < deepest.rank.load.Requests()
-			if int(blocks) > deepest.blocks || (int(blocks) == deepest.blocks && isFreer) {
-				deepest = holder{rank, int(blocks)}
+		return deepest
+	}
+	deepest = v.deepestAmong(s.holders.columns, request, blockSize)
+	if rest := s.holders.restMirrored; deepest.blocks <= rest {
+		for i, rank := range s.ranks {
+			if w := rank.Worker; w.PeerTier && s.candidates[i].CachedTokens < w.Addressing.Reusable(rest*blockSize, prompt.Length, blockSize) {
+				all, _ := v.mirror.Holders(request.keys(prompt, blockSize), math.MaxInt, nil)
+				return v.deepestAmong(all, request, blockSize)
 			}
 		}
 	}
 	return deepest
+}
+
+func (v view) deepestAmong(columns []int, request *Request, blockSize int) (deepest holder) {
+	keys := request.keys(&request.Prompts[0], blockSize)
+	for _, column := range columns {
+		if rank := v.byColumn[column]; rank != nil {
+			deepest.consider(request, -1, blockSize, rank, v.mirror.OverlapOf(column, keys)[index.Host])
+		}
+	}
+	return deepest
+}
+
+// consider takes a rank that has so many blocks in host memory. It serves only from there, and only events show what is there.
+func (deepest *holder) consider(request *Request, variant, blockSize int, rank *Rank, blocks int32) {
+	w := rank.Worker
+	if blocks == 0 || int(blocks) < deepest.blocks || !w.PeerTier || w.Health >= Ejected || w.Status.BlockSize != blockSize || !rank.trustsMirror() ||
+		request.VariantOf(w.Status.ID) != variant || slices.Contains(request.AvoidSources, w.Status.ID) {
+		return
+	}
+	if rank.Follower.Windowed() {
+		prompt := &request.variant(variant).Prompts[0]
+		keys := w.reusableKeys(request.keys(prompt, blockSize), prompt.Length)
+		blocks = int32(rank.Follower.HitEnd(index.Host, keys[:min(int(blocks), len(keys))]))
+	}
+	if int(blocks) > deepest.blocks || (blocks > 0 && int(blocks) == deepest.blocks && rank.isFreer(deepest.rank)) {
+		*deepest = holder{rank, int(blocks)}
+	}
+}
+
+// isFreer prefers the source with fewer requests, which has the freer link.
+func (r *Rank) isFreer(other *Rank) bool {
+	return cmp.Or(r.load.Requests()-other.load.Requests(), cmp.Compare(r.Worker.Status.ID, other.Worker.Status.ID), r.Number-other.Number) < 0
 }
 
 // PullMissed says, before Release, that the worker computed what it should have pulled, so that its time is not taken for the link's.

@@ -169,11 +169,10 @@ func (p *Pool) Release(now time.Time, r *Reservation, computed bool, outputToken
 // score leaves the choice in p.scratch, and returns the candidate that would compute the prompt, since that is
 // the one to queue for. If there is none, it refuses the reservation and returns nil.
 func (p *Pool) score(now time.Time, r *Reservation) *scheduler.Candidate {
-	if err := p.view().choose(now, r.request, &p.scratch); err != nil {
+	if err := p.choose(now, r.request, &r.entry, &p.scratch); err != nil {
 		r.settle(err)
 		return nil
 	}
-	p.admission.admit(now, r.request, &r.entry, &p.scratch)
 	return p.scratch.candidates[p.scratch.best].Prefiller()
 }
 
@@ -212,6 +211,10 @@ func (p *Pool) place(now time.Time, r *Reservation, rank *Rank, demand *schedule
 		r.openPrompts = append(r.openPrompts, p.predictions.AddOpen(rank.column, r.keys(i)))
 		r.openHitPoint(i)
 	}
+	p.noteKeyedTokens(rank)
+	if demand.Adapter != "" {
+		p.adapterHolders.noteUse(demand.Adapter, rank.Worker)
+	}
 }
 
 func (p *Pool) walk(now time.Time) {
@@ -236,6 +239,7 @@ func (p *Pool) closePrompts(r *Reservation) {
 		p.predictions.RemoveOpen(&r.openPrompts[i])
 	}
 	r.closeHitPoints()
+	p.noteKeyedTokens(r.rank)
 }
 
 func (p *Pool) isMirrored(r *Reservation) bool {

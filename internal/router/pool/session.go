@@ -1,10 +1,11 @@
 package pool
 
 import (
+	"math"
+	"slices"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/block"
-	"github.com/kvrouter/kvrouter/internal/index"
 )
 
 // sessionDiscount is the share of its prefill that a request is spared, in the choice alone, on a rank that has served
@@ -18,15 +19,16 @@ func (v view) favouringSession(request *Request, s *scratch, score func()) {
 		score()
 		return
 	}
-	s.remembered = zeroed(s.remembered, v.columns)
-	v.predictions.Remembered([]block.Key{request.Session}, s.remembered)
+	s.sessionColumns, _ = v.predictions.RememberedHolders([]block.Key{request.Session}, math.MaxInt, s.sessionColumns[:0])
+	slices.Sort(s.sessionColumns)
 	most := 0
 	for i := range s.candidates {
 		most = max(most, s.candidates[i].CachedTokens)
 	}
 	scalePrefill := func(factor float64) {
 		for i, rank := range s.ranks {
-			if c := &s.candidates[i]; s.remembered[rank.column][index.Device] > 0 && c.CachedTokens == most {
+			_, hasServed := slices.BinarySearch(s.sessionColumns, rank.column)
+			if c := &s.candidates[i]; hasServed && c.CachedTokens == most {
 				c.Prefill *= factor
 			}
 		}

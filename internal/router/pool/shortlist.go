@@ -46,6 +46,7 @@ const (
 	contextTooShort
 	takesNoSalt
 	lacksRoute
+	noWorker // is worse than any
 )
 
 // A leg is the part of a request that ranks are listed for.
@@ -56,61 +57,111 @@ const (
 	prefillLeg
 )
 
-// shortlist fills s with the ranks of those allowed workers that have the least drawbacks.
-func (v view) shortlist(request *Request, part leg, s *scratch) error {
+// A filter says which workers can take one leg of a request.
+type filter struct {
+	request       *Request
+	part          leg
+	context       int // that the request needs
+	heedSuspicion bool
+	hasRoles      bool
+	scratch       *scratch // has the senders
+}
+
+func (v view) filterFor(request *Request, part leg, s *scratch) filter {
 	longest := 0
 	for i := range request.Prompts {
 		longest = max(longest, request.Prompts[i].Length)
 	}
-	needed, heedSuspicion := longest+max(request.MaxTokens, 1), v.fewAreSuspect()
-	var excluded [len(exclusionWords)]int
-	least := lacksRoute << 1
-	s.ranks, s.candidates, s.mayPull = s.ranks[:0], s.candidates[:0], false
-	for _, w := range v.workers {
-		var state worker.AdapterState
-		if request.Adapter != "" {
-			state = w.Adapter(request.Adapter).State
-		}
-		reason := exclusionOf(request, w, state)
-		if reason == allowed && !request.AnyRole && (v.prefillWorkers > 0 || part == prefillLeg || !w.Status.ServesAlone()) {
-			reason = s.roleExclusion(request, part, w)
-		}
-		if reason != allowed {
-			excluded[reason]++
+	return filter{request, part, longest + max(request.MaxTokens, 1), v.fewAreSuspect(), v.prefillWorkers > 0 || part == prefillLeg, s}
+}
+
+// judge takes a worker that the request has asked for, or any if it names none.
+func (f *filter) judge(w *Worker) (_ exclusion, drawbacks int) {
+	request, part := f.request, f.part
+	var state worker.AdapterState
+	if request.Adapter != "" {
+		state = w.Adapter(request.Adapter).State
+	}
+	reason := exclusionOf(request, w, state)
+	if reason == allowed && !request.AnyRole && (f.hasRoles || !w.Status.ServesAlone()) {
+		reason = f.scratch.roleExclusion(request, part, w)
+	}
+	if reason != allowed {
+		return reason, noWorker
+	}
+	return allowed, flag(busy, w.Busy) | flag(ejected, w.Health == Ejected) |
+		flag(meantForPrefill, f.hasRoles && part == answeringLeg && w.onlyPrefills() && !request.AnyRole) |
+		flag(avoided, slices.Contains(request.Avoid, w.Status.ID)) |
+		flag(transfersFail, w.TransfersFail && (part == prefillLeg || !w.Status.ServesAlone())) |
+		flag(adapterFailed, state == worker.AdapterFailed) |
+		flag(suspect, w.Health == Suspect && f.heedSuspicion) |
+		flag(contextTooShort, w.Status.MaxContext > 0 && w.Status.MaxContext < f.context) |
+		flag(takesNoSalt, request.SaltedOn != "" && !w.Addressing.TakesSalt(request.SaltedOn)) |
+		flag(lacksRoute, request.Route != "" && w.Addressing.Lacks(request.Route))
+}
+
+func (f *filter) drawbacksOf(w *Worker) int {
+	_, drawbacks := f.judge(w)
+	return drawbacks
+}
+
+func (f *filter) takesRank(rank *Rank) bool {
+	return f.request.Rank == nil || rank.Number == *f.request.Rank
+}
+
+// shortlist fills s with the ranks of those allowed workers that have the least drawbacks.
+func (v view) shortlist(s *scratch) error {
+	request, asked := s.filter.request, v.workers
+	if len(request.Workers) > 0 {
+		s.special = v.named(request.Workers, s.special[:0])
+		asked = s.special
+	}
+	excluded := [len(exclusionWords)]int{notAsked: len(v.workers) - len(asked)}
+	s.startList(false)
+	s.drawbacks = noWorker
+	for _, w := range asked {
+		reason, drawbacks := s.filter.judge(w)
+		if excluded[reason]++; reason != allowed || drawbacks > s.drawbacks {
 			continue
 		}
-		drawbacks := flag(busy, w.Busy) | flag(ejected, w.Health == Ejected) |
-			flag(meantForPrefill, part == answeringLeg && w.onlyPrefills() && !request.AnyRole) |
-			flag(avoided, slices.Contains(request.Avoid, w.Status.ID)) |
-			flag(transfersFail, w.TransfersFail && (part == prefillLeg || !w.Status.ServesAlone())) |
-			flag(adapterFailed, state == worker.AdapterFailed) |
-			flag(suspect, w.Health == Suspect && heedSuspicion) |
-			flag(contextTooShort, w.Status.MaxContext > 0 && w.Status.MaxContext < needed) |
-			flag(takesNoSalt, request.SaltedOn != "" && !w.Addressing.TakesSalt(request.SaltedOn)) |
-			flag(lacksRoute, request.Route != "" && w.Addressing.Lacks(request.Route))
-		if drawbacks > least {
-			continue
+		if drawbacks < s.drawbacks {
+			s.drawbacks, s.ranks, s.candidates = drawbacks, s.ranks[:0], s.candidates[:0]
 		}
-		if drawbacks < least {
-			least, s.ranks, s.candidates = drawbacks, s.ranks[:0], s.candidates[:0]
-		}
-		s.mayPull = s.mayPull || (w.PeerTier && request.MayPull && part == answeringLeg)
 		for _, rank := range w.Ranks {
-			if request.Rank != nil && rank.Number != *request.Rank {
-				continue
+			if s.filter.takesRank(rank) {
+				s.list(rank)
 			}
-			s.ranks = append(s.ranks, rank)
-			s.candidates = append(s.candidates, scheduler.Candidate{}) // filling it in place spares a copy
-			c := &s.candidates[len(s.candidates)-1]
-			c.Rank, c.NeedsFetch = rank.load, state != worker.AdapterReady
 		}
 	}
 	if len(s.ranks) == 0 {
 		return explainExclusions(request, excluded[:])
 	}
-	s.drawbacks, s.offers = least, s.offers[:0]
-	s.mirroredTokens, s.forkedTokens = zeroed(s.mirroredTokens, len(s.ranks)), zeroed(s.forkedTokens, len(s.ranks))
 	return nil
+}
+
+// named adds the workers with these ids, and leaves them all in order of id, once each.
+func (v view) named(ids []string, workers []*Worker) []*Worker {
+	for _, id := range ids {
+		if at, found := findWorker(v.workers, id); found {
+			workers = append(workers, v.workers[at])
+		}
+	}
+	slices.SortFunc(workers, func(a, b *Worker) int { return strings.Compare(a.Status.ID, b.Status.ID) })
+	return slices.Compact(workers)
+}
+
+func (s *scratch) startList(isPartial bool) {
+	s.ranks, s.candidates, s.offers, s.classes = s.ranks[:0], s.candidates[:0], s.offers[:0], s.classes[:0]
+	s.isPartial, s.mayPull, s.totals = isPartial, false, scheduler.Totals{}
+}
+
+func (s *scratch) list(rank *Rank) {
+	request, w := s.filter.request, rank.Worker
+	s.mayPull = s.mayPull || (w.PeerTier && request.MayPull && s.filter.part == answeringLeg)
+	s.ranks = append(s.ranks, rank)
+	s.candidates = append(s.candidates, scheduler.Candidate{}) // filling it in place spares a copy
+	c := &s.candidates[len(s.candidates)-1]
+	c.Rank, c.NeedsFetch = rank.load, request.Adapter != "" && w.Adapter(request.Adapter).State != worker.AdapterReady
 }
 
 func flag(value int, set bool) int {
@@ -124,16 +175,14 @@ func flag(value int, set bool) int {
 // are the likelier fault, and the rest could not carry the load anyway.
 func (v view) fewAreSuspect() bool {
 	var count [Down + 1]int
-	for _, w := range v.workers {
-		count[w.Health]++
+	for w, workers := range v.Kinds {
+		count[w.Health] += workers
 	}
 	return count[Suspect] <= count[Healthy]
 }
 
 func exclusionOf(request *Request, w *Worker, adapter worker.AdapterState) exclusion {
 	switch {
-	case len(request.Workers) > 0 && !slices.Contains(request.Workers, w.Status.ID):
-		return notAsked
 	case request.Rank != nil && *request.Rank >= len(w.Ranks):
 		return lacksRank
 	case slices.Contains(request.Exclude, w.Status.ID):

@@ -12,7 +12,7 @@ import (
 
 // A request that pins both legs to one worker is served whole there.
 func (r *Request) maySplit() bool {
-	return (r.Split == scheduler.SplitAuto || r.Split == scheduler.SplitAlways) && len(r.Prompts) == 1 && r.Choices <= 1 &&
+	return (r.Split == scheduler.SplitAuto || r.Split == scheduler.SplitAlways) && len(r.Prompts) == 1 && r.Choices <= 1 && !r.AnyRole &&
 		(!r.Pinned || !slices.Contains(r.Workers, r.PrefillWorker))
 }
 
@@ -21,37 +21,43 @@ func (r *Request) pinsSender() bool { return r.PrefillWorker != "" && r.maySplit
 // HasRoles reports whether any worker is meant for prefill legs.
 func (p *Pool) HasRoles() bool { return p.prefillWorkers > 0 }
 
-// listSenders fills s.senders with the ranks that could run the request's prefill leg.
-func (v view) listSenders(request *Request, s *scratch) error {
+// prepareSenders empties s.senders, and reports whether ranks are to be listed there for a prefill leg.
+func (v view) prepareSenders(request *Request, s *scratch) bool {
 	if s.senders != nil {
-		s.senders.ranks = s.senders.ranks[:0]
+		s.senders.startList(false)
 	}
 	pinned := request.pinsSender()
 	if !pinned && (v.prefillWorkers == 0 || !request.maySplit()) {
-		return nil
+		return false
 	}
 	if s.senders == nil {
 		s.senders = new(scratch)
 	}
-	leg := *request
-	leg.Workers, leg.Pinned, leg.Rank = nil, pinned, request.PrefillRank
+	s.leg = *request
+	s.leg.Workers, s.leg.Pinned, s.leg.Rank = nil, pinned, request.PrefillRank
 	if pinned {
-		leg.Workers = []string{request.PrefillWorker}
+		s.leg.Workers = []string{request.PrefillWorker}
 	}
-	if err := v.shortlist(&leg, prefillLeg, s.senders); err != nil && pinned {
-		return err
-	}
-	return nil
+	s.senders.filter = v.filterFor(&s.leg, prefillLeg, s.senders)
+	return true
 }
 
-func (s *scratch) hasSenders() bool { return s.senders != nil && len(s.senders.ranks) > 0 }
+func (s *scratch) hasSenders() bool { return s.senders != nil && s.senders.anyWorker() != nil }
 
 func (r *Request) canPair(sender, w *Worker) bool {
 	return sender.Status.CanSendTo(&w.Status.Info) && r.VariantOf(sender.Status.ID) == r.VariantOf(w.Status.ID)
 }
 
 func (s *scratch) hasSenderFor(request *Request, w *Worker) bool {
-	return s.hasSenders() && slices.ContainsFunc(s.senders.ranks, func(sender *Rank) bool { return request.canPair(sender.Worker, w) })
+	return s.hasSenders() && (request.canPair(s.senders.anyWorker(), w) ||
+		slices.ContainsFunc(s.senders.ranks, func(sender *Rank) bool { return request.canPair(sender.Worker, w) }))
+}
+
+// mayHaveSender says whether a worker is offered a sender that it can pair with, and whether it must then take it.
+func (s *scratch) mayHaveSender(request *Request, w *Worker) (may, must bool) {
+	needsSender := request.pinsSender() || !w.Status.ServesAlone()
+	may = s.hasSenders() && (needsSender || (s.senders.drawbacks == 0 && !w.TransfersFail))
+	return may, needsSender || request.Split == scheduler.SplitAlways
 }
 
 // offerSenders gives each candidate the cheapest sender that it can pair with.
@@ -59,12 +65,15 @@ func (v view) offerSenders(now time.Time, request *Request, s *scratch) {
 	senders := s.senders
 	v.priceAll(request, senders)
 	s.demand.Sharers, s.demand.Senders = max(s.demand.Sharers, senders.demand.Sharers), len(senders.ranks)
+	if senders.isPartial {
+		s.demand.Senders, s.demand.AllSenders = senders.totals.Ranks, &senders.totals
+	}
 	v.favouringSession(request, senders, func() { v.scorer.ScoreSenders(now, &s.demand, senders.candidates, s.candidates) })
-	pinned, cheapest := request.pinsSender(), -1
+	cheapest := -1
 	for i, rank := range s.ranks {
 		w := rank.Worker
-		needsSender := pinned || !w.Status.ServesAlone()
-		if (senders.drawbacks > 0 || w.TransfersFail) && !needsSender {
+		may, must := s.mayHaveSender(request, w)
+		if !may {
 			continue
 		}
 		// Neighbours nearly always pair alike, and then one search does for all.
@@ -73,7 +82,7 @@ func (v view) offerSenders(now time.Time, request *Request, s *scratch) {
 		}
 		if cheapest >= 0 {
 			sources := s.sourcesOf(i)
-			sources.Sender, sources.MustSplit = &senders.candidates[cheapest], needsSender || request.Split == scheduler.SplitAlways
+			sources.Sender, sources.MustSplit = &senders.candidates[cheapest], must
 			s.offers[i].sender = cheapest
 		}
 	}

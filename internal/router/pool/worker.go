@@ -2,6 +2,7 @@ package pool
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"strconv"
 	"time"
@@ -26,7 +27,8 @@ const (
 	Down           // it refuses connections, or says itself that it cannot serve
 )
 
-// Worker is one engine in a pool. The pool's owner sets Health, Busy, Draining, Ceiling, Stale and PeerTier.
+// Worker is one engine in a pool. The pool's owner sets Health, Busy, Draining, Ceiling, Stale,
+// TransfersFail and PeerTier, and then calls Pool.Reclassify.
 type Worker struct {
 	Status     worker.Status
 	InstanceID uint64
@@ -42,8 +44,10 @@ type Worker struct {
 	TransfersFail bool
 	PeerTier      bool // it can pull a prefix from another such worker
 
-	adapters map[string]worker.Adapter
-	removed  bool
+	adapters         map[string]worker.Adapter
+	unlistedAdapters []string // that it has run lately
+	class            *class   // nil in a small fleet
+	removed          bool
 }
 
 // Rank is one data-parallel rank of a worker, and one candidate for a request.
@@ -73,20 +77,22 @@ func InstanceID(id string) uint64 { return max(xxh3.HashString(id)>>11, 1) }
 // Add takes a new worker in, as healthy.
 func (p *Pool) Add(status worker.Status, addressing engine.Addressing) *Worker {
 	w := &Worker{InstanceID: InstanceID(status.ID), Addressing: addressing, Ceiling: worker.Exact}
+	before := len(p.ranks)
 	for number := range status.Ranks {
-		column := p.takeColumn()
-		w.Ranks = append(w.Ranks, &Rank{
-			Worker: w, Number: number, Follower: p.tree.Follow(column), column: column,
-			load: scheduler.NewRank(xxh3.HashString(status.ID + "/" + strconv.Itoa(number))),
-		})
+		column, hash := p.takeColumn(), xxh3.HashString(status.ID+"/"+strconv.Itoa(number))
+		rank := &Rank{Worker: w, Number: number, Follower: p.tree.Follow(column), column: column, load: scheduler.NewRank(hash)}
+		at, _ := slices.BinarySearchFunc(p.ranks, hash, func(other *Rank, hash uint64) int { return cmp.Compare(other.load.Hash(), hash) })
+		w.Ranks, p.ranks, p.byColumn[column] = append(w.Ranks, rank), slices.Insert(p.ranks, at, rank), rank
 	}
 	p.Refresh(w, status)
-	at, _ := slices.BinarySearchFunc(p.workers, status.ID, func(other *Worker, id string) int {
-		return cmp.Compare(other.Status.ID, id)
-	})
+	at, _ := findWorker(p.workers, status.ID)
 	p.workers = slices.Insert(p.workers, at, w)
-	p.listBlockSizes()
+	p.resize(w, before)
 	return w
+}
+
+func findWorker(workers []*Worker, id string) (at int, found bool) {
+	return slices.BinarySearchFunc(workers, id, func(w *Worker, id string) int { return cmp.Compare(w.Status.ID, id) })
 }
 
 // Fits reports whether a status can Refresh w. If not, it describes a worker that must replace w.
@@ -98,15 +104,12 @@ func (w *Worker) Fits(status *worker.Status) bool {
 
 // Refresh takes a later status of a worker. The ranks' Followers must be told separately.
 func (p *Pool) Refresh(w *Worker, status worker.Status) {
-	resized := w.Status.BlockSize != status.BlockSize
 	if !slices.Equal(w.Status.Adapters, status.Adapters) {
-		w.adapters = make(map[string]worker.Adapter, len(status.Adapters))
-		for _, adapter := range status.Adapters {
-			w.adapters[adapter.EngineName] = adapter
-		}
+		p.adapterHolders.list(w, status.Adapters)
 	}
 	if !w.removed {
 		p.prefillWorkers += flag(1, status.Role == worker.Prefill) - flag(1, w.onlyPrefills())
+		p.changeBlockSize(w.Status.BlockSize, status.BlockSize)
 	}
 	w.Status = status
 	for number, rank := range w.Ranks {
@@ -116,23 +119,33 @@ func (p *Pool) Refresh(w *Worker, status worker.Status) {
 		}
 		rank.epoch, rank.reported = state.Epoch, state.Mode
 		rank.load.SetAdapterSlots(status.AdapterSlots)
+		p.noteKeyedTokens(rank)
 	}
-	if resized {
-		p.listBlockSizes()
-	}
+	p.Reclassify(w)
 }
 
 // Remove stops routing to a worker. Its reservations stay valid until they are released.
 // Emptying its columns can be slow, so the owner then calls Worker.Close without
 // holding the pool, and Recycle after that.
 func (p *Pool) Remove(w *Worker) {
-	p.prefillWorkers -= flag(1, w.onlyPrefills() && !w.removed)
-	w.removed = true
-	p.workers = slices.DeleteFunc(p.workers, func(other *Worker) bool { return other == w })
+	if w.removed {
+		return
+	}
+	before := len(p.ranks)
+	w.removed, p.prefillWorkers = true, p.prefillWorkers-flag(1, w.onlyPrefills())
+	p.workers = without(p.workers, w)
 	for _, rank := range w.Ranks {
 		p.predictions.Close(rank.column)
+		p.ranks, p.byColumn[rank.column] = without(p.ranks, rank), nil
 	}
-	p.listBlockSizes()
+	p.adapterHolders.remove(w)
+	p.changeBlockSize(w.Status.BlockSize, 0)
+	p.resize(w, before)
+}
+
+func without[T comparable](s []T, leaving T) []T {
+	at := slices.Index(s, leaving)
+	return slices.Delete(s, at, at+1)
 }
 
 // Close takes a removed worker's blocks out of the index.
@@ -155,24 +168,27 @@ func (p *Pool) takeColumn() int {
 		p.freeColumns = p.freeColumns[:last]
 		return column
 	}
-	p.columns++
-	return p.columns - 1
+	p.byColumn = append(p.byColumn, nil)
+	return len(p.byColumn) - 1
 }
 
-func (p *Pool) listBlockSizes() {
-	var sizes []int
-	for _, w := range p.workers {
-		if !slices.Contains(sizes, w.Status.BlockSize) {
-			sizes = append(sizes, w.Status.BlockSize)
-		}
+// changeBlockSize takes 0 for a worker that comes or goes.
+func (p *Pool) changeBlockSize(from, to int) {
+	if from == to {
+		return
 	}
-	p.blockSizes = sizes
+	p.workersBySize[from]--
+	p.workersBySize[to]++
+	maps.DeleteFunc(p.workersBySize, func(size, workers int) bool { return size == 0 || workers == 0 })
+	p.blockSizes = slices.Sorted(maps.Keys(p.workersBySize))
+}
+
+// noteKeyedTokens follows each change to a rank's prompts in flight.
+func (p *Pool) noteKeyedTokens(rank *Rank) {
+	rank.load.SetKeyedTokens(p.predictions.BlocksInFlight(rank.column) * rank.Worker.Status.BlockSize)
 }
 
 func (w *Worker) onlyPrefills() bool { return w.Status.Role == worker.Prefill }
-
-// Adapter returns an adapter's state on the worker, which is empty if it has none.
-func (w *Worker) Adapter(engineName string) worker.Adapter { return w.adapters[engineName] }
 
 // Mode is the worst mode of the worker's ranks.
 func (w *Worker) Mode() worker.Mode {

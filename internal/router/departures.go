@@ -42,12 +42,10 @@ func (s *Members) sweep(now time.Time) {
 	s.absent.expire(now)
 	for _, m := range s.models() {
 		var gone []*member
-		m.locked(func() {
-			for _, w := range m.members {
-				w.sweep(now)
-				if w.monitor.IsGone(now) && !s.ownAgents[w.Status.Agent] && s.config.Fleet.Connected() {
-					gone = append(gone, w)
-				}
+		m.eachUnder(&m.mu, func(w *member) {
+			w.sweep(now)
+			if w.monitor.IsGone(now) && !s.ownAgents[w.Status.Agent] && s.config.Fleet.Connected() {
+				gone = append(gone, w)
 			}
 		})
 		for _, w := range gone {
@@ -61,12 +59,17 @@ func (s *Members) sweep(now time.Time) {
 // removeDisplaced removes silent workers whose address a later one has taken, since their probes pass for ever. It needs s.mu.
 func (s *Members) removeDisplaced(now time.Time) {
 	lastHeard := map[*member]time.Time{} // of the silent ones
-	takenAt := map[string]time.Time{}    // by URL
 	s.each(func(w *member) {
-		joined, heard := w.monitor.Times()
-		if w.monitor.AgentIsSilent(now) {
+		if _, heard := w.monitor.Times(); w.monitor.AgentIsSilent(now) {
 			lastHeard[w] = heard
-		} else if joined.After(takenAt[w.Status.URL]) {
+		}
+	})
+	if len(lastHeard) == 0 {
+		return
+	}
+	takenAt := map[string]time.Time{} // by URL
+	s.each(func(w *member) {
+		if joined, _ := w.monitor.Times(); !w.monitor.AgentIsSilent(now) && joined.After(takenAt[w.Status.URL]) {
 			takenAt[w.Status.URL] = joined
 		}
 	})
@@ -87,6 +90,7 @@ func (s *Members) remove(w *member, reason string) {
 		w.monitor.Leave()
 		m.pool.Remove(w.Worker)
 		delete(m.members, w.id)
+		delete(m.byInstance, w.InstanceID)
 		m.departed, m.emptiedAt = append(m.departed, w), s.now()
 		w.tokens.Leave()
 	})

@@ -39,10 +39,13 @@ type member struct {
 	syncs        []rankSync
 	usedAdapters map[string]bool // since the last pins
 	tokensDiffer bool
+	probeSoon    chan struct{} // ends a long pause between probes
+	probesSeldom bool
 }
 
 // act does what the monitor asks for. It follows every call that tells the monitor something.
 func (w *member) act() {
+	w.model.pool.Reclassify(w.Worker)
 	actions := w.monitor.TakeActions()
 	for _, rank := range actions.Distrust {
 		w.model.pool.Forget(rank)
@@ -91,6 +94,7 @@ func (w *member) review(now time.Time) {
 
 func (w *member) sweep(now time.Time) {
 	w.review(now)
+	w.hastenProbe(now)
 	w.pinAdapters()
 	for number, rank := range w.Ranks {
 		requests, waiting := w.Status.Ranks[number].Requests, w.Status.Ranks[number].Waiting

@@ -2,6 +2,7 @@ package router
 
 import (
 	"context"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -52,14 +53,26 @@ func (s *Members) Has(id string) bool { return s.get(id) != nil }
 
 func (s *Members) models() []*model { return s.names.Load().models }
 
-// each reads every member under its model's lock.
+// each reads every member under its model's lock. One that joins or leaves meanwhile may be missed.
 func (s *Members) each(read func(*member)) {
 	for _, m := range s.models() {
-		m.mu.RLock()
-		for _, w := range m.members {
-			read(w)
+		m.eachUnder(m.mu.RLocker(), read)
+	}
+}
+
+// eachUnder lets go of the lock after every few members, so that requests do not wait for a whole fleet.
+func (m *model) eachUnder(lock sync.Locker, visit func(*member)) {
+	const atOnce = 128
+	lock.Lock()
+	defer lock.Unlock()
+	visited := 0
+	for _, w := range m.members {
+		visit(w)
+		if visited++; visited%atOnce == 0 {
+			lock.Unlock()
+			runtime.Gosched()
+			lock.Lock()
 		}
-		m.mu.RUnlock()
 	}
 }
 
@@ -169,7 +182,8 @@ func (s *Members) add(now time.Time, status worker.Status) *member {
 	}
 	m := s.ensureModel(status.Model, status.Aliases)
 	w := &member{environment: s.environment, id: status.ID, model: m, syncs: make([]rankSync, len(status.Ranks))}
-	w.sent = map[*monitor.Attempt]*Reservation{}
+	w.sent, w.probeSoon = map[*monitor.Attempt]*Reservation{}, make(chan struct{}, 1)
+	interval := s.probeInterval(len(m.members))
 	w.watched, w.unwatch = context.WithCancel(s.background)
 	w.present, w.leave = context.WithCancel(w.watched)
 	m.locked(func() {
@@ -180,7 +194,8 @@ func (s *Members) add(now time.Time, status worker.Status) *member {
 			rank.Follower.Watch(s.evictions.note)
 		}
 		s.replicas.applyTo(w)
-		m.members[w.id] = w
+		w.probesSeldom = interval > s.config.ProbeInterval
+		m.members[w.id], m.byInstance[w.InstanceID] = w, w
 	})
 	s.byID.Store(w.id, w)
 	s.absent.joined(now, &status)
@@ -188,7 +203,7 @@ func (s *Members) add(now time.Time, status worker.Status) *member {
 	if len(m.members) == 1 || !s.names.Load().lists(m, &status) {
 		s.publishNames()
 	}
-	s.start(func() { w.probe(status.URL) })
+	s.start(func() { w.probe(status.URL, interval) })
 	s.log(zap.InfoLevel, "worker joined", "worker", w.id, "url", status.URL, "model", status.Model, "engine", status.Engine, "block_size", status.BlockSize)
 	return w
 }

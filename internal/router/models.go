@@ -26,12 +26,14 @@ type model struct {
 	retire    context.CancelFunc
 	weights   recent[string, knownWeights] // by worker id; under Members.mu, as is config
 
-	mu        sync.RWMutex // guards the pool, and its members' fields
-	pool      *pool.Pool
-	group     monitor.Group
-	members   map[string]*member // written under Members.mu too
-	departed  []*member          // they have left, and still have requests
-	emptiedAt time.Time
+	mu         sync.RWMutex // guards the pool, and its members' fields
+	pool       *pool.Pool
+	group      monitor.Group
+	members    map[string]*member // written under Members.mu too
+	byInstance map[uint64]*member
+	nextTicked int       // in the pool's workers; for Run's goroutine alone
+	departed   []*member // they have left, and still have requests
+	emptiedAt  time.Time
 }
 
 // locked runs a step under the model's lock, and lets go even if the step panics.
@@ -47,6 +49,7 @@ func (s *Members) ensureModel(name string, aliases []string) *model {
 		return m
 	}
 	m := &model{name: name, config: s.config.modelFor(name, aliases), created: s.now(), pool: pool.New(s.config.Pool), members: map[string]*member{}}
+	m.byInstance = map[uint64]*member{}
 	ctx, retire := context.WithCancel(s.background)
 	m.retire = retire
 	m.tokenizer = tokens.New(ctx, tokens.Config{
@@ -135,7 +138,12 @@ func (m *model) workersFor(request *Request) (ids []string) {
 func (m *model) hasLoaded(engineName string) bool {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	return slices.ContainsFunc(m.pool.Workers(), func(w *pool.Worker) bool { return w.Adapter(engineName).State == worker.AdapterReady })
+	for w := range m.pool.WorkersWith(engineName) {
+		if w.Adapter(engineName).State == worker.AdapterReady {
+			return true
+		}
+	}
+	return false
 }
 
 func (m *model) query(now time.Time, request *pool.Request) (pool.Decision, error) {

@@ -38,12 +38,8 @@ func (m *model) resolveWorkers(given *Request, request *pool.Request) error {
 }
 
 func (m *model) pinnedID(pin string) string {
-	if instance, err := strconv.ParseUint(pin, 10, 64); err == nil && m.members[pin] == nil {
-		for id, w := range m.members {
-			if w.InstanceID == instance {
-				return id
-			}
-		}
+	if instance, err := strconv.ParseUint(pin, 10, 64); err == nil && m.members[pin] == nil && m.byInstance[instance] != nil {
+		return m.byInstance[instance].id
 	}
 	return pin
 }

@@ -12,17 +12,39 @@ import (
 
 const probeTimeout = 2500 * time.Millisecond
 
+// probeInterval is for a worker that nothing is known against, in a model with so many. Probes would take most of a large fleet's idle CPU.
+func (e *environment) probeInterval(workers int) time.Duration {
+	const maxInAnInterval = 500
+	return e.config.ProbeInterval * time.Duration(max(workers, maxInAnInterval)) / maxInAnInterval
+}
+
+func (w *member) isInDoubt(now time.Time) bool {
+	return w.Health != pool.Healthy || w.monitor.AgentIsSilent(now)
+}
+
+// hastenProbe ends a long pause once there is reason to.
+func (w *member) hastenProbe(now time.Time) {
+	if w.probesSeldom && w.isInDoubt(now) {
+		w.probesSeldom = false
+		select {
+		case w.probeSoon <- struct{}{}:
+		default:
+		}
+	}
+}
+
 // probe asks a worker directly, so that its health does not depend on NATS. It takes the model's lock itself.
-func (w *member) probe(url string) {
+func (w *member) probe(url string, interval time.Duration) {
 	url += w.Addressing.HealthPath()
 	// The first wait spreads the probes of workers that joined together.
-	timer := time.NewTimer(time.Duration(w.InstanceID % uint64(w.config.ProbeInterval)))
+	timer := time.NewTimer(time.Duration(w.InstanceID % uint64(interval)))
 	defer timer.Stop()
 	for {
 		select {
 		case <-w.watched.Done():
 			return
 		case <-timer.C:
+		case <-w.probeSoon:
 		}
 		verdict := w.probeOnce(url)
 		w.model.mu.Lock()
@@ -33,7 +55,10 @@ func (w *member) probe(url string) {
 		pause := w.config.ProbeInterval
 		if w.Health == pool.Down || verdict == monitor.Broken {
 			pause /= 4
+		} else if verdict < monitor.Failed && !w.isInDoubt(w.now()) {
+			pause = w.probeInterval(len(w.model.members))
 		}
+		w.probesSeldom = pause > w.config.ProbeInterval
 		w.model.mu.Unlock()
 		timer.Reset(pause)
 	}

@@ -67,7 +67,7 @@ func (m *model) agreesOnPath(adapter string) bool {
 		return true
 	}
 	agreed := ""
-	for _, w := range m.members {
+	for w := range m.pool.WorkersWith(adapter) {
 		if !w.PeerTier {
 			continue
 		}

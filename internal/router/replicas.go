@@ -45,12 +45,17 @@ func (r *Replicas) RollCall() { r.locked(r.table.ShareSoon) }
 // ReceiveState takes another replica's state.
 func (r *Replicas) ReceiveState(state peers.State) {
 	defer r.exitOnPanic()
+	var changed []string
 	var news bool
-	r.locked(func() { news = r.table.Receive(r.now(), state, r.presence()) })
+	r.locked(func() { changed, news = r.table.Receive(r.now(), state, r.presence()) })
 	if !news {
 		return
 	}
-	r.applyToAll()
+	for _, id := range changed {
+		if w := r.members.get(id); w != nil {
+			w.model.locked(func() { r.applyTo(w) })
+		}
+	}
 	for _, turn := range state.Turns {
 		if w := r.members.get(turn.Worker); w != nil && uint(turn.Rank) < uint(len(w.Ranks)) {
 			w.model.locked(func() { w.model.pool.PeerTurn(r.now(), w.Ranks[turn.Rank], turn) })
@@ -110,15 +115,12 @@ func (r *Replicas) applyTo(w *member) {
 	for _, rank := range w.Ranks {
 		rank.Load().SetPeers(r.table.Load(index.RankID{Worker: w.id, Rank: rank.Number}))
 	}
+	w.model.pool.Reclassify(w.Worker)
 }
 
 func (r *Replicas) applyToAll() {
 	for _, m := range r.members.models() {
-		m.locked(func() {
-			for _, w := range m.members {
-				r.applyTo(w)
-			}
-		})
+		m.eachUnder(&m.mu, r.applyTo)
 	}
 }
 

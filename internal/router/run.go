@@ -34,17 +34,24 @@ func (r *Router) Run(ctx context.Context) {
 // tick does what requests wait for.
 func (r *Router) tick(now time.Time) {
 	for _, m := range r.Members.models() {
-		m.locked(func() {
-			for _, w := range m.members {
-				w.interruptAttempts(now)
-				w.pullIfBehind(now)
-			}
-			m.watchDeparted(now)
-			m.pool.Tick(now)
-		})
+		m.locked(func() { m.tickMembers(now) })
+		m.locked(func() { m.pool.Tick(now) })
 	}
 	r.Replicas.share(now)
 	r.checkReadiness(now)
+}
+
+// tickMembers has the members of a large fleet take turns, since requests wait for the lock.
+func (m *model) tickMembers(now time.Time) {
+	const maxInATick = 512
+	workers := m.pool.Workers()
+	for range min(len(workers), maxInATick) {
+		m.nextTicked = (m.nextTicked + 1) % len(workers)
+		w := m.members[workers[m.nextTicked].Status.ID]
+		w.interruptAttempts(now)
+		w.pullIfBehind(now)
+	}
+	m.watchDeparted(now)
 }
 
 // sweep does what can wait a second.

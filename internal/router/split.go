@@ -32,8 +32,7 @@ func (p *Plan) planSplit(given *Request, mode scheduler.SplitMode) error {
 	if obstacle == "" && !request.AnyRole {
 		request.Split = mode
 	}
-	servesAlone := func(w *pool.Worker) bool { return w.Status.ServesAlone() }
-	if obstacle != "" && !request.AnyRole && m.pool.HasRoles() && !slices.ContainsFunc(m.pool.Workers(), servesAlone) {
+	if obstacle != "" && !request.AnyRole && m.pool.HasRoles() && !m.anyServesAlone() {
 		return apierror.Invalid("", "this model's workers serve only split requests, and %s rules a split out", obstacle)
 	}
 	if given.PrefillPin == "" {
@@ -55,6 +54,16 @@ func (p *Plan) planSplit(given *Request, mode scheduler.SplitMode) error {
 	return nil
 }
 
+// anyServesAlone needs the model's lock.
+func (m *model) anyServesAlone() bool {
+	for w := range m.pool.Kinds {
+		if w.Status.ServesAlone() {
+			return true
+		}
+	}
+	return false
+}
+
 // obstacle names what keeps the request from being split, or is empty. It needs the model's lock.
 func (p *Plan) obstacle(given *Request, mode scheduler.SplitMode) string {
 	switch {
@@ -70,7 +79,7 @@ func (p *Plan) obstacle(given *Request, mode scheduler.SplitMode) string {
 		return "a batch of prompts"
 	}
 	var asked engine.Splitter
-	for _, w := range p.model.pool.Workers() {
+	for w := range p.model.pool.Kinds {
 		splitter, splits := w.Addressing.(engine.Splitter)
 		if !splits || splitter == asked || w.Status.Role == worker.Both {
 			continue

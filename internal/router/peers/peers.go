@@ -43,7 +43,6 @@ type peer struct {
 type Table struct {
 	self   string
 	peers  map[string]peer
-	sums   Loads // over all peers
 	drains map[string]Drain
 
 	keepUntil time.Time // no drain expires before
@@ -65,7 +64,12 @@ func (t *Table) Names() []string { return slices.Sorted(maps.Keys(t.peers)) }
 func (t *Table) Alone() bool { return len(t.peers) == 0 }
 
 // Load is what all other replicas have booked on a rank.
-func (t *Table) Load(rank index.RankID) scheduler.Load { return t.sums[rank] }
+func (t *Table) Load(rank index.RankID) (sum scheduler.Load) {
+	for _, p := range t.peers {
+		sum.Add(p.loads[rank])
+	}
+	return sum
+}
 
 // ShareSoon makes the whole state due.
 func (t *Table) ShareSoon() { t.sharedAt = time.Time{} }
@@ -88,21 +92,41 @@ func (t *Table) Share(now time.Time, loads Loads, turns ...pool.Turn) (State, bo
 	return state, true
 }
 
-// Receive takes another replica's message, and reports whether it was news.
-func (t *Table) Receive(now time.Time, state State, present Presence) bool {
+// Receive takes another replica's message, and reports whether it was news. It lists the workers whose load or drain may have changed.
+func (t *Table) Receive(now time.Time, state State, present Presence) (changed []string, news bool) {
 	old, known := t.peers[state.Replica]
 	if state.Replica == t.self || (known && state.Version <= old.version) || (!known && len(t.peers) >= maxReplicas) {
-		return false
+		return nil, false
 	}
 	t.peers[state.Replica] = peer{version: state.Version, heard: now, loads: state.Loads}
 	if !known {
 		t.ShareSoon() // a newcomer needs our state before it turns ready
 	}
 	for id, drain := range state.Drains {
-		t.receiveDrain(now, id, drain, present)
+		last := t.drains[id]
+		if t.receiveDrain(now, id, drain, present); t.drains[id] != last {
+			changed = append(changed, id)
+		}
 	}
-	t.sum()
-	return true
+	kept := 0
+	for rank, load := range state.Loads {
+		last, had := old.loads[rank]
+		if had {
+			kept++
+		}
+		if load != last {
+			changed = append(changed, rank.Worker)
+		}
+	}
+	for rank := range old.loads {
+		if kept == len(old.loads) {
+			break
+		}
+		if _, has := state.Loads[rank]; !has {
+			changed, kept = append(changed, rank.Worker), kept+1
+		}
+	}
+	return changed, true
 }
 
 // Expire forgets silent replicas and obsolete drains, and reports whether any load went with them.
@@ -112,17 +136,5 @@ func (t *Table) Expire(now time.Time, present Presence) bool {
 	}
 	before := len(t.peers)
 	maps.DeleteFunc(t.peers, func(_ string, p peer) bool { return now.Sub(p.heard) > Life })
-	t.sum()
 	return len(t.peers) < before
-}
-
-func (t *Table) sum() {
-	t.sums = Loads{}
-	for _, p := range t.peers {
-		for rank, load := range p.loads {
-			sum := t.sums[rank]
-			sum.Add(load)
-			t.sums[rank] = sum
-		}
-	}
 }

@@ -15,7 +15,7 @@ const (
 	pageEntries = 512
 )
 
-// An arena holds values, each with one of the engine's hashes. It hands out its free positions in order, round and
+// An arena holds values, each with a hash. It hands out its free positions in order, round and
 // round, so the blocks of a chain lie side by side in memory. Growing moves nothing. The zero value is empty.
 type arena[T any] struct {
 	pages []*page[T]

@@ -29,27 +29,33 @@ func (m *Mirror) Append(data []byte) []byte {
 	return appendForest(appendNumbers(data, l.unfollowed...), m.forest)
 }
 
-// appendForest appends the nodes, numbered anew with parents first, and then the handles that have a copy.
+// appendForest appends the blocks, numbered with parents first, and then the handles that have a copy.
 func appendForest(data []byte, f *forest) []byte {
-	const usualBytes = 2*3 + 3*8 + 1 // of a node and its handle
-	numbers := make([]entryID, len(f.nodes.pages)*pageEntries)
-	order := append(make([]entryID, 0, int(firstNode)+f.nodes.used), root, mediaNode, unexplainedNode)
+	const usualBytes = 2*3 + 3*8 + 1 // of a block and its handle
+	// The number of each node's last block.
+	numbers := make([]int32, len(f.nodes.pages)*pageEntries)
+	numbers[mediaNode], numbers[unexplainedNode] = int32(mediaNode), int32(unexplainedNode)
+	order, last := []entryID{root}, int32(firstNode)-1
 	for i := 0; i < len(order); i++ {
-		numbers[order[i]] = entryID(i)
 		for child := f.nodes.at(order[i]).child; child != root; child = f.nodes.at(child).next {
-			order = append(order, child)
+			last += int32(f.nodes.at(child).end - f.nodes.at(child).first)
+			order, numbers[child] = append(order, child), last
 		}
 	}
-	data = appendNumbers(slices.Grow(data, usualBytes*len(order)), len(order[firstNode:]))
-	for _, id := range order[firstNode:] {
+	data = appendNumbers(slices.Grow(data, usualBytes*f.handles.used), int(last)+1-int(firstNode))
+	for _, id := range order[1:] {
 		n := f.nodes.at(id)
-		data = appendNumbers(data, int(numbers[n.parent]))
-		data = binary.LittleEndian.AppendUint64(data, uint64(n.key))
-		data = binary.LittleEndian.AppendUint64(data, f.nodes.hashOf(id))
+		parent := int(numbers[n.parent])
+		for at := n.first; at < n.end; at++ {
+			data = appendNumbers(data, parent)
+			data = binary.LittleEndian.AppendUint64(data, uint64(f.handles.at(at).key))
+			data = binary.LittleEndian.AppendUint64(data, f.handles.hashOf(at))
+			parent = int(numbers[id]) - int(n.end-1-at)
+		}
 	}
 	for id, n := range f.nodes.all() {
-		if n.copies != 0 {
-			data = appendHandle(appendNumbers(data, int(numbers[n.standsFor(id)])), f.nodes.hashOf(id), n.copies)
+		for at := n.first; at < n.end && n.copies != 0; at++ {
+			data = appendHandle(appendNumbers(data, int(numbers[f.standsFor(id)])-int(n.end-1-at)), f.handles.hashOf(at), n.copies)
 		}
 	}
 	return data
@@ -109,29 +115,30 @@ func restoreGroup(r *cursor, g *hashGroup, maxBlocks int) (media tierSet) {
 	return media
 }
 
+// restoreForest makes a node of each block.
 func restoreForest(r *cursor, f *forest, maxBlocks int) bool {
 	count := r.number(min(maxBlocks, len(r.data)))
 	numbered, keys := []entryID{root, mediaNode, unexplainedNode}, make(map[block.Key]bool, count)
 	for range count {
 		parent, key, hash := numbered[r.number(len(numbered)-1)], block.Key(r.word()), r.word()
-		id, n, added := f.nodes.claim(hash)
+		at, _, added := f.handles.claim(hash)
 		if r.failed || keys[key] || !added || parent == mediaNode || parent == unexplainedNode {
 			return false
 		}
-		f.makeChild(id, n, parent, key)
-		f.touch(id, n)
+		id := f.addChild(at, parent, key)
+		f.touch(id)
 		numbered, keys[key] = append(numbered, id), true
 	}
 	for len(r.data) > 0 {
 		of, hash, held := numbered[r.number(len(numbered)-1)], r.word(), copies(r.number(math.MaxUint32))
-		id, n, added := f.nodes.claim(hash)
+		at, h, added := f.handles.claim(hash)
 		if added {
-			f.makeAlias(n, of)
+			f.addAlias(at, of)
 		}
-		if of == root || held == 0 || n.copies != 0 || n.standsFor(id) != of || f.nodes.used > maxBlocks {
+		if of == root || held == 0 || f.nodes.at(h.node).copies != 0 || f.standsFor(h.node) != of || f.handles.used > maxBlocks {
 			return false
 		}
-		f.setCopies(id, n, held)
+		f.setCopies(h.node, held)
 	}
 	return true
 }

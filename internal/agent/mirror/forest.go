@@ -2,7 +2,6 @@ package mirror
 
 import (
 	"github.com/kvrouter/kvrouter/internal/block"
-	"github.com/kvrouter/kvrouter/internal/engine"
 	"github.com/kvrouter/kvrouter/internal/index"
 )
 
@@ -15,21 +14,32 @@ const (
 	firstNode
 )
 
-// A node is one key, with the first handle that the engine gave it. It lives while the engine holds it or anything
-// below it.
+// maxRun bounds the work of splitting a node, and of reviewing its hit points.
+const maxRun = 64
+
+// A handle is one of the engine's hashes.
+type handle struct {
+	key      block.Key
+	node     entryID
+	hitPoint tierSet // the tiers in which it is published as one
+}
+
+// A node is a run of a chain's blocks that have fared alike, and whose handles lie side by side. Its children hang
+// off its last block. Whatever happens to a part of it splits it first. It lives while the engine holds it or
+// anything below it.
 //
-// Any other handle is an alias, which has only its copies and, as parent, the node that it stands for. Several handles
-// share a key when the engine hashes more than the tokens, such as the token that follows.
+// A block keeps its first handle. Any other is an alias: a node of one block that has only its copies and, as parent,
+// the node that it stands for, which has one block too. Several handles share a key when the engine hashes more than
+// the tokens, such as the token that follows.
 type node struct {
-	key           block.Key
+	first, end    entryID // of its handles
 	parent, child entryID
 	next          entryID // its sibling
-	depth         int32
-	copies        copies
+	depth         int32   // of its first block
+	copies        copies  // of each of its handles
 
-	held      tierSet // the tiers in which the block counts, by any of its handles
+	held      tierSet // the tiers in which its blocks count, by any of their handles
 	published tierSet
-	hitPoint  tierSet // the tiers in which it is published as one
 	flags     uint8
 }
 
@@ -39,16 +49,10 @@ const (
 	isDirty    // listed in forest.dirty
 	isFork     // listed in forest.forks
 	isFree     // pruned by this flush
-	isReviewed // this flush has settled whether it is a hit point
+	isReviewed // this flush has settled its hit points
 )
 
-// standsFor returns the node of the handle whose position is id.
-func (n *node) standsFor(id entryID) entryID {
-	if n.flags&isAlias != 0 {
-		return n.parent
-	}
-	return id
-}
+func (n *node) endDepth() int32 { return n.depth + int32(n.end-n.first) }
 
 func (n *node) gained(tier index.Tier) bool { return (n.held &^ n.published).has(tier) }
 
@@ -56,22 +60,18 @@ func (n *node) lost(tier index.Tier) bool { return (n.published &^ n.held).has(t
 
 // A forest is the chains of blocks that one cache group holds.
 type forest struct {
-	nodes table[node]
-	// forks finds a child by its key. A parent's first child need not be in it, so plain chains never touch it.
+	handles table[handle]
+	nodes   arena[node] // each with its first key as its hash
+	// forks finds a child by its first key. A parent's first child need not be in it, so plain chains never touch it.
 	forks map[block.Key]fork
 	// aliases counts, by medium, the aliases of a node that have a copy.
 	aliases map[entryID][index.Tiers]int32
 
-	// dirty lists the nodes whose media have changed since the last flush. Of a new chain it has only the first,
-	// and unlisted counts the others, unless listsAll.
-	dirty    []entryID
-	unlisted int
-	listsAll bool
-
-	lastChanged entryID // where the next event may go on
-	used        tierSet // the media that the engine has stored to
-	unexplained int     // aliases of unexplainedNode
-	ambiguous   bool    // one hash has stood for two keys
+	dirty       []entryID // nodes whose media have changed since the last flush
+	lastChanged entryID   // a handle, beside which the next event may go on
+	used        tierSet   // the media that the engine has stored to
+	unexplained int       // aliases of unexplainedNode
+	ambiguous   bool      // one hash has stood for two keys
 }
 
 type fork struct{ id, previous entryID }
@@ -79,157 +79,137 @@ type fork struct{ id, previous entryID }
 func newForest() *forest {
 	f := &forest{forks: map[block.Key]fork{}, aliases: map[entryID][index.Tiers]int32{}, used: deviceOnly}
 	f.nodes.addPage()
-	*f.nodes.at(root) = node{depth: -1, held: allTiers, published: allTiers}
+	*f.nodes.at(root) = node{held: allTiers, published: allTiers}
 	return f
 }
 
-// nodeOf returns the node that a hash stands for, or root if the hash is not known.
-func (f *forest) nodeOf(hash uint64) entryID {
-	if id, n := f.nodes.find(hash); n != nil {
-		return n.standsFor(id)
+func (f *forest) firstKey(id entryID) block.Key { return block.Key(f.nodes.hashOf(id)) }
+
+func (f *forest) lastKey(id entryID) block.Key { return f.handles.at(f.nodes.at(id).end - 1).key }
+
+// standsFor returns the node of an alias, and any other node itself.
+func (f *forest) standsFor(id entryID) entryID {
+	if n := f.nodes.at(id); n.flags&isAlias != 0 {
+		return n.parent
 	}
-	return root
+	return id
 }
 
-// storeChain adds a copy of each of the event's blocks, which follow parent, and returns the node of the last.
-// The blocks beyond the end of keys can match no prompt.
-func (f *forest) storeChain(event *engine.Event, parent entryID, keys []block.Key) entryID {
-	f.nodes.preload(event.Hashes)
-	one := copies(0).after(event)
-	held := one.media().andSlower()
-	var fresh *node // the parent, if this event made it
-	for i, hash := range event.Hashes {
-		id, n, added := f.nodes.claim(hash)
-		keyed := i < len(keys) && (parent == root || parent >= firstNode)
-		if added && keyed && fresh != nil {
-			// Nearly every block comes this way. It need not be dirty, since it is published with its parent.
-			*n = node{}
-			n.key, n.parent, n.depth, n.copies, n.held = keys[i], parent, fresh.depth+1, one, held
-			fresh.child, parent, fresh = id, id, n
-			f.unlisted++
-			continue
-		}
-		switch fresh = nil; {
-		case added && keyed:
-			if f.makeChild(id, n, parent, keys[i]); n.flags&isAlias == 0 && !f.listsAll {
-				fresh = n
-			}
-		case added && parent == unexplainedNode:
-			f.makeAlias(n, unexplainedNode)
-		case added:
-			f.makeAlias(n, mediaNode)
-		case keyed && n.standsFor(id) >= firstNode && f.nodes.at(n.standsFor(id)).key != keys[i]:
-			// Offload tiers may describe a block less fully than the GPU did.
-			f.ambiguous, keys = f.ambiguous || event.Medium == engine.GPU, nil
-		}
-		parent = n.standsFor(id)
-		f.setCopies(id, n, n.copies.after(event))
+// endingAt returns a node whose last block is the one that a hash stands for, or root if the hash is not known.
+func (f *forest) endingAt(hash uint64) entryID {
+	at, h := f.handles.find(hash)
+	if h == nil {
+		return root
 	}
-	return parent
+	f.split(h.node, at+1)
+	return f.standsFor(h.node)
 }
 
-// makeChild makes a new handle the node of key below parent, or an alias if there is such a node.
-func (f *forest) makeChild(id entryID, n *node, parent entryID, key block.Key) {
+// isolate returns a node of just some handles, which are of one node now.
+func (f *forest) isolate(first, end entryID) entryID {
+	h := f.handles.at(first)
+	f.split(h.node, end)
+	f.split(h.node, first)
+	return h.node
+}
+
+// split moves a node's handles from a position on into a new child, unless that is none or all of them.
+func (f *forest) split(id, at entryID) {
+	upper := f.nodes.at(id)
+	if at == upper.first || at == upper.end {
+		return
+	}
+	lowerID, lower := f.nodes.allocate(uint64(f.handles.at(at).key))
+	*lower = *upper
+	upper.end, upper.child = at, lowerID
+	lower.first, lower.parent, lower.next, lower.depth, lower.flags = at, id, root, upper.endDepth(), 0
+	for ; at < lower.end; at++ {
+		f.handles.at(at).node = lowerID
+	}
+	for child := lower.child; child != root; child = f.nodes.at(child).next {
+		f.nodes.at(child).parent = lowerID
+	}
+	if upper.flags&isDirty != 0 {
+		f.touch(lowerID)
+	}
+}
+
+// addChild gives a new handle the block of key below parent. It returns a node, or an alias if there is such a block.
+func (f *forest) addChild(at, parent entryID, key block.Key) entryID {
 	p := f.nodes.at(parent)
-	*n = node{key: key, parent: parent, depth: p.depth + 1}
+	twin := p.child
+	if twin != root && f.firstKey(twin) != key {
+		twin = f.forks[key].id
+	}
+	if twin != root {
+		f.split(twin, f.nodes.at(twin).first+1)
+		return f.addAlias(at, twin)
+	}
+	id, n := f.nodes.allocate(uint64(key))
+	*n, *f.handles.at(at) = node{first: at, end: at + 1, parent: parent, depth: p.endDepth()}, handle{key: key, node: id}
 	if p.child == root {
 		p.child = id
-		return
+		return id
 	}
 	eldest := f.nodes.at(p.child)
-	if eldest.key == key {
-		f.makeAlias(n, p.child)
-		return
-	}
-	if twin, ok := f.forks[key]; ok {
-		f.makeAlias(n, twin.id)
-		return
-	}
 	n.next, n.flags = eldest.next, isFork
 	eldest.next, f.forks[key] = id, fork{id, p.child}
 	f.setPrevious(n.next, id)
+	return id
 }
 
 func (f *forest) setPrevious(id, previous entryID) {
 	if id != root {
-		f.forks[f.nodes.at(id).key] = fork{id, previous}
+		f.forks[f.firstKey(id)] = fork{id, previous}
 	}
 }
 
-// makeAlias is for a new handle, to which the caller must give a copy.
-func (f *forest) makeAlias(n *node, of entryID) {
-	*n = node{parent: of, flags: isAlias}
+// addAlias is for a new handle, to which the caller must give a copy.
+func (f *forest) addAlias(at, of entryID) entryID {
+	id, n := f.nodes.allocate(0)
+	*n, *f.handles.at(at) = node{first: at, end: at + 1, parent: of, flags: isAlias}, handle{node: id}
 	if of == unexplainedNode {
 		f.unexplained++
 	}
+	return id
 }
 
-// change applies an event to those of its blocks that are known. The others are from before the mirror began,
-// or fragments that it left out.
-func (f *forest) change(event *engine.Event) {
-	id := f.lastChanged
-	for _, hash := range event.Hashes {
-		// Blocks leave a chain at a time, from either end, so the table is seldom needed.
-		switch {
-		case f.nodes.holds(id-1, hash):
-			id--
-		case f.nodes.holds(id+1, hash):
-			id++
-		default:
-			if id, _ = f.nodes.find(hash); id == root {
-				continue
-			}
-		}
-		n := f.nodes.at(id)
-		f.setCopies(id, n, n.copies.after(event))
-	}
-	f.lastChanged = id
-}
-
-// clearDevice empties the GPU and keeps what was offloaded. Nothing counts as published any more.
-func (f *forest) clearDevice() {
-	for id, n := range f.nodes.all() {
-		n.published, n.hitPoint = 0, 0
-		f.setCopies(id, n, n.copies&^gpuCopies)
-	}
-}
-
-func (f *forest) setCopies(id entryID, n *node, c copies) {
+func (f *forest) setCopies(id entryID, c copies) {
+	n := f.nodes.at(id)
 	before, after := n.copies.media(), c.media()
 	n.copies = c
 	switch {
 	case before == after:
-	case n.flags&isAlias != 0:
-		f.recountAlias(id, n.parent, before, after)
+	case n.flags&isAlias == 0:
+		f.mediaChanged(id)
 	default:
-		f.mediaChanged(id, n)
+		if n.parent >= firstNode {
+			f.recountAliases(n.parent, before, after)
+		}
+		if after == 0 {
+			f.free(id)
+		}
 	}
 }
 
-// recountAlias follows an alias from one set of media to another, and deletes it with its last copy.
-func (f *forest) recountAlias(alias, of entryID, before, after tierSet) {
-	if after == 0 {
-		f.nodes.delete(alias)
-		if of == unexplainedNode {
-			f.unexplained--
-		}
-	}
-	if of < firstNode {
-		return
-	}
-	n, counts := f.nodes.at(of), f.aliases[of]
+// recountAliases follows one of a node's aliases from one set of media to another.
+func (f *forest) recountAliases(id entryID, before, after tierSet) {
+	n, counts := f.nodes.at(id), f.aliases[id]
 	for medium := range counts {
 		counts[medium] += int32(after>>medium&1) - int32(before>>medium&1)
 	}
-	f.aliases[of] = counts
-	if n.flags |= isAliased; counts == ([index.Tiers]int32{}) {
+	if counts == ([index.Tiers]int32{}) {
 		n.flags &^= isAliased
-		delete(f.aliases, of)
+		delete(f.aliases, id)
+	} else {
+		n.flags |= isAliased
+		f.aliases[id] = counts
 	}
-	f.mediaChanged(of, n)
+	f.mediaChanged(id)
 }
 
-func (f *forest) mediaChanged(id entryID, n *node) {
+func (f *forest) mediaChanged(id entryID) {
+	n := f.nodes.at(id)
 	media := n.copies.media()
 	if n.flags&isAliased != 0 {
 		for medium, count := range f.aliases[id] {
@@ -238,22 +218,13 @@ func (f *forest) mediaChanged(id entryID, n *node) {
 	}
 	n.held = media.andSlower()
 	f.used |= media
-	f.touch(id, n)
+	f.touch(id)
 }
 
-func (f *forest) touch(id entryID, n *node) {
-	if n.flags&isDirty == 0 {
+func (f *forest) touch(id entryID) {
+	if n := f.nodes.at(id); n.flags&isDirty == 0 {
 		n.flags |= isDirty
 		f.dirty = append(f.dirty, id)
-	}
-}
-
-// touchHashes is for blocks that have changed in another group.
-func (f *forest) touchHashes(hashes []uint64) {
-	for _, hash := range hashes {
-		if id := f.nodeOf(hash); id >= firstNode {
-			f.touch(id, f.nodes.at(id))
-		}
 	}
 }
 
@@ -262,29 +233,38 @@ func (f *forest) settle() {
 	for _, id := range f.dirty {
 		n := f.nodes.at(id)
 		if n.flags &^= isDirty | isReviewed; n.flags&isFree == 0 {
-			f.prune(id, n)
+			f.prune(id)
 		}
 	}
-	f.dirty, f.unlisted = f.dirty[:0], 0
+	f.dirty = f.dirty[:0]
 }
 
 // prune frees a node that nothing needs, and then its ancestors likewise.
-func (f *forest) prune(id entryID, n *node) {
-	for n.child == root && n.held == 0 {
-		parent := f.nodes.at(n.parent)
+func (f *forest) prune(id entryID) {
+	for n := f.nodes.at(id); n.child == root && n.held == 0; id, n = n.parent, f.nodes.at(n.parent) {
 		var previous entryID
 		if n.flags&isFork != 0 {
-			previous = f.forks[n.key].previous
-			delete(f.forks, n.key)
+			previous = f.forks[f.firstKey(id)].previous
+			delete(f.forks, f.firstKey(id))
 		}
 		if previous == root {
-			parent.child = n.next
+			f.nodes.at(n.parent).child = n.next
 		} else {
 			f.nodes.at(previous).next = n.next
 		}
 		f.setPrevious(n.next, previous)
-		n.flags = isFree
-		f.nodes.delete(id)
-		id, n = n.parent, parent
+		f.free(id)
 	}
+}
+
+func (f *forest) free(id entryID) {
+	n := f.nodes.at(id)
+	for at := n.first; at < n.end; at++ {
+		f.handles.delete(at)
+	}
+	if n.parent == unexplainedNode {
+		f.unexplained--
+	}
+	n.flags = isFree
+	f.nodes.release(id)
 }

@@ -54,11 +54,11 @@ func (f *hitPointFinder) publish(l *layout, out *changeWriter) {
 	}
 	nodes := &f.forest.nodes
 	if !f.known {
-		f.known, f.forest.listsAll = true, true
+		f.known = true
 		out.addHitPoints(index.Change{}, nil)
 		for id, n := range nodes.all() {
 			if n.flags&isAlias == 0 {
-				f.forest.touch(id, n)
+				f.forest.touch(id)
 			}
 		}
 	}
@@ -82,8 +82,12 @@ func (f *hitPointFinder) publish(l *layout, out *changeWriter) {
 // review goes down from top for as long as a dirty node is within a window's reach.
 func (f *hitPointFinder) review(top entryID) {
 	nodes, start := &f.forest.nodes, hitPointStep{id: top}
-	for id := nodes.at(top).parent; id != root && nodes.at(top).depth-nodes.at(id).depth < f.reach; id = nodes.at(id).parent {
-		f.account(id, &start.first)
+	farthest := nodes.at(top).depth - f.reach + 1
+	for n := nodes.at(top); n.depth > max(0, farthest); {
+		n = nodes.at(n.parent)
+		for depth := max(n.depth, farthest); depth < n.endDepth(); depth++ {
+			f.account(n.first+entryID(depth-n.depth), depth, &start.first)
+		}
 	}
 	for f.stack = append(f.stack[:0], start); len(f.stack) > 0; {
 		step := f.stack[len(f.stack)-1]
@@ -91,19 +95,21 @@ func (f *hitPointFinder) review(top entryID) {
 		n := nodes.at(step.id)
 		if n.flags&isDirty != 0 {
 			n.flags |= isReviewed
-			step.until = n.depth + f.reach
+			step.until = n.endDepth() - 1 + f.reach
 		}
-		f.account(step.id, &step.first)
-		f.mark(n, &step.first)
-		for child := n.child; child != root && n.depth+1 < step.until; child = nodes.at(child).next {
+		for at, depth := n.first, n.depth; at < n.end && depth < step.until; at, depth = at+1, depth+1 {
+			f.account(at, depth, &step.first)
+			f.mark(f.forest.handles.at(at), f.forest.used&n.held, depth, &step.first)
+		}
+		for child := n.child; child != root && n.endDepth() < step.until; child = nodes.at(child).next {
 			f.stack = append(f.stack, hitPointStep{child, step.first, step.until})
 		}
 	}
 }
 
-// account moves first past every hit that needs a block that a window group lacks at a node.
-func (f *hitPointFinder) account(id entryID, first *firstHit) {
-	depth, hash := f.forest.nodes.at(id).depth, f.forest.nodes.hashOf(id)
+// account moves first past every hit that needs a handle's block, if a window group lacks it.
+func (f *hitPointFinder) account(at entryID, depth int32, first *firstHit) {
+	hash := f.forest.handles.hashOf(at)
 	for _, rule := range f.rules {
 		var held tierSet
 		next := depth + 1
@@ -116,19 +122,19 @@ func (f *hitPointFinder) account(id entryID, first *firstHit) {
 	}
 }
 
-// mark notes where n has become a hit point, or ceased to be one. A node that is not held is none, so it can be pruned.
-func (f *hitPointFinder) mark(n *node, first *firstHit) {
+// mark notes where a block has become a hit point, or ceased to be one. A block that is not held is none, so it can be pruned.
+func (f *hitPointFinder) mark(h *handle, held tierSet, depth int32, first *firstHit) {
 	for tier := range index.Tier(index.Tiers) {
-		is := (f.forest.used & n.held).has(tier) && n.depth >= first[tier]
+		is := held.has(tier) && depth >= first[tier]
 		switch {
-		case is == n.hitPoint.has(tier):
+		case is == h.hitPoint.has(tier):
 			continue
 		case is:
-			f.gained[tier] = append(f.gained[tier], n.key)
+			f.gained[tier] = append(f.gained[tier], h.key)
 		default:
-			f.lost[tier] = append(f.lost[tier], n.key)
+			f.lost[tier] = append(f.lost[tier], h.key)
 		}
-		n.hitPoint ^= 1 << tier
+		h.hitPoint ^= 1 << tier
 	}
 }
 
@@ -138,9 +144,9 @@ func (f *hitPointFinder) writeAll(tier index.Tier, out *changeWriter) {
 		return
 	}
 	var keys []block.Key
-	for _, n := range f.forest.nodes.all() {
-		if n.hitPoint.has(tier) {
-			keys = append(keys, n.key)
+	for _, h := range f.forest.handles.all() {
+		if h.hitPoint.has(tier) {
+			keys = append(keys, h.key)
 		}
 	}
 	out.addHitPoints(index.Change{Tier: tier}, keys)

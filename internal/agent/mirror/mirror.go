@@ -60,6 +60,7 @@ type Mirror struct {
 	layout    layout
 	forest    *forest
 	publisher publisher
+	unflushed int
 	renewed   bool // what was flushed before no longer counts
 
 	keys []block.Key // scratch space
@@ -76,7 +77,7 @@ func New(config Config) *Mirror {
 func (m *Mirror) BlockSize() int { return m.layout.blockSize }
 
 // Handles counts the engine's hashes that the mirror remembers.
-func (m *Mirror) Handles() int { return m.forest.nodes.used }
+func (m *Mirror) Handles() int { return m.forest.handles.used }
 
 // Unexplained reports whether the engine holds blocks whose scope is unknown.
 func (m *Mirror) Unexplained() bool { return m.forest.unexplained > 0 }
@@ -94,15 +95,15 @@ func (m *Mirror) UpperBound() bool {
 // Windowed reports whether hits also depend on a window group.
 func (m *Mirror) Windowed() bool { return slices.ContainsFunc(m.layout.groups, (*hashGroup).isWindow) }
 
-// Unflushed counts the blocks that the next Flush has to look at.
-func (m *Mirror) Unflushed() int { return len(m.forest.dirty) + m.forest.unlisted }
+// Unflushed counts the blocks that events have named since the last Flush.
+func (m *Mirror) Unflushed() int { return m.unflushed }
 
 // Flush returns the changes since the last Flush, which the caller then owns. If
 // renewed, all earlier changes are void and these start from an empty cache.
 func (m *Mirror) Flush() (changes []index.Change, renewed bool) {
 	changes = m.publisher.flush(&m.layout)
 	m.forest.settle()
-	renewed, m.renewed = m.renewed, false
+	renewed, m.renewed, m.unflushed = m.renewed, false, 0
 	return changes, renewed
 }
 
@@ -122,6 +123,7 @@ func (m *Mirror) renew(f *forest) { m.forest, m.publisher, m.renewed = f, newPub
 
 // Apply takes in one valid event.
 func (m *Mirror) Apply(event *engine.Event) Outcome {
+	m.unflushed += len(event.Hashes)
 	switch {
 	case event.Kind == engine.Stored:
 		return m.store(event)
@@ -129,7 +131,7 @@ func (m *Mirror) Apply(event *engine.Event) Outcome {
 		m.Reset()
 		return Applied
 	case event.Kind == engine.Cleared:
-		m.forest.clearDevice()
+		clearDevice(m.forest)
 		m.renew(m.forest)
 		for _, g := range m.layout.groups {
 			g.clearDevice()
@@ -145,7 +147,10 @@ func (m *Mirror) Apply(event *engine.Event) Outcome {
 	if event.Group != m.layout.group {
 		return Skipped
 	}
-	m.forest.change(event)
+	for hashes := event.Hashes; len(hashes) > 0; {
+		// An unknown block is from before the mirror began, or a fragment that it left out.
+		hashes = hashes[max(1, changeFirst(m.forest, event, hashes)):]
+	}
 	return Applied
 }
 
@@ -155,7 +160,7 @@ func (m *Mirror) changeByHash(g *hashGroup, event *engine.Event) {
 		g.change(hash, event)
 	}
 	if g.isWindow() {
-		m.forest.touchHashes(event.Hashes)
+		touchHashes(m.forest, event.Hashes)
 	}
 }
 
@@ -191,7 +196,7 @@ func (m *Mirror) store(event *engine.Event) Outcome {
 	}
 	parent, placed := m.parentOf(event)
 	if placed && len(event.Tokens) > 0 && event.BlockSize == l.blockSize && (onGPU || parent != unexplainedNode) {
-		return m.storeChain(event, parent)
+		return m.storeKeyed(event, parent)
 	}
 	return m.storeKnown(event)
 }
@@ -233,7 +238,7 @@ func (m *Mirror) giveUp(group int) Outcome {
 func (m *Mirror) parentOf(event *engine.Event) (parent entryID, known bool) {
 	switch {
 	case event.HasParent:
-		parent = m.forest.nodeOf(event.Parent)
+		parent = m.forest.endingAt(event.Parent)
 		return parent, parent != root
 	case event.Origin == engine.Unknown:
 		return unexplainedNode, true
@@ -244,29 +249,30 @@ func (m *Mirror) parentOf(event *engine.Event) (parent entryID, known bool) {
 // storeKnown adds copies of blocks that cannot be keyed from this event, but may have been before.
 func (m *Mirror) storeKnown(event *engine.Event) Outcome {
 	outcome := Applied
-	for _, hash := range event.Hashes {
-		switch id, n := m.forest.nodes.find(hash); {
-		case n != nil:
-			m.forest.setCopies(id, n, n.copies.after(event))
+	for hashes := event.Hashes; len(hashes) > 0; {
+		known := changeFirst(m.forest, event, hashes)
+		switch {
+		case known > 0:
 		case event.Medium == engine.GPU:
 			outcome = Incomplete
 		default:
-			m.storeUnplaced(hash, event)
+			m.storeUnplaced(hashes[0], event)
 			outcome = Noted
 		}
+		hashes = hashes[max(1, known):]
 	}
 	return outcome
 }
 
-// storeChain keys the event's blocks, which follow parent.
-func (m *Mirror) storeChain(event *engine.Event, parent entryID) Outcome {
+// storeKeyed keys the event's blocks, which follow parent.
+func (m *Mirror) storeKeyed(event *engine.Event, parent entryID) Outcome {
 	m.keys = m.keys[:0]
 	if text := event.Tokens[:(len(event.Hashes)-event.Media)*event.BlockSize]; parent == root {
 		m.keys = m.seedOf(event).AppendChildrenWithMedia(m.keys, text, event.BlockSize, event.Items)
 	} else if parent >= firstNode {
-		m.keys = m.forest.nodes.at(parent).key.AppendChildrenWithMedia(m.keys, text, event.BlockSize, event.Items)
+		m.keys = m.forest.lastKey(parent).AppendChildrenWithMedia(m.keys, text, event.BlockSize, event.Items)
 	}
-	last := m.forest.storeChain(event, parent, m.keys)
+	last := storeChain(m.forest, event, parent, m.keys)
 	if unplaced := m.layout.findGroup(event.Group); unplaced != nil && unplaced.blocks.used > 0 {
 		m.place(event.Hashes, unplaced)
 	}
@@ -280,8 +286,9 @@ func (m *Mirror) storeChain(event *engine.Event, parent entryID) Outcome {
 func (m *Mirror) place(hashes []uint64, unplaced *hashGroup) {
 	for _, hash := range hashes {
 		if early := unplaced.take(hash); early != 0 {
-			id, n := m.forest.nodes.find(hash)
-			m.forest.setCopies(id, n, n.copies|early&^gpuCopies)
+			at, _ := m.forest.handles.find(hash)
+			id := m.forest.isolate(at, at+1)
+			m.forest.setCopies(id, m.forest.nodes.at(id).copies|early&^gpuCopies)
 		}
 	}
 }

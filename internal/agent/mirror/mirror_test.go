@@ -291,12 +291,12 @@ func TestChurnNeitherGrowsNorAllocatesForEachBlock(t *testing.T) {
 	for range 100 {
 		step()
 	}
-	pages, slots := len(c.forest.nodes.pages), len(c.forest.nodes.slots)
+	pages, slots := len(c.forest.handles.pages), len(c.forest.handles.slots)
 	if allocations := testing.AllocsPerRun(500, step); allocations > 2 {
 		t.Errorf("%v allocations for each batch", allocations)
 	}
-	if len(c.forest.nodes.pages) != pages || len(c.forest.nodes.slots) != slots || c.Handles() != 64*20 || len(c.forest.forks) > 20 {
-		t.Errorf("grew to %d pages, %d slots, %d handles and %d forks", len(c.forest.nodes.pages), len(c.forest.nodes.slots), c.Handles(), len(c.forest.forks))
+	if len(c.forest.handles.pages) != pages || len(c.forest.handles.slots) != slots || c.Handles() != 64*20 || len(c.forest.forks) > 20 {
+		t.Errorf("grew to %d pages, %d slots, %d handles and %d forks", len(c.forest.handles.pages), len(c.forest.handles.slots), c.Handles(), len(c.forest.forks))
 	}
 }
 

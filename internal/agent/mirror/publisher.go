@@ -41,7 +41,7 @@ func (p *publisher) flush(l *layout) []index.Change {
 func (p *publisher) snapshot() []index.Change {
 	for tier := range index.Tier(index.Tiers) {
 		if p.tiers.has(tier) {
-			p.out.keys = slices.Grow(p.out.keys, p.forest.nodes.used)
+			p.out.keys = slices.Grow(p.out.keys, p.forest.handles.used)
 			p.storeAll(tier)
 			p.hitPoints.writeAll(tier, &p.out)
 		}
@@ -61,7 +61,7 @@ func (p *publisher) storeAll(tier index.Tier) {
 // publishDirty writes the losses, and then the gains that still hang off something.
 func (p *publisher) publishDirty(tier index.Tier) {
 	nodes, gains := &p.forest.nodes, p.gains[:0]
-	// Engines evict a chain block by block from its end, so the last is its top. One change covers them all.
+	// Engines evict a chain from its end, so the last node is its top. One change covers them all.
 	for _, id := range slices.Backward(p.forest.dirty) {
 		switch n := nodes.at(id); {
 		case n.gained(tier):
@@ -89,10 +89,9 @@ func (p *publisher) storeSubtree(top entryID, tier index.Tier) {
 		starts = starts[:len(starts)-1]
 		first := len(p.out.keys)
 		depth := p.writePath(n.parent)
-		keys := p.out.keys
 		for n != nil {
 			n.published |= 1 << tier
-			keys = append(keys, n.key)
+			p.writeKeys(n.first, n.end)
 			id := n.child
 			for n = nil; id != root; {
 				child := nodes.at(id)
@@ -106,7 +105,6 @@ func (p *publisher) storeSubtree(top entryID, tier index.Tier) {
 				id = child.next
 			}
 		}
-		p.out.keys = keys
 		p.out.add(index.Change{Tier: tier, Depth: depth}, first)
 	}
 	p.starts = starts
@@ -143,19 +141,24 @@ func (p *publisher) removeSubtree(top entryID, tier index.Tier) {
 	slices.Reverse(p.out.changes[firstChange:])
 }
 
-// writePath writes the keys from the anchor above a node down to the node, and returns the anchor's depth.
+// writePath writes the keys from the anchor above a node's last block down to that block, and returns the anchor's depth.
 func (p *publisher) writePath(id entryID) int {
 	if id == root {
 		return 0
 	}
-	nodes := &p.forest.nodes
-	depth := int(nodes.at(id).depth)
-	anchor, first := index.AnchorFor(depth), len(p.out.keys)
-	p.out.keys = slices.Grow(p.out.keys, index.AnchorStride)[:first+depth-anchor+1]
-	path := p.out.keys[first:]
-	for i := len(path) - 1; i >= 0; i-- {
-		n := nodes.at(id)
-		path[i], id = n.key, n.parent
+	n := p.forest.nodes.at(id)
+	anchor := index.AnchorFor(int(n.endDepth()) - 1)
+	if int(n.depth) > anchor {
+		p.writePath(n.parent) // which has the same anchor
 	}
+	p.writeKeys(n.first+entryID(max(0, anchor-int(n.depth))), n.end)
 	return anchor
+}
+
+func (p *publisher) writeKeys(first, end entryID) {
+	keys, handles := p.out.keys, &p.forest.handles
+	for at := first; at < end; at++ {
+		keys = append(keys, handles.at(at).key)
+	}
+	p.out.keys = keys
 }

@@ -162,7 +162,7 @@ func TestTheMirrorAgreesWithItsNaiveTwin(t *testing.T) {
 				}
 			}
 			r.Apply(&engine.Event{Kind: engine.Dropped, Hashes: slices.Collect(maps.Keys(w.copies))})
-			if r.flush(); r.Handles() != 0 || len(r.forest.forks)+len(r.forest.aliases) != 0 || r.forest.nodes.at(root).child != root || r.tree.Nodes() != 0 {
+			if r.flush(); r.Handles() != 0 || r.forest.nodes.used+len(r.forest.forks)+len(r.forest.aliases) != 0 || r.forest.nodes.at(root).child != root || r.tree.Nodes() != 0 {
 				t.Fatalf("%d handles, %d forks and %d runs are left", r.Handles(), len(r.forest.forks), r.tree.Nodes())
 			}
 		})
@@ -209,8 +209,8 @@ func FuzzRestore(f *testing.F) {
 		r.flush()
 		r.fromSnapshot()
 		everything := engine.Event{Kind: engine.Dropped, Group: r.layout.group}
-		for id := range r.forest.nodes.all() {
-			everything.Hashes = append(everything.Hashes, r.forest.nodes.hashOf(id))
+		for at := range r.forest.handles.all() {
+			everything.Hashes = append(everything.Hashes, r.forest.handles.hashOf(at))
 		}
 		r.Apply(&everything)
 		if r.flush(); r.Handles() != 0 || r.tree.Nodes() != 0 || r.Unexplained() {

@@ -19,8 +19,8 @@ func storeChain(f *forest, event *engine.Event, parent entryID, keys []block.Key
 			continue
 		}
 		var id entryID
-		switch keyed := i < len(keys) && (parent == root || parent >= firstNode); {
-		case added && keyed:
+		switch keyed := i < len(keys); {
+		case added && keyed && (parent == root || parent >= firstNode):
 			id = f.addChild(at, parent, keys[i])
 		case added && parent == unexplainedNode:
 			id = f.addAlias(at, unexplainedNode)

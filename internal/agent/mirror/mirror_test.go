@@ -172,6 +172,19 @@ func TestOneHashInTwoScopesIsAmbiguous(t *testing.T) {
 	}
 }
 
+func TestAKeyIsNeverFiledUnderAnotherScopesBlock(t *testing.T) {
+	r := newRig(t, Config{})
+	unknown, salted := stored(0, 1), stored(0, 2)
+	unknown.Origin = engine.Unknown
+	salted.Hashes[0], salted.Salt = 7, "s"
+	r.apply(Orphaned, unknown)
+	r.apply(Applied, salted)
+	r.apply(Applied, stored(0, 3)) // its first hash matches no prompt, and its second is the salted block's
+	if r.expect(plain, 0); !r.Ambiguous() {
+		t.Error("the second hash has stood for two keys")
+	}
+}
+
 func TestOnlyTheDenseGroupIsFollowed(t *testing.T) {
 	r := newRig(t, Config{})
 	sliding := engine.Event{Group: 0, Hashes: []uint64{102, 103}, BlockSize: 64, Sparse: true}
@@ -254,6 +267,18 @@ func TestTheMirrorIsBounded(t *testing.T) {
 	r.expect(plain, 10)
 	r.apply(Overflowed, stored(10, 11))
 	r.expect(plain, 0)
+}
+
+func TestBlocksThatFareAlikeShareANode(t *testing.T) {
+	r := newRig(t, Config{})
+	for i := range 2 * maxRun { // as from an engine that announces each block by itself
+		r.apply(Applied, stored(i, i+1))
+	}
+	r.flush()
+	r.apply(Applied, about(engine.Stored, engine.CPU, 0, maxRun+5))
+	if r.expect(plain, 2*maxRun, 2*maxRun); r.forest.nodes.used != 3 {
+		t.Errorf("%d nodes", r.forest.nodes.used)
+	}
 }
 
 // churn stores a prompt of its own and evicts an older one, tail first, as a busy engine does.

@@ -31,7 +31,7 @@ var scatter = rand.Uint64()
 // home returns the first of so many slots to try for a hash. It mixes, because an engine's hashes may be mere counters.
 func home(hash uint64, slots int) (position int, tag slot) {
 	high, low := bits.Mul64(hash^scatter, 0x9e3779b97f4a7c15)
-	mixed := (high ^ low) * 0x9e3779b97f4a7c15
+	mixed := high ^ low
 	return int(mixed >> 32 * uint64(slots) >> 32), slot(mixed) &^ idMask
 }
 

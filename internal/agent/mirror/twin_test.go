@@ -84,13 +84,13 @@ type prompt struct {
 	keys   []block.Key
 }
 
-// branchingPrompts share prefixes that end on, before and after the index's anchors.
+// branchingPrompts share prefixes that end on, before and after the index's anchors and the ends of runs.
 func branchingPrompts(random *rand.Rand) []prompt {
 	prompts := []prompt{{salt: ""}, {salt: "s"}}
 	for len(prompts) < 12 {
 		p := prompts[random.IntN(len(prompts))]
 		p.tokens = slices.Clone(p.tokens[:size*random.IntN(len(p.keys)+1)])
-		for range size * (1 + random.IntN(50)) {
+		for range size * (1 + random.IntN(maxRun+16)) {
 			p.tokens = append(p.tokens, random.Uint32())
 		}
 		p.keys = block.NewScope(model, "", p.salt).AppendKeys(nil, p.tokens, size)
@@ -99,7 +99,7 @@ func branchingPrompts(random *rand.Rand) []prompt {
 	return prompts[2:]
 }
 
-func randomEvent(random *rand.Rand, w *twin, p prompt, media int) engine.Event {
+func randomEvent(random *rand.Rand, w *twin, p prompt, media, aliasOneIn int) engine.Event {
 	from := random.IntN(len(p.keys))
 	event := engine.Event{Medium: engine.Medium(max(0, random.IntN(media+2)-2))}
 	switch roll := random.IntN(400); {
@@ -117,7 +117,7 @@ func randomEvent(random *rand.Rand, w *twin, p prompt, media int) engine.Event {
 			event.Medium = engine.GPU // only the GPU's stores tell the block size
 		}
 		for _, key := range p.keys[from:end] {
-			event.Hashes = append(event.Hashes, hashOf(key, random.IntN(8)/7))
+			event.Hashes = append(event.Hashes, hashOf(key, random.IntN(aliasOneIn)/(aliasOneIn-1)))
 		}
 		return event
 	case roll < 260:
@@ -132,6 +132,9 @@ func randomEvent(random *rand.Rand, w *twin, p prompt, media int) engine.Event {
 			event.Hashes = append(event.Hashes, hash)
 		}
 	}
+	if random.IntN(3) == 0 {
+		slices.Reverse(event.Hashes)
+	}
 	return event
 }
 
@@ -141,7 +144,7 @@ func TestTheMirrorAgreesWithItsNaiveTwin(t *testing.T) {
 			random := rand.New(rand.NewPCG(seed, 0))
 			r, w, prompts := newRig(t, Config{}), newTwin(), branchingPrompts(random)
 			for step := range 300 {
-				event := randomEvent(random, &w, prompts[random.IntN(len(prompts))], 1+int(seed%3))
+				event := randomEvent(random, &w, prompts[random.IntN(len(prompts))], 1+int(seed%3), []int{8, 200}[seed%2])
 				w.apply(&event)
 				r.Apply(&event)
 				if random.IntN(3) > 0 {

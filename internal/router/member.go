@@ -31,7 +31,6 @@ type member struct {
 	monitor      *monitor.Monitor
 	sent         map[*monitor.Attempt]*Reservation // the open attempts
 	moving       bool                              // its streams are to move to other workers
-	agentCutOff  bool                              // no order reaches its agent, so it serves only the adapters that it has
 	tokens       *tokens.Worker
 	ownStatus    *worker.Status // the latest of this router's own agent, which may not be the one believed; under Members.mu
 	formerAgent  string
@@ -87,7 +86,7 @@ func (w *member) refresh(now time.Time, status worker.Status, overNATS bool) (re
 }
 
 func (w *member) review(now time.Time) {
-	w.agentCutOff = !w.config.Fleet.Connected() || w.monitor.AgentIsLost(now)
+	w.AgentCutOff = !w.config.Fleet.Connected() || w.monitor.AgentIsLost(now)
 	w.monitor.Review(now)
 	w.act()
 }

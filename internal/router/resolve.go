@@ -150,7 +150,7 @@ func (n *resolution) reaches(name string) bool {
 func (n *resolution) reachesVersion(version lora.Version) bool {
 	engineName := version.EngineName()
 	return n.anyWorker(n.table.basesOf(version), func(w *member) bool {
-		return w.Adapter(engineName).State == worker.AdapterReady || w.Status.LoadsAdapters && !w.agentCutOff
+		return w.Adapter(engineName).State == worker.AdapterReady || w.Status.LoadsAdapters && !w.AgentCutOff
 	})
 }
 

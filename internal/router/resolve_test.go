@@ -2,6 +2,7 @@ package router
 
 import (
 	"testing"
+	"time"
 
 	"github.com/kvrouter/kvrouter/internal/lora"
 	"github.com/kvrouter/kvrouter/internal/router/peers"
@@ -22,5 +23,26 @@ func TestAnEnginesOwnAdapterIsNoTargetOnceItsWorkersDrain(t *testing.T) {
 	n := resolution{router: b.Router, table: b.Members.names.Load(), request: &Request{TokenIDs: promptOf(1, 10)}}
 	if target := n.chooseTarget(alias); target != "m" {
 		t.Errorf("the request goes to %q", target)
+	}
+}
+
+func TestAnAdapterIsNotSentToAWorkerWhoseAgentCannotLoadIt(t *testing.T) {
+	b, version := newBench(t, scheduler.Config{}), lora.Version{Name: "sql", Digest: "0123456789abcdef0123456789abcdef"}
+	holder, idle := b.join("holder", worker.Exact), b.join("idle", worker.Exact)
+	holder.Adapters = []worker.Adapter{{EngineName: version.EngineName(), Digest: version.Digest, State: worker.AdapterReady}}
+	idle.LoadsAdapters = true
+	for _, want := range []string{"idle", "holder"} {
+		b.pass(5*time.Second, time.Second)
+		for seed := range 10 {
+			b.route(Request{TokenIDs: promptOf(seed, 100_000), Pin: "holder"})
+		}
+		plan, err := b.PlanLoad(version)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if decision, err := b.Query(plan); err != nil || decision.Worker != want {
+			t.Errorf("the request goes to %q, want %q: %v", decision.Worker, want, err)
+		}
+		delete(b.statuses, "idle")
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"testing"
 
+	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
+	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim"
 	"github.com/kvrouter/kvrouter/internal/worker"
 	"github.com/kvrouter/kvrouter/test/rig"
@@ -27,7 +29,7 @@ func holderOf(t *testing.T, r *rig.Router, engineName string) (id string) {
 func TestWhileNATSIsDownRequestsGoWhereTheirAdapterIsLoaded(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, 4, sim.Config{})
-	r := s.replica()
+	r := s.replica("--queue-length", "0")
 	order := func(id, verb string) { r.Call(http.MethodPost, "/v1/router/workers/"+id+"/"+verb, nil, nil) }
 	current := holderOf(t, r, addAdapter(r, "tuned", adapterFolder(t, "one")).EngineName)
 	order(current, "drain")
@@ -37,6 +39,21 @@ func TestWhileNATSIsDownRequestsGoWhereTheirAdapterIsLoaded(t *testing.T) {
 	s.nats.Stop()
 	for i := range s.workers {
 		r.AwaitMode(rig.Name(i), worker.Predicted)
+	}
+
+	t.Log("however busy the one worker with a version is")
+	var held []string
+	for i := range 8 {
+		var booked pb.ReserveResponse
+		body := byTokens(rig.Tokens(i, 20_000)).With("worker_ids", []string{current, canary}).With("ttl_seconds", 600)
+		r.Call(http.MethodPost, "/v1/router/reservations", body, &booked)
+		held = append(held, "/v1/router/reservations/"+booked.ReservationId)
+	}
+	for i := range 10 {
+		r.Served(openai.Chat, rig.Chat("tuned", rig.Prose(i, 5)))
+	}
+	for _, path := range held {
+		r.Call(http.MethodDelete, path, nil, nil)
 	}
 
 	t.Log("a side that no worker has, and none can load, leaves its share to the others")

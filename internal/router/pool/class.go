@@ -15,7 +15,7 @@ const largeFleet = 256
 type traits struct {
 	health                                  Health
 	busy, draining, transfersFail, peerTier bool
-	loadsAdapters                           bool
+	loadsAdapters, agentCutOff              bool
 	role                                    worker.Role
 	transfer                                worker.Transfer
 	maxContext                              int
@@ -24,7 +24,7 @@ type traits struct {
 
 func (w *Worker) traits() traits {
 	s := &w.Status
-	return traits{w.Health, w.Busy, w.Draining, w.TransfersFail, w.PeerTier, s.LoadsAdapters, s.Role, s.Transfer, s.MaxContext, w.Addressing}
+	return traits{w.Health, w.Busy, w.Draining, w.TransfersFail, w.PeerTier, s.LoadsAdapters, w.AgentCutOff, s.Role, s.Transfer, s.MaxContext, w.Addressing}
 }
 
 // A class is the workers of a large fleet that have the same traits, so that a request can take or leave them all at once.
@@ -40,7 +40,8 @@ func (p *Pool) classOf(t traits) *class {
 		return p.classes[i]
 	}
 	c := &class{traits: t, ranks: p.scheduler.NewRankSet(), sample: Worker{
-		Health: t.health, Busy: t.busy, Draining: t.draining, TransfersFail: t.transfersFail, PeerTier: t.peerTier, Addressing: t.addressing,
+		Health: t.health, Busy: t.busy, Draining: t.draining, TransfersFail: t.transfersFail, PeerTier: t.peerTier,
+		AgentCutOff: t.agentCutOff, Addressing: t.addressing,
 		Status: worker.Status{Info: worker.Info{LoadsAdapters: t.loadsAdapters, Role: t.role, Transfer: t.transfer, MaxContext: t.maxContext}},
 	}}
 	p.classes = append(p.classes, c)

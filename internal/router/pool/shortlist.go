@@ -93,7 +93,7 @@ func (f *filter) judge(w *Worker) (_ exclusion, drawbacks int) {
 		flag(meantForPrefill, f.hasRoles && part == answeringLeg && w.onlyPrefills() && !request.AnyRole) |
 		flag(avoided, slices.Contains(request.Avoid, w.Status.ID)) |
 		flag(transfersFail, w.TransfersFail && (part == prefillLeg || !w.Status.ServesAlone())) |
-		flag(adapterFailed, state == worker.AdapterFailed) |
+		flag(adapterFailed, state == worker.AdapterFailed || w.AgentCutOff && request.AdapterSource == Registry && state != worker.AdapterReady) |
 		flag(suspect, w.Health == Suspect && f.heedSuspicion) |
 		flag(contextTooShort, w.Status.MaxContext > 0 && w.Status.MaxContext < f.context) |
 		flag(takesNoSalt, request.SaltedOn != "" && !w.Addressing.TakesSalt(request.SaltedOn)) |

@@ -28,7 +28,7 @@ const (
 )
 
 // Worker is one engine in a pool. The pool's owner sets Health, Busy, Draining, Ceiling, Stale,
-// TransfersFail and PeerTier, and then calls Pool.Reclassify.
+// TransfersFail, PeerTier and AgentCutOff, and then calls Pool.Reclassify.
 type Worker struct {
 	Status     worker.Status
 	InstanceID uint64
@@ -43,6 +43,7 @@ type Worker struct {
 	// TransfersFail keeps it out of splits, unless a request has no other way.
 	TransfersFail bool
 	PeerTier      bool // it can pull a prefix from another such worker
+	AgentCutOff   bool // no order reaches its agent, so it serves only the adapters that it has
 
 	adapters         map[string]worker.Adapter
 	unlistedAdapters []string // that it has run lately

@@ -129,7 +129,11 @@ func requireTwin(t *testing.T, tree *Tree, sources []*naiveSource, keys []block.
 	t.Helper()
 	overlaps := make([]Overlap, len(sources))
 	tree.Lookup(keys, overlaps)
+	listed, rest := tree.Holders(keys, 1, nil)
 	for column, source := range sources {
+		if own := tree.OverlapOf(column, keys); own != overlaps[column] || (int(own[Device]) > rest && !slices.Contains(listed, column)) {
+			t.Fatalf("column %d has %v by itself and %v in a lookup; only %v have over %d blocks", column, own, overlaps[column], listed, rest)
+		}
 		if got, want := int(overlaps[column][Device]), source.overlap(keys); got != want {
 			t.Fatalf("column %d overlaps %d blocks, want %d", column, got, want)
 		}

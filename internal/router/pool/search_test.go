@@ -231,3 +231,34 @@ func TestASearchDecidesAsAScanDoes(t *testing.T) {
 		})
 	}
 }
+
+func TestAFleetThatShrinksAndGrowsIsSearchedOnlyWhileItIsLarge(t *testing.T) {
+	r := newLargeRig(queued, 1)
+	for _, size := range []int{largeFleet + 5, largeFleet - 5, largeFleet + 5, 1} {
+		for len(r.ranks) < size {
+			r.join()
+		}
+		for len(r.ranks) > size+1 {
+			r.Remove(r.anyWorker())
+		}
+		booked := r.submit(ask(1, 100, size, 100))
+		if booked.Err != nil || booked.rank.Worker.removed || r.scratch.isPartial != (size > largeFleet) {
+			t.Errorf("with %d ranks: %v; searched: %v", size, booked.Err, r.scratch.isPartial)
+		}
+	}
+}
+
+func TestAnUnstreamedPrefillEndsOnTimeAlthoughRanksTakeTurnsToTick(t *testing.T) {
+	r := newLargeRig(queued, 1)
+	for len(r.ranks) < 4*maxRanksInATick {
+		r.join()
+	}
+	for i := range 8 {
+		request := ask(i, 0, i, 1000)
+		request.PrefillEnd = scheduler.Estimated
+		booked := r.submit(request)
+		if r.wait(TickInterval); r.OwnLoad(r.now, booked.rank).Prefill != 0 {
+			t.Errorf("request %d is still charged for its prefill", i)
+		}
+	}
+}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/kvrouter/kvrouter/internal/sim"
 	"github.com/kvrouter/kvrouter/internal/sim/wire"
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // simCommand runs one simulated worker.
@@ -90,7 +91,7 @@ func (c *simCommand) Run(ctx context.Context) error {
 
 func (c *simCommand) config() sim.Config {
 	config := sim.Config{
-		Name: c.Name, Engine: c.Engine, Role: c.Role, Model: c.Model, Tokenizer: c.Tokenizer,
+		Name: c.Name, Engine: c.Engine, Role: worker.Role(c.Role), Model: c.Model, Tokenizer: c.Tokenizer,
 		Listen: c.Listen, EventsPort: c.EventsPort, ReplayPort: c.ReplayPort,
 		Speedup: c.Speedup, OutputTokens: c.OutputTokens,
 		Ranks: c.Ranks, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens, HostTokens: c.HostTokens, PeerTier: c.PeerTier,

@@ -10,6 +10,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/prompt"
 	"github.com/kvrouter/kvrouter/internal/sim/core"
 	"github.com/kvrouter/kvrouter/internal/sim/wire"
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 // The engines that can be simulated, named as in a worker's spec.
@@ -20,12 +21,6 @@ const (
 	Generic = "generic" // a plain OpenAI server: no events, salts, adapters or metrics
 )
 
-// The roles in a split.
-const (
-	Prefill = "prefill"
-	Decode  = "decode"
-)
-
 // DefaultModel is the model that is served when Config names none.
 const DefaultModel = "demo"
 
@@ -34,11 +29,11 @@ const Instant = math.MaxFloat64
 
 // Config describes a simulated worker. Every zero value works.
 type Config struct {
-	Name   string // the worker's name in Spec
-	Engine string // empty means VLLM
-	Model  string // empty means DefaultModel
-	Role   string // if set, the worker takes the legs of split requests in its engine's protocol
-	APIKey string // if set, requests need it as a bearer token
+	Name   string      // the worker's name in Spec
+	Engine string      // empty means VLLM
+	Model  string      // empty means DefaultModel
+	Role   worker.Role // if set, the worker takes the legs of split requests in its engine's protocol
+	APIKey string      // if set, requests need it as a bearer token
 
 	// Listen is the HTTP address; empty means a free port on 127.0.0.1.
 	Listen string
@@ -137,8 +132,8 @@ func (c Config) check() error {
 		oneOf("engine", c.Engine, []string{VLLM, SGLang, TRTLLM, Generic}),
 		oneOf(c.Engine+"'s layout", c.Layout, layouts[c.Engine]),
 		oneOf(c.Engine+"'s hash", c.Hash, hashes[c.Engine]),
-		oneOf("role", c.Role, []string{Prefill, Decode}),
-		require(c.Role == "" || c.Engine != Generic, "a generic server has no role"),
+		oneOf("role", c.Role, []worker.Role{worker.Prefill, worker.Decode}),
+		require(c.Role == worker.Both || c.Engine != Generic, "a generic server has no role"),
 		oneOf("salt id", c.TRT.SaltID, []wire.SaltID{wire.SaltString, wire.SaltMurmur, wire.SaltSHA256, wire.SaltBLAKE3}),
 		oneOf("token width", c.TRT.TokenWidth, []int{4, 8}),
 		require(c.Speedup > 0, "the speedup must be above 0"),

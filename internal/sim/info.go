@@ -85,7 +85,7 @@ func (p *process) sglangInfo() object {
 		"speculative_algorithm": nil, "kv_events_config": nil, "kv_events": nil,
 	}
 	_, port, _ := net.SplitHostPort(p.config.Listen)
-	info["disaggregation_mode"], info["disaggregation_bootstrap_port"] = cmp.Or(p.config.Role, "null"), jsontext.Value(port)
+	info["disaggregation_mode"], info["disaggregation_bootstrap_port"] = cmp.Or(string(p.config.Role), "null"), jsontext.Value(port)
 	if p.config.Eagle {
 		info["speculative_algorithm"] = "EAGLE"
 	}

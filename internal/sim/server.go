@@ -161,7 +161,7 @@ func (s *Server) Model() string { return s.config.Model }
 func (s *Server) Spec() string {
 	spec := s.URL()
 	events, replay := s.socketAddresses(0, s.Faults())
-	for _, part := range [][2]string{{"name", s.config.Name}, {"engine", s.config.Engine}, {"role", s.config.Role}, {"events", events}, {"replay", replay}} {
+	for _, part := range [][2]string{{"name", s.config.Name}, {"engine", s.config.Engine}, {"role", string(s.config.Role)}, {"events", events}, {"replay", replay}} {
 		if part[1] != "" {
 			spec += "," + part[0] + "=" + part[1]
 		}

@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"github.com/go-json-experiment/json"
+
+	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
 var errTransfer error = refuse(http.StatusInternalServerError, "The KV cache could not be transferred.")
@@ -22,7 +24,7 @@ type leg struct {
 	cached            int // the prefill worker's hit, where the request carries it
 }
 
-func (p *process) hasConnector() bool { return p.config.Role != "" && !p.Faults().NoConnector }
+func (p *process) hasConnector() bool { return p.config.Role != worker.Both && !p.Faults().NoConnector }
 
 // withLeg reads a request's leg before it is handled.
 func withLeg(handle handler) handler {
@@ -59,11 +61,11 @@ func (l *leg) readNIXL(r *request) error {
 	return err
 }
 
-func (l *leg) readRoom(r *request, role string) error {
+func (l *leg) readRoom(r *request, role worker.Role) error {
 	if !r.fields.has("bootstrap_room") || r.URL.Path == "/v1/messages" {
 		return invalid("", "Invalid request: Disaggregated request received without bootstrap room id.")
 	}
-	l.prefills, l.decodes, l.id = role == Prefill, role == Decode, string(r.fields["bootstrap_room"])
+	l.prefills, l.decodes, l.id = role == worker.Prefill, role == worker.Decode, string(r.fields["bootstrap_room"])
 	l.peer = net.JoinHostPort(r.fields.text("bootstrap_host"), string(r.fields["bootstrap_port"]))
 	return nil
 }

@@ -10,12 +10,13 @@ import (
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/sim"
+	"github.com/kvrouter/kvrouter/internal/worker"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
 
 func TestTheDoctorWaitsForAPartnerThatIsSlowToJoin(t *testing.T) {
 	t.Parallel()
-	prefill, decode := rig.Worker(t, sim.Config{Name: "p", Role: sim.Prefill}), rig.Worker(t, sim.Config{Name: "d", Role: sim.Decode})
+	prefill, decode := rig.Worker(t, sim.Config{Name: "p", Role: worker.Prefill}), rig.Worker(t, sim.Config{Name: "d", Role: worker.Decode})
 	target, _ := url.Parse(decode.URL())
 	slow := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == "/version" {

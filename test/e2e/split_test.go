@@ -10,6 +10,7 @@ import (
 
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim"
+	"github.com/kvrouter/kvrouter/internal/worker"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
 
@@ -27,9 +28,9 @@ func startSplitFleet(t *testing.T, config sim.Config, names string, flags ...str
 	f := &splitFleet{t: t, workers: map[string]*sim.Server{}}
 	var all []*sim.Server
 	for name := range strings.FieldsSeq(names) {
-		config.Name, config.Role = name, sim.Decode
+		config.Name, config.Role = name, worker.Decode
 		if name[0] == 'p' {
-			config.Role = sim.Prefill
+			config.Role = worker.Prefill
 		}
 		f.workers[name] = rig.Worker(t, config)
 		all = append(all, f.workers[name])

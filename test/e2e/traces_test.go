@@ -302,8 +302,8 @@ func TestBothLegsOfASplitHaveASpan(t *testing.T) {
 	c := &collector{}
 	collectAt(t, c)
 	for number, engine := range []string{sim.VLLM, sim.SGLang} { // in turn, and at once
-		prefill := rig.Worker(t, sim.Config{Name: "p", Engine: engine, Role: sim.Prefill})
-		decode := rig.Worker(t, sim.Config{Name: "d", Engine: engine, Role: sim.Decode})
+		prefill := rig.Worker(t, sim.Config{Name: "p", Engine: engine, Role: worker.Prefill})
+		decode := rig.Worker(t, sim.Config{Name: "d", Engine: engine, Role: worker.Decode})
 		r := rig.Serve(t, []*sim.Server{prefill, decode}, "--tokenizer", "builtin", "--split", "always")
 		r.Served(openai.Chat, rig.Chat("demo", rig.Prose(1, 200)), "Traceparent", traceparent(1+number))
 		_, children := c.awaitTrace(t, 1+number)

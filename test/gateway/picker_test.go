@@ -18,6 +18,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/lora/loratest"
 	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/sim"
+	"github.com/kvrouter/kvrouter/internal/worker"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
 
@@ -228,8 +229,8 @@ func TestOnlyTheSubsetIsPicked(t *testing.T) {
 func TestTheGatewayCarriesOnlyTheDecodeLegOfASplit(t *testing.T) {
 	t.Parallel()
 	for _, engine := range []string{sim.VLLM, sim.SGLang} {
-		prefill := rig.Worker(t, sim.Config{Name: "p", Engine: engine, Role: sim.Prefill})
-		decode := rig.Worker(t, sim.Config{Name: "d", Engine: engine, Role: sim.Decode})
+		prefill := rig.Worker(t, sim.Config{Name: "p", Engine: engine, Role: worker.Prefill})
+		decode := rig.Worker(t, sim.Config{Name: "d", Engine: engine, Role: worker.Decode})
 		r := rig.Serve(t, []*sim.Server{prefill, decode}, "--ext-proc", rig.AnyPort, "--tokenizer", "builtin", "--split", "always")
 		reply := envoy{subset: endpointOf(decode)}.before(t, r).Served(openai.Completions, completion(1).With("stream", true))
 		if reply.Worker() != "d" || decode.Stats().Transfers != 1 || lastRequest(decode).Header.Get(destinationKey) == "" {
@@ -255,8 +256,8 @@ func openStream(ctx context.Context, t *testing.T, gateway rig.Client, body rig.
 
 func TestASplitThatTheGatewayDivertsLeavesNothingBooked(t *testing.T) {
 	t.Parallel()
-	prefill := rig.Worker(t, sim.Config{Name: "p", Role: sim.Prefill})
-	picked, other := rig.Worker(t, sim.Config{Name: "d1", Role: sim.Decode}), rig.Worker(t, sim.Config{Name: "d2", Role: sim.Decode})
+	prefill := rig.Worker(t, sim.Config{Name: "p", Role: worker.Prefill})
+	picked, other := rig.Worker(t, sim.Config{Name: "d1", Role: worker.Decode}), rig.Worker(t, sim.Config{Name: "d2", Role: worker.Decode})
 	r := rig.Serve(t, []*sim.Server{prefill, picked, other}, "--ext-proc", rig.AnyPort, "--tokenizer", "builtin", "--split", "always")
 	reply := envoy{divertTo: endpointOf(other)}.before(t, r).Served(openai.Completions, completion(1), "x-kvrouter-worker", "d1")
 	if reply.Worker() != "d2" || prefill.Stats().Received != 1 {

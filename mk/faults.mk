@@ -12,7 +12,8 @@ test-chaos: ## kill workers, agents, routers and NATS servers under load, as rea
 test-load: build ## hold a real router to its bounds on memory and to fair share (Linux, minutes, 4 GiB)
 	go test -count 1 -timeout 1h -tags load -v ./test/load
 
-bench-scale: ## measure a router's memory, start-up and queries with 100 and 1,000 workers
+bench-scale: ## measure memory, start-up, queries and replicas with up to 10,000 workers (Linux, 8 GiB)
+	go test -run '^$$' -bench LargeFleet -benchtime 5000x ./internal/router/pool
 	go test -run '^$$' -bench . -benchtime 1x -timeout 30m ./test/scale
 
 fuzz: ## run every fuzz target for FUZZTIME (30s)

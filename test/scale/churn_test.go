@@ -29,7 +29,7 @@ type churn struct {
 const churnTail = 4
 
 func newChurn(t testing.TB, natsURL string) *churn {
-	c := &churn{t: t, router: startRouter(t, natsURL), conn: rig.Connect(t, natsURL, zap.NewNop()), engine: startEngine(t)}
+	c := &churn{t: t, router: startRouter(t, natsURL), conn: rig.Connect(t, natsURL, zap.NewNop()), engine: startEngine(t, 0)}
 	c.stayer = c.join(conversation{})
 	t.Cleanup(c.stayer.Leave)
 	<-c.router.Core.Started()

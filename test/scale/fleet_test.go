@@ -4,6 +4,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -14,21 +15,25 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/block"
+	"github.com/kvrouter/kvrouter/internal/fleet"
 	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
 
 const (
-	blockSize       = 16
-	blocksPerWorker = 27_000
+	blockSize = 16
 	// Each conversation is a system prompt that other workers hold too, and a tail of its own.
 	systemBlocks     = 32
 	systemPrompts    = 64
 	systemsPerWorker = 8
+
+	workersOnAConnection = 50
 )
 
 var (
 	scope = block.NewScope("demo", "", "")
+
+	blocksPerWorker = flag.Int("fleet.blocks", 27_000, "the blocks in each worker's cache")
 
 	fleetWorkers = flag.Int("fleet.workers", -1, "be the benchmarks' child process, with this many workers")
 	fleetTail    = flag.Int("fleet.tail", 0, "the mean length of their conversations' own part, in blocks")
@@ -47,8 +52,8 @@ func (c conversation) tokens(buffer []uint32) []uint32 {
 func conversationsOf(worker, meanTail int) (held []conversation) {
 	random := rand.New(rand.NewPCG(uint64(worker), 0))
 	systems := random.Perm(systemPrompts)[:systemsPerWorker]
-	for room := blocksPerWorker - systemsPerWorker*systemBlocks; room > 0; {
-		c := conversation{systems[len(held)%systemsPerWorker], worker*blocksPerWorker + len(held), min(1+random.IntN(2*meanTail-1), room)}
+	for room := *blocksPerWorker - systemsPerWorker*systemBlocks; room > 0; {
+		c := conversation{systems[len(held)%systemsPerWorker], worker**blocksPerWorker + len(held), min(1+random.IntN(2*meanTail-1), room)}
 		held, room = append(held, c), room-c.tailBlocks
 	}
 	return held
@@ -71,9 +76,14 @@ func snapshotOf(worker, meanTail int) (stores []index.Change) {
 
 func workerID(number int) string { return fmt.Sprint("worker-", number) }
 
-// startEngine answers health probes.
-func startEngine(t testing.TB) (url string) {
-	engine := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+// startEngine answers health probes. Each has a loopback address of its own, so that a large fleet leaves the ports of 127.0.0.1 free.
+func startEngine(t testing.TB, number int) (url string) {
+	listener, err := net.Listen("tcp", fmt.Sprintf("127.1.%d.%d:0", number/250, 1+number%250))
+	if err != nil {
+		t.Fatal(err)
+	}
+	engine := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})}}
+	engine.Start()
 	t.Cleanup(engine.Close)
 	return engine.URL
 }
@@ -83,7 +93,7 @@ const fleetIsUp = "the fleet is at "
 // runFleet starts the child process, and returns the URL of its NATS.
 func runFleet(b *testing.B, workers, meanTail int) string {
 	child := rig.Run(b, os.Args[0], "-test.run=^$", "-test.bench=ChildProcess", "-test.benchtime=1x",
-		fmt.Sprint("-fleet.workers=", workers), fmt.Sprint("-fleet.tail=", meanTail))
+		fmt.Sprint("-fleet.workers=", workers), fmt.Sprint("-fleet.tail=", meanTail), fmt.Sprint("-fleet.blocks=", *blocksPerWorker))
 	return child.AwaitLine(fleetIsUp)[len(fleetIsUp):]
 }
 
@@ -93,13 +103,13 @@ func BenchmarkChildProcess(b *testing.B) {
 		b.SkipNow()
 	}
 	parent, nats := os.Getppid(), rig.StartNATS(b, server.Options{})
-	snapshots := make([][]index.Change, *fleetWorkers)
-	for i := range snapshots {
-		snapshots[i] = snapshotOf(i, *fleetTail)
-	}
-	for i, stores := range snapshots {
-		snapshot := func() ([]index.Change, error) { return stores, nil }
-		if _, err := rig.StartStandIn(rig.Connect(b, nats.URL, zap.NewNop()), workerID(i), startEngine(b), 1, snapshot); err != nil {
+	var conn *fleet.Conn
+	for i := range *fleetWorkers {
+		if i%workersOnAConnection == 0 {
+			conn = rig.Connect(b, nats.URL, zap.NewNop())
+		}
+		snapshot := func() ([]index.Change, error) { return snapshotOf(i, *fleetTail), nil }
+		if _, err := rig.StartStandIn(conn, workerID(i), startEngine(b, i), 1, snapshot); err != nil {
 			b.Fatal(err)
 		}
 	}

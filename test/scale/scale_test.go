@@ -23,7 +23,7 @@ const mebibyte = 1 << 20
 func startRouter(t testing.TB, natsURL string) *app.Router {
 	var options app.ServeOptions
 	_, err := app.Parse(&options, []string{
-		"--http", rig.AnyPort, "--admin", rig.AnyPort, "--grpc", rig.AnyPort, "--nats", natsURL, "--tokenizer", "builtin", "--ready-timeout", "5m",
+		"--http", rig.AnyPort, "--admin", rig.AnyPort, "--grpc", rig.AnyPort, "--nats", natsURL, "--tokenizer", "builtin", "--ready-timeout", "2m",
 	})
 	if err != nil {
 		t.Fatal(err)
@@ -51,7 +51,7 @@ func read(clock int32) time.Duration {
 }
 
 func BenchmarkFleet(b *testing.B) {
-	for _, shape := range []struct{ workers, meanTail int }{{100, 128}, {1000, 128}, {1000, 32}} {
+	for _, shape := range []struct{ workers, meanTail int }{{100, 128}, {1000, 128}, {1000, 32}, {10_000, 128}} {
 		b.Run(fmt.Sprintf("workers=%d/tail=%d", shape.workers, shape.meanTail), func(b *testing.B) {
 			measureFleet(b, shape.workers, shape.meanTail)
 		})
@@ -69,12 +69,17 @@ func measureFleet(b *testing.B, workers, meanTail int) {
 	for _, w := range r.Core.Workers() {
 		blocks += w.CachedBlocks
 	}
-	if blocks != workers*blocksPerWorker {
-		b.Fatalf("the router turned ready with %d blocks of %d", blocks, workers*blocksPerWorker)
+	if want := workers * *blocksPerWorker; blocks != want {
+		b.Fatalf("the router turned ready with %d blocks of %d", blocks, want)
 	}
 	heap := liveHeap() - heapBefore
 	b.ReportMetric(heap/mebibyte, "heap-MiB")
 	b.ReportMetric(heap/float64(blocks), "B/block")
+
+	const idleTime = 5 * time.Second
+	cpuBefore = read(unix.CLOCK_PROCESS_CPUTIME_ID)
+	time.Sleep(idleTime)
+	b.ReportMetric(100*float64(read(unix.CLOCK_PROCESS_CPUTIME_ID)-cpuBefore)/float64(idleTime), "idle-%-of-a-core")
 
 	query := func(tokens []uint32) (int, error) {
 		plan, err := r.Core.Plan(b.Context(), router.Request{TokenIDs: tokens, Candidates: 32, QueryOnly: true})
@@ -94,12 +99,16 @@ func measureFleet(b *testing.B, workers, meanTail int) {
 		reply, err := client.Query(b.Context(), &pb.QueryRequest{TokenIds: tokens})
 		return int(reply.GetCachedTokens()), err
 	})
+	start = time.Now()
+	metrics := rig.NewClient(b, r.Ports).Metrics()
+	b.ReportMetric(time.Since(start).Seconds(), "s-to-scrape")
+	b.ReportMetric(float64(len(metrics))/mebibyte, "scrape-MiB")
 	b.ReportMetric(0, "ns/op")
 }
 
 // measureQueries asks, one at a time, for conversations that some worker holds, and checks each answer.
 func measureQueries(b *testing.B, unit string, clock int32, workers, meanTail int, query func([]uint32) (cached int, err error)) {
-	random, times := rand.New(rand.NewPCG(1, 1)), make([]time.Duration, 10_000)
+	random, times := rand.New(rand.NewPCG(1, 1)), make([]time.Duration, 5000)
 	var tokens []uint32
 	for i := range times {
 		held := conversationsOf(random.IntN(workers), meanTail)

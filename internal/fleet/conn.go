@@ -75,8 +75,9 @@ func Connect(config Config) (*Conn, error) {
 	c.open, c.setClosed = context.WithCancel(context.Background())
 	c.maxPayload.Store(maxMessageBytes)
 	if err := c.dial(); err != nil {
-		return nil, err
+		return nil, withoutURL(err)
 	}
+	warnOfUnknownSchemes(config.URL, c.log)
 	go c.send()
 	return c, nil
 }
@@ -115,7 +116,7 @@ func (c *Conn) redial(gone *nats.Conn) {
 		if err == nil {
 			return
 		}
-		c.complain("NATS cannot be reached; still trying", err)
+		c.complainUnreachable(err)
 	}
 }
 
@@ -138,7 +139,7 @@ func (c *Conn) options() []nats.Option {
 			c.noteState()
 			c.log.Warn("NATS connection lost; serving goes on", zap.Error(err))
 		}),
-		nats.ReconnectErrHandler(func(_ *nats.Conn, err error) { c.complain("NATS cannot be reached; still trying", err) }),
+		nats.ReconnectErrHandler(func(_ *nats.Conn, err error) { c.complainUnreachable(err) }),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { c.complain("NATS reports an error", err) }),
 	}
 	if config.Embedded != nil {
@@ -195,8 +196,8 @@ func (c *Conn) onConnect(callback func()) (cancel func()) {
 	}
 }
 
-func (c *Conn) complain(message string, err error) {
-	c.complaints.Do(func() { c.log.Warn(message, zap.Error(err)) })
+func (c *Conn) complain(message string, err error, fields ...zap.Field) {
+	c.complaints.Do(func() { c.log.Warn(message, append(fields, zap.Error(err))...) })
 }
 
 // Connected reports whether NATS is reachable.

@@ -3,14 +3,17 @@ package fleet
 import (
 	"context"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/kvrouter/kvrouter/internal/fleet/fleetpb"
 )
@@ -52,4 +55,37 @@ func TestAConnectionOutlivesAReloadThatLowersMaxPayload(t *testing.T) {
 		_, _, err := registry.Get(ctx, "a")
 		return err == nil
 	})
+}
+
+func TestAServerThatCannotBeReachedIsNamedWithoutItsPassword(t *testing.T) {
+	t.Parallel()
+	r := &registryRig{t: t}
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	r.check(err)
+	address := listener.Addr().String()
+	r.check(listener.Close())
+	for scheme, schemeWarnings := range map[string]int{"": 0, "nats://": 0, "TLS://": 0, "http://": 1} {
+		core, logs := observer.New(zap.WarnLevel)
+		conn, err := Connect(Config{URL: scheme + "me:secret@" + address, Cluster: "c", Log: zap.New(core)})
+		r.check(err)
+		r.await("it has complained", func() bool { return logs.FilterMessageSnippet("cannot be reached").Len() > 0 })
+		conn.Close()
+		said := ""
+		for _, entry := range logs.All() {
+			said += fmt.Sprintln(entry.Message, entry.ContextMap())
+		}
+		if !strings.Contains(said, address) || !strings.Contains(said, "refused") || strings.Contains(said, "secret") ||
+			strings.Count(said, "nats://, tls://") != schemeWarnings {
+			t.Errorf("with %q, it said:\n%s", scheme, said)
+		}
+	}
+}
+
+func TestAMalformedURLIsRefusedWithoutItsPassword(t *testing.T) {
+	for _, password := range []string{"top secret", "secret/a", "secret,a", "secret%zz"} {
+		_, err := Connect(Config{URL: "nats://me:" + password + "@127.0.0.1:bad", Cluster: "c", Log: zap.NewNop()})
+		if err == nil || strings.Contains(err.Error(), "secret") {
+			t.Errorf("got %v", err)
+		}
+	}
 }

@@ -110,6 +110,9 @@ func (c *Call) Query(ctx context.Context) (decision router.Decision, err error) 
 	if err != nil {
 		return router.Decision{}, err
 	}
+	if err := c.payForPlan(plan); err != nil {
+		return router.Decision{}, err
+	}
 	return c.gate.Router.Query(plan)
 }
 

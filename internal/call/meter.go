@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/openai"
+	"github.com/kvrouter/kvrouter/internal/router"
 	"github.com/kvrouter/kvrouter/internal/router/monitor"
 )
 
@@ -28,10 +29,8 @@ type meter struct {
 
 // startMeter takes a planned request's predicted cost from its tenant's limits, or refuses it.
 func (c *Call) startMeter(ctx context.Context) error {
-	if pay := c.request.PayForPlan; pay != nil {
-		if err := pay(c.plan.Bytes() - c.request.Body.ListBytes()); err != nil { // the door has paid for the lists
-			return err
-		}
+	if err := c.payForPlan(c.plan); err != nil {
+		return err
 	}
 	body, size := c.request.Body, &c.meter.demand
 	if c.caller != Client || !body.Endpoint.RunsModel() {
@@ -43,6 +42,13 @@ func (c *Call) startMeter(ctx context.Context) error {
 		size.sequences = prompts * body.Choices
 	}
 	return c.meter.charge.take(ctx, *size)
+}
+
+func (c *Call) payForPlan(plan *router.Plan) error {
+	if c.request.PayForPlan == nil {
+		return nil
+	}
+	return c.request.PayForPlan(plan.Bytes() - c.request.Body.ListBytes()) // the door has paid for the lists
 }
 
 // ReadUsage takes each piece of an answer that was passed on before it was whole.

@@ -23,11 +23,15 @@ func (x *exchange) answerQuery(body *openai.Request) error {
 	if err != nil {
 		return err
 	}
-	x.describeChoice(&decision)
 	ids := []uint32{}
-	if decision.TokenSource != tokens.FromBytes {
-		ids = append(ids, decision.Tokens...)
+	if decision.TokenSource != tokens.FromBytes && len(decision.Tokens) > 0 {
+		ids = decision.Tokens
 	}
+	const bytesPerID = 16 // six digits and a comma, in the encoder's buffer and in the answer
+	if err := x.payForDecoded(bytesPerID * int64(len(ids))); err != nil {
+		return err
+	}
+	x.describeChoice(&decision)
 	object, choice := "text_completion", map[string]any{"index": 0, "finish_reason": "stop"}
 	switch message := map[string]any{"role": "assistant", "content": ""}; {
 	case endpoint == openai.Completions:

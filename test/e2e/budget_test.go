@@ -52,6 +52,40 @@ func TestADecodedBatchCountsAgainstTheByteBudget(t *testing.T) {
 	rig.Eventually(t, "the budget is free", func() bool { return router.Frontend.BytesInFlight() == 0 })
 }
 
+// watchedRecorder calls onWrite while the router holds an answer.
+type watchedRecorder struct {
+	*httptest.ResponseRecorder
+	onWrite func()
+}
+
+func (w watchedRecorder) Write(data []byte) (int, error) {
+	w.onWrite()
+	return w.ResponseRecorder.Write(data)
+}
+
+func TestAQuerysTokensAndAnswerCountAgainstTheByteBudget(t *testing.T) {
+	t.Parallel()
+	router, held := rig.Serve(t, rig.Workers(t, 1, sim.Config{})), int64(0)
+	query := func(prompt string) (answer string) {
+		body := `{"nvext":{"annotations":["query_instance_id"]},"prompt":` + prompt + `}`
+		got := watchedRecorder{httptest.NewRecorder(), func() { held = router.Frontend.BytesInFlight() - int64(len(body)) }}
+		router.Frontend.ServeHTTP(got, httptest.NewRequest(http.MethodPost, "/v1/completions", strings.NewReader(body)))
+		if got.Code != http.StatusOK {
+			t.Fatalf("got %d, %.200s", got.Code, got.Body)
+		}
+		return got.Body.String()
+	}
+	text := `"` + strings.Repeat("1 ", 2000) + `"`
+	if answer := query(text); held < int64(len(answer)) {
+		t.Errorf("an answer of %d bytes holds %d", len(answer), held)
+	}
+	// The answer has the ids of only one prompt.
+	if query(`["a"` + strings.Repeat(","+text, 50) + `]`); held < 50*2000*4 {
+		t.Errorf("the tokens of 50 prompts hold %d bytes", held)
+	}
+	rig.Eventually(t, "the budget is free", func() bool { return router.Frontend.BytesInFlight() == 0 })
+}
+
 func TestAHeldAnswerCountsAgainstTheByteBudget(t *testing.T) {
 	t.Parallel()
 	body := paddedBody(300 << 10)

@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"os"
 	"strings"
 	"time"
 
+	"github.com/alecthomas/kong"
 	"go.uber.org/zap"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
@@ -35,7 +37,10 @@ func (*doctorCommand) Help() string {
 }
 
 // Run prints a verdict on each worker.
-func (c *doctorCommand) Run(ctx context.Context) error {
+func (c *doctorCommand) Run(ctx context.Context, typed *kong.Context) error {
+	if len(c.Worker) == 0 {
+		warnOfStandaloneFlags(typed)
+	}
 	reply, err := c.examine(ctx)
 	if err != nil {
 		return err
@@ -53,6 +58,15 @@ func (c *doctorCommand) Run(ctx context.Context) error {
 		}
 	}
 	return fmt.Errorf("%d of %d workers failed", failed, len(reply.Workers))
+}
+
+// warnOfStandaloneFlags passes over variables, which in a router's container are meant for the router.
+func warnOfStandaloneFlags(typed *kong.Context) {
+	for _, word := range typed.Path {
+		if flag := word.Flag; flag != nil && flag.Group != nil && flag.Group.Key == "Without a running router" {
+			fmt.Fprintf(os.Stderr, "--%s has no effect without --worker, since the router at --admin uses its own settings\n", flag.Name)
+		}
+	}
 }
 
 func (c *doctorCommand) examine(ctx context.Context) (*pb.DiagnoseResponse, error) {

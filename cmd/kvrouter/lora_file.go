@@ -2,7 +2,9 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"io"
+	"os"
 	"path/filepath"
 	"strings"
 
@@ -34,6 +36,9 @@ func readAdapterFile(from io.Reader, dir string) ([]adapterEntry, error) {
 	data, err := readAtMost(from, maxAdapterFileBytes)
 	if err != nil {
 		return nil, err
+	}
+	if warning := yamlfile.Warning(data); warning != "" {
+		fmt.Fprintln(os.Stderr, warning)
 	}
 	var file struct {
 		Format   yamlfile.Format1 `yaml:"format"`

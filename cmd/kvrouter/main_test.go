@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -104,4 +105,32 @@ func TestAMistakeIsNamedWithWhatToDo(t *testing.T) {
 		expectPrinted(t, want, strings.Fields(typed)...)
 	}
 	expectPrinted(t, "error: name a worker", "workers", "undrain", "", admin)
+}
+
+func TestALikelySlipIsWarnedOfAndStopsNothing(t *testing.T) {
+	admin, dir := "--admin="+rig.Serve(t, rig.Workers(t, 1, sim.Config{})).Ports.Admin, t.TempDir()
+	loratest.Write(t, dir, map[string][]byte{"curly": []byte("adapters:\n- {name: a, uri: absent, base_model: “m”}")})
+	t.Setenv("KVROUTER_MODEL", "m") // as in a router's own container
+	defer func(stdin, stderr *os.File) { os.Stdin, os.Stderr = stdin, stderr }(os.Stdin, os.Stderr)
+	for _, c := range []struct{ typed, input, printed, warning string }{
+		{"doctor " + admin, "", "no error$", `^$`},
+		{"doctor --tokenizer builtin --worker-ca a " + admin, "", "no error$", `^--tokenizer has no effect without --worker.*\n--worker-ca has no`},
+		{"tokenize --tokenizer builtin", `{"prompt":"a"}`, "no error$", `^$`},
+		{"tokenize --tokenizer builtin", "a\n\nb\n", "no error$", `^2 of 2 requests failed`},
+		{"lora apply --file " + filepath.Join(dir, "curly") + " " + admin, "", "not every adapter", `^line 2: curly quotes`},
+	} {
+		loratest.Write(t, dir, map[string][]byte{"input": []byte(c.input)})
+		input, err1 := os.Open(filepath.Join(dir, "input"))
+		warnings, err2 := os.Create(filepath.Join(dir, "warnings"))
+		if err := errors.Join(err1, err2); err != nil {
+			t.Fatal(err)
+		}
+		os.Stdin, os.Stderr = input, warnings
+		expectPrinted(t, c.printed, strings.Fields(c.typed)...)
+		input.Close()
+		warnings.Close()
+		if got := read(t, warnings.Name()); !regexp.MustCompile(c.warning).MatchString(got) {
+			t.Errorf("%s warned %q, want %s", c.typed, got, c.warning)
+		}
+	}
 }

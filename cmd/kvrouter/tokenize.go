@@ -64,17 +64,22 @@ func (c *tokenizeCommand) tokenize(ctx context.Context, in io.Reader, out io.Wri
 	lines, results := bufio.NewScanner(asUTF8(in)), json.NewEncoder(out)
 	lines.Buffer(nil, maxTokenizeLine)
 	results.SetEscapeHTML(false)
+	requests, failed := 0, 0
 	for lines.Scan() {
 		if len(bytes.TrimSpace(lines.Bytes())) == 0 {
 			continue
 		}
+		requests++
 		result, err := c.tokenizeLine(encoder, lines.Bytes())
 		if err != nil {
-			result = tokenizeResult{Error: err.Error()}
+			result, failed = tokenizeResult{Error: err.Error()}, failed+1
 		}
 		if err := results.Encode(result); err != nil {
 			return err
 		}
+	}
+	if failed > 0 { // no failure of the command: a program that sends one request reads its error from the output
+		fmt.Fprintf(os.Stderr, "%d of %d requests failed; their lines of output have an \"error\"\n", failed, requests)
 	}
 	if errors.Is(lines.Err(), bufio.ErrTooLong) {
 		return fmt.Errorf("a line is longer than %d MiB", maxTokenizeLine>>20)

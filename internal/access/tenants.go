@@ -48,8 +48,14 @@ func LoadTenants(path, trustedHeader string, log *zap.Logger) (*Tenants, error) 
 	}
 	tenants := &Tenants{trustedHeader: http.CanonicalHeaderKey(trustedHeader), inFlight: inFlight{counts: map[string]int{}}}
 	if path != "" {
+		parse := func(contents [][]byte) (*roster, error) {
+			if warning := yamlfile.Warning(contents[0]); warning != "" && log != nil {
+				log.Warn(warning, zap.String("file", path))
+			}
+			return tenants.parse(contents)
+		}
 		var err error
-		if tenants.file, err = watch("tenants file", log, tenants.parse, path); err != nil {
+		if tenants.file, err = watch("tenants file", log, parse, path); err != nil {
 			return nil, err
 		}
 	}

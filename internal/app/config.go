@@ -11,13 +11,21 @@ import (
 	"time"
 
 	"github.com/alecthomas/kong"
+	"go.uber.org/zap"
 	"go.yaml.in/yaml/v3"
 
 	"github.com/kvrouter/kvrouter/internal/router"
 	"github.com/kvrouter/kvrouter/internal/yamlfile"
 )
 
-func (o *CommonOptions) configFile() string { return o.Config }
+func (o *CommonOptions) common() *CommonOptions { return o }
+
+// warnOfConfig says what Parse could not, since the file chooses the logger.
+func (o *CommonOptions) warnOfConfig(log *zap.Logger) {
+	if o.configWarning != "" {
+		log.Warn(o.configWarning, zap.String("file", o.Config))
+	}
+}
 
 func (o *ServeOptions) takeConfig(models []router.ModelConfig, empty bool) {
 	o.Models, o.emptyConfig = models, empty
@@ -43,13 +51,14 @@ func Parse(grammar any, args []string, options ...kong.Option) (*kong.Context, e
 	if node := parsed.Selected(); node != nil {
 		command = node.Target.Addr().Interface()
 	}
-	configured, ok := command.(interface{ configFile() string })
-	if !ok || configured.configFile() == "" {
+	configured, ok := command.(interface{ common() *CommonOptions })
+	if !ok || configured.common().Config == "" {
 		return parsed, nil
 	}
-	file, err := readConfig(configured.configFile(), parsed.Flags(), command)
+	common := configured.common()
+	file, err := readConfig(common, parsed.Flags(), command)
 	if err != nil {
-		return nil, fmt.Errorf("--config %s: %w", configured.configFile(), err)
+		return nil, fmt.Errorf("--config %s: %w", common.Config, err)
 	}
 	return parse(kong.Resolvers(file))
 }
@@ -68,7 +77,8 @@ func ignoreEmptyVariables(parser *kong.Kong) error {
 }
 
 // readConfig hands a command its models, and returns a resolver of its flags.
-func readConfig(path string, flags []*kong.Flag, command any) (kong.ResolverFunc, error) {
+func readConfig(common *CommonOptions, flags []*kong.Flag, command any) (kong.ResolverFunc, error) {
+	path := common.Config
 	data, err := os.ReadFile(path)
 	if err != nil {
 		return nil, err
@@ -77,6 +87,7 @@ func readConfig(path string, flags []*kong.Flag, command any) (kong.ResolverFunc
 	if err != nil {
 		return nil, err
 	}
+	common.configWarning = yamlfile.Warning(data)
 	flags = slices.DeleteFunc(flags, func(flag *kong.Flag) bool { return flag.Name == "help" || flag.Name == "config" })
 	keys := []string{}
 	for _, flag := range flags {

@@ -1,6 +1,7 @@
 package app
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"os"
@@ -8,6 +9,9 @@ import (
 	"slices"
 	"strings"
 
+	"go.uber.org/zap"
+
+	"github.com/kvrouter/kvrouter/internal/access"
 	"github.com/kvrouter/kvrouter/internal/prompt"
 	"github.com/kvrouter/kvrouter/internal/router"
 )
@@ -44,6 +48,15 @@ func loadLocalFiles(source *prompt.Source) error {
 		return nil
 	}
 	return flagError("tokenizer", source.Preload(context.Background()))
+}
+
+// warnOfEmptyTemplates does not stop the start, because every request can still be served.
+func warnOfEmptyTemplates(models []router.ModelConfig, log *zap.Logger) {
+	for _, m := range models {
+		if text, err := access.ReadText(m.Source.ChatTemplate); err == nil && len(bytes.TrimSpace(text)) == 0 {
+			log.Warn("the chat template is empty, so chats cannot be tokenized; leave it out to use the model's own", zap.String("file", m.Source.ChatTemplate))
+		}
+	}
 }
 
 // mayBeHubID reports whether a name has the form [OWNER/]MODEL, or ends in @REVISION.

@@ -47,6 +47,8 @@ type CommonOptions struct {
 	LoraAllowPickle      bool          `group:"Adapters" help:"Accept pickled weights, which can run code in the engine."`
 	LoraSkipBaseCheck    bool          `group:"Adapters" help:"Load an adapter whatever base model its adapter_config.json names."`
 	LoraInstanceMetadata bool          `group:"Adapters" help:"Let S3 credentials come from the cloud's metadata service."`
+
+	configWarning string
 }
 
 // AgentOptions are the flags of an agent.

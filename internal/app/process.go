@@ -65,6 +65,7 @@ func flagError(flag string, err error) error {
 
 func (p *process) open(options *CommonOptions, log *zap.Logger) (err error) {
 	p.options, p.log, p.failed = options, log, make(chan error, 1)
+	options.warnOfConfig(log)
 	if err := fleet.CheckCluster(options.Cluster); err != nil {
 		return flagError("cluster", err)
 	}

@@ -29,6 +29,7 @@ func (r *Router) Reload(parse func() (ServeOptions, error)) {
 }
 
 func (r *Router) adopt(options *ServeOptions) error {
+	options.warnOfConfig(r.log)
 	specs, err := options.workerSpecs()
 	if err != nil {
 		return err
@@ -46,6 +47,7 @@ func (r *Router) adopt(options *ServeOptions) error {
 	if err != nil {
 		return err
 	}
+	warnOfEmptyTemplates(models, r.log)
 	r.Core.Members.SetModels(models)
 	r.Discovery.SetWorkers(specs)
 	if len(unapplied) > 0 {

@@ -172,6 +172,7 @@ func (r *Router) startCore() error {
 	if err != nil {
 		return err
 	}
+	warnOfEmptyTemplates(models, r.log)
 	r.catalog = lora.NewCatalog(lora.CatalogConfig{Store: r.adapterStore, Sources: r.sources, Resolvers: resolvers, Refresh: o.LoraRefresh, Log: r.log})
 	r.run(r.catalog.Run)
 	replica := router.NewReplica()

@@ -140,5 +140,8 @@ func (e *Encoder) replaceTemplate(path string) error {
 	}
 	e.template, err = e.parseTemplate(text)
 	e.toolTemplate, e.chatErr = nil, nil
+	if strings.TrimSpace(text) == "" { // every chat would have the same tokens
+		e.chatErr = fmt.Errorf("the chat template %q is empty", path)
+	}
 	return err
 }

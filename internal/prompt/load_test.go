@@ -80,6 +80,16 @@ func TestCompletionsWorkWhereChatsCannot(t *testing.T) {
 	}
 }
 
+func TestAnEmptyTemplateFileFailsOnlyChats(t *testing.T) {
+	e := load(t, Source{Tokenizer: BuiltinName, ChatTemplate: filepath.Join(folder(t, files{"t.jinja": " \n"}), "t.jinja")})
+	if _, err := e.Encode(request(t, openai.Chat, plainChat), testScope); !strings.Contains(fmt.Sprint(err), `t.jinja" is empty`) {
+		t.Errorf("got %v", err)
+	}
+	if got := decoded(t, e, openai.Completions, `{"prompt":"Hi"}`); got != "Hi" {
+		t.Errorf("got %q", got)
+	}
+}
+
 func TestBadSourcesNameTheCause(t *testing.T) {
 	dir := folder(t, files{"bad.jinja": "{% endif %}"})
 	for want, source := range map[string]Source{
@@ -129,10 +139,38 @@ func TestLoadFromHub(t *testing.T) {
 	}
 }
 
+// digitsApart is a tokenizer.json that keeps digits apart, although its vocabulary has "12".
+const digitsApart = `{"model":{"type":"BPE","vocab":{"1":0,"2":1,"12":2},"merges":["1 2"]},"pre_tokenizer":{"type":"Sequence","pretokenizers":[
+	{"type":"Digits","individual_digits":true},{"type":"ByteLevel","add_prefix_space":false,"use_regex":true}]}}`
+
+func TestAChangedFileOrEngineNeverGetsTheOldTokenizer(t *testing.T) {
+	for _, c := range []struct {
+		before       files
+		file, text   string // the change
+		engine       string
+		old, changed []uint32
+	}{
+		{files{}, "tokenizer.json", strings.Replace(digitsApart, `"1":0,"2":1`, `"1":1,"2":0`, 1), "", []uint32{0, 1}, []uint32{1, 0}},
+		{files{}, "tokenizer_config.json", `{"tokenizer_class":"GPT2Tokenizer"}`, "", []uint32{0, 1}, []uint32{2}},
+		{files{"tokenizer_config.json": `{}`}, "special_tokens_map.json", `{"eos_token":"12"}`, "", []uint32{0, 1}, []uint32{2}},
+		{files{"tokenizer_config.json": `{"tokenizer_class":"GPT2Tokenizer"}`}, "config.json", `{"model_type":"granite"}`, "", []uint32{2}, []uint32{0, 1}},
+		{files{"tokenizer_config.json": `{"tokenizer_class":"GPT2Tokenizer"}`}, "unread", "", sglangName, []uint32{2}, []uint32{0, 1}},
+	} {
+		c.before["tokenizer.json"] = digitsApart
+		dir := folder(t, c.before)
+		old := load(t, Source{Tokenizer: dir})
+		if err := os.WriteFile(filepath.Join(dir, c.file), []byte(c.text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		changed := load(t, Source{Tokenizer: dir, Engine: c.engine})
+		before, after := old.Tokenizer().Encode(nil, "12", true), changed.Tokenizer().Encode(nil, "12", true)
+		if !slices.Equal(before, c.old) || !slices.Equal(after, c.changed) {
+			t.Errorf("with a new %s and the engine %q, the ids went from %v to %v", c.file, c.engine, before, after)
+		}
+	}
+}
+
 func TestTokenizerClassReplacesTheFilesSplitting(t *testing.T) {
-	// The file keeps digits apart, although its vocabulary has "12".
-	const file = `{"model":{"type":"BPE","vocab":{"1":0,"2":1,"12":2},"merges":["1 2"]},"pre_tokenizer":{"type":"Sequence","pretokenizers":[
-		{"type":"Digits","individual_digits":true},{"type":"ByteLevel","add_prefix_space":false,"use_regex":true}]}}`
 	for _, c := range []struct {
 		config, modelType string
 		want              []uint32
@@ -143,7 +181,7 @@ func TestTokenizerClassReplacesTheFilesSplitting(t *testing.T) {
 		{`{"tokenizer_class":"LlamaTokenizerFast"}`, "deepseek_v3", []uint32{0, 1}},
 		{`{"added_tokens_decoder":{"2":{"content":"12"}}}`, "llama", []uint32{2}},
 	} {
-		dir := folder(t, files{"tokenizer.json": file, "tokenizer_config.json": c.config, "config.json": `{"model_type":"` + c.modelType + `"}`})
+		dir := folder(t, files{"tokenizer.json": digitsApart, "tokenizer_config.json": c.config, "config.json": `{"model_type":"` + c.modelType + `"}`})
 		if got := load(t, Source{Tokenizer: dir}).Tokenizer().Encode(nil, "12", true); !slices.Equal(got, c.want) {
 			t.Errorf("%s, %s: got %v", c.config, c.modelType, got)
 		}

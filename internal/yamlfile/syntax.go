@@ -5,6 +5,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
@@ -35,4 +36,28 @@ func slipIn(line string) string {
 		return "is a Markdown fence, so delete it"
 	}
 	return ""
+}
+
+// Warning returns a likely slip in a valid file, which is a value in curly quotes, or else "".
+func Warning(data []byte) string {
+	root, _ := Root(data) // decoding reports the error
+	if node := firstCurlyQuoted(root); node != nil {
+		return At(node, `curly quotes stay part of the value; type plain ones (")`).Error()
+	}
+	return ""
+}
+
+func firstCurlyQuoted(node *yaml.Node) *yaml.Node {
+	if node == nil {
+		return nil
+	}
+	if first, _ := utf8.DecodeRuneInString(node.Value); node.Style == 0 && strings.ContainsRune("“”„‘’‚", first) {
+		return node
+	}
+	for _, child := range node.Content {
+		if found := firstCurlyQuoted(child); found != nil {
+			return found
+		}
+	}
+	return nil
 }

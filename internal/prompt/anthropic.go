@@ -24,12 +24,13 @@ func readVLLMAnthropic(e *Encoder, j *job) (chat, error) {
 		lead = systemText(system)
 	}
 	c.messages = jinja.List{nil}
+	var leads joiner
 	for _, item := range asList(j.field("messages")) {
 		m := asDict(item)
 		if m.At("role") != "system" {
 			c.addAnthropicMessage(m)
 		} else if text := c.inlineSystem(m.At("content")); e.mergeInlineSystem {
-			lead += text
+			lead = leads.join(lead, text)
 		} else if text != "" {
 			c.messages = append(c.messages, object("role", "system", "content", text))
 		}

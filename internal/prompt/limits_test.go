@@ -1,6 +1,8 @@
 package prompt
 
 import (
+	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -32,6 +34,34 @@ func TestTextIsTokenizedOnlyWithinTheLimits(t *testing.T) {
 		}
 		if tokens < c.least || tokens > c.most {
 			t.Errorf("%+v gives %d tokens", c.limits, tokens)
+		}
+	}
+}
+
+func TestReadingManySmallPartsTakesMemoryInProportion(t *testing.T) {
+	const refusesLateSystem = `{% for m in messages %}{% if m.role == "system" and not loop.first %}{{ raise_exception("") }}{% endif %}{% endfor %}a`
+	template := filepath.Join(folder(t, files{"t.jinja": refusesLateSystem}), "t.jinja")
+	words := strings.Repeat("a ", 50)
+	for _, c := range []struct {
+		engine     string
+		endpoint   openai.Endpoint
+		body, item string
+	}{
+		{"", openai.Messages, `{"messages":[{"role":"user","content":"a"},ITEMS]}`, `{"role":"system","content":"WORDS"}`},
+		{"", openai.Responses, `{"input":"a","tools":[{"type":"namespace","name":"` + strings.Repeat(words, 1000) + `","tools":[ITEMS]}]}`, `{"type":"function","name":"WORDS"}`},
+		{sglangName, openai.Chat, `{"messages":[{"role":"assistant","content":[ITEMS]}]}`, `{"type":"thinking","thinking":"WORDS"}`},
+		{sglangName, openai.Messages, `{"messages":[{"role":"user","content":"a"},ITEMS]}`, `{"role":"system","content":"WORDS"}`},
+		{sglangName, openai.Responses, `{"input":[ITEMS]}`, `{"role":"assistant","content":"WORDS"},{"type":"reasoning","summary":[{"text":"WORDS"}]}`},
+		{sglangName, openai.Responses, `{"input":[ITEMS]}`, `{"type":"function_call","name":"WORDS"}`},
+	} {
+		e, item := load(t, Source{Tokenizer: BuiltinName, ChatTemplate: template, Engine: c.engine}), strings.ReplaceAll(c.item, "WORDS", words)
+		req := request(t, c.endpoint, strings.Replace(c.body, "ITEMS", strings.Repeat(item+",", 3000)+item, 1))
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, _ = e.Render(req) // it may give up
+		runtime.ReadMemStats(&after)
+		if taken := int(after.TotalAlloc - before.TotalAlloc); taken > 50*len(req.Body) {
+			t.Errorf("%q on %s: %d bytes of %s took %d", c.engine, c.endpoint, len(req.Body), c.item, taken)
 		}
 	}
 }

@@ -9,6 +9,9 @@ import (
 // storedAnswerMark stands for the answer that previous_response_id names, so that what follows it can be told apart.
 const storedAnswerMark = "\ue000stored answer\ue000"
 
+// maxNamespaceBytes bounds a name that is copied for each of its tools.
+const maxNamespaceBytes = 256
+
 // startResponses reads what all engines make alike of a request to /v1/responses, and returns its input as items.
 func startResponses(j *job) (c chat, items jinja.List) {
 	c = chat{
@@ -48,6 +51,9 @@ func readVLLMResponses(_ *Encoder, j *job) (chat, error) {
 		group, namespace := jinja.List{tool}, ""
 		if kindOf(tool) == "namespace" {
 			group, namespace = asList(tool.At("tools")), asString(tool.At("name"))
+		}
+		if len(namespace) > maxNamespaceBytes {
+			return c, errors.New("a namespace of tools has too long a name")
 		}
 		for _, member := range group {
 			if f := asDict(member); kindOf(f) == "function" {

@@ -235,13 +235,14 @@ func (r *sglangRenderer) content(role string, given jinja.Value) (content, thoug
 		return nil, nil, errors.New("content must be a string or a list of parts")
 	}
 	parts, texts, onlyText := jinja.List{}, []string{}, true
+	var thoughts joiner
 	for _, item := range asList(given) {
 		part := asDict(item)
 		switch kind := kindOf(part); {
 		case kind == "text":
 			parts, texts = append(parts, textPart(part.At("text"))), append(texts, asString(part.At("text")))
 		case kind == "thinking" || kind == "reasoning":
-			thought = asString(thought) + asString(part.At("thinking")) + asString(part.At("text"))
+			thought = thoughts.join(asString(thought), asString(part.At("thinking")), asString(part.At("text")))
 		case kind == "tool_reference":
 			parts, onlyText = append(parts, object("type", kind, "name", part.At("name"))), false
 		case modalities[kind] == "":

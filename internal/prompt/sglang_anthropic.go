@@ -19,6 +19,7 @@ func readSGLangAnthropic(e *Encoder, j *job) (chat, error) {
 	}
 	c.messages = jinja.List{nil}
 	leading := true
+	var notes joiner
 	for _, item := range asList(j.field("messages")) {
 		m := asDict(item)
 		leading = leading && m.At("role") == "system"
@@ -28,7 +29,7 @@ func readSGLangAnthropic(e *Encoder, j *job) (chat, error) {
 		case leading:
 			lead = append(lead, blockTexts(asParts(m.At("content")), true)...)
 		default:
-			c.attachSystemNote(strings.Join(blockTexts(asParts(m.At("content")), true), "\n"))
+			c.attachSystemNote(strings.Join(blockTexts(asParts(m.At("content")), true), "\n"), &notes)
 		}
 	}
 	c.messages[0] = object("role", "system", "content", strings.Join(lead, "\n"))
@@ -90,7 +91,7 @@ func blockTexts(blocks jinja.List, trim bool) (texts []string) {
 }
 
 // attachSystemNote folds a system message into the turn before it, for a template that allows one only in front.
-func (c *chat) attachSystemNote(text string) {
+func (c *chat) attachSystemNote(text string, notes *joiner) {
 	if text == "" {
 		return
 	}
@@ -103,7 +104,7 @@ func (c *chat) attachSystemNote(text string) {
 	case asString(content) == "":
 		last.Set("content", note)
 	default:
-		last.Set("content", asString(content)+"\n\n"+note)
+		last.Set("content", notes.join(asString(content), "\n\n", note))
 	}
 }
 

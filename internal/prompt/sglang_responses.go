@@ -18,12 +18,13 @@ func readSGLangResponses(e *Encoder, j *job) (chat, error) {
 	}
 	c, items := startResponses(j)
 	c.readSGLangEffort(c.effort, nil, nil)
+	var content, reasoning joiner
 	for _, item := range items {
 		m, err := sglangResponseMessage(asDict(item), &j.decoder)
 		if err != nil {
 			return c, err
 		}
-		if m != nil && !c.mergeAssistant(m) {
+		if m != nil && !c.mergeAssistant(m, &content, &reasoning) {
 			c.messages = append(c.messages, m)
 		}
 	}
@@ -111,7 +112,7 @@ func labelAsDeveloper(m *jinja.Dict) {
 }
 
 // mergeAssistant adds m to the last message, if both are parts of one answer.
-func (c *chat) mergeAssistant(m *jinja.Dict) bool {
+func (c *chat) mergeAssistant(m *jinja.Dict, content, reasoning *joiner) bool {
 	if len(c.messages) == 0 || m.At("role") != "assistant" {
 		return false
 	}
@@ -123,17 +124,20 @@ func (c *chat) mergeAssistant(m *jinja.Dict) bool {
 		return false
 	}
 	setPresent(last, m, "phase")
-	for key, separator := range map[string]string{"content": "\n\n", "reasoning_content": "\n", "tool_calls": ""} {
+	merge := func(key, separator string, texts *joiner) {
 		switch before, added := last.At(key), m.At(key); {
 		case !jinja.Truth(added):
 		case !jinja.Truth(before):
 			last.Set(key, added)
 		case asString(before) != "" && asString(added) != "":
-			last.Set(key, asString(before)+separator+asString(added))
+			last.Set(key, texts.join(asString(before), separator, asString(added)))
 		default:
-			last.Set(key, slices.Concat(asParts(before), asParts(added)))
+			last.Set(key, append(asParts(before), asParts(added)...))
 		}
 	}
+	merge("content", "\n\n", content)
+	merge("reasoning_content", "\n", reasoning)
+	merge("tool_calls", "", nil) // always a list
 	return true
 }
 

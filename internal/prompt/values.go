@@ -9,6 +9,19 @@ import (
 // stringOf shares memory with b.
 func stringOf(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
 
+// A joiner adds to a text without copying it, if the text is its own last result. With +, many parts would take quadratic time.
+type joiner struct{ last []byte }
+
+func (j *joiner) join(text string, more ...string) string {
+	if text != stringOf(j.last) {
+		j.last = []byte(text)
+	}
+	for _, part := range more {
+		j.last = append(j.last, part...)
+	}
+	return stringOf(j.last)
+}
+
 func asDict(v jinja.Value) *jinja.Dict {
 	d, _ := v.(*jinja.Dict)
 	return d

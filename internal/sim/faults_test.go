@@ -53,7 +53,7 @@ func TestFaultsComeAndGo(t *testing.T) {
 }
 
 // stream opens a streamed completion, and returns a reader of its events.
-func (w *worker) stream(ctx context.Context, tokens int) func() (string, error) {
+func (w *testWorker) stream(ctx context.Context, tokens int) func() (string, error) {
 	response, err := w.open(ctx, "/v1/completions", object{"prompt": question, "max_tokens": tokens, "stream": true})
 	if err != nil {
 		w.t.Fatal(err)

@@ -17,7 +17,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/sim/wire"
 )
 
-func (w *worker) connected(conn *zmq.Conn, err error) *zmq.Conn {
+func (w *testWorker) connected(conn *zmq.Conn, err error) *zmq.Conn {
 	w.t.Helper()
 	if err != nil {
 		w.t.Fatal(err)
@@ -28,7 +28,7 @@ func (w *worker) connected(conn *zmq.Conn, err error) *zmq.Conn {
 }
 
 // subscribe returns a connection to each rank, once all are heard.
-func (w *worker) subscribe() (conns []*zmq.Conn) {
+func (w *testWorker) subscribe() (conns []*zmq.Conn) {
 	for rank := range w.config.Ranks {
 		events, _ := w.socketAddresses(rank, Faults{})
 		conns = append(conns, w.connected(zmq.Subscribe(w.t.Context(), events)))
@@ -38,7 +38,7 @@ func (w *worker) subscribe() (conns []*zmq.Conn) {
 }
 
 // hear checks the next batch's sequence, and part of its payload as JSON.
-func (w *worker) hear(conn *zmq.Conn, sequence uint64, part string) {
+func (w *testWorker) hear(conn *zmq.Conn, sequence uint64, part string) {
 	w.t.Helper()
 	frames, err := conn.Receive()
 	if err != nil || len(frames) != 3 {
@@ -54,7 +54,7 @@ func (w *worker) hear(conn *zmq.Conn, sequence uint64, part string) {
 }
 
 // replayed returns the sequences that a replay gives, and its frames in a message.
-func (w *worker) replayed(from uint64) (sequences []uint64, layout int) {
+func (w *testWorker) replayed(from uint64) (sequences []uint64, layout int) {
 	_, replay := w.socketAddresses(0, Faults{})
 	conn := w.connected(zmq.DialDealer(w.t.Context(), replay))
 	_ = conn.Send(nil, sequenceFrame(from))

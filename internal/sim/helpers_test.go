@@ -17,15 +17,15 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// worker is a Server with a client, instant unless its Config says otherwise.
-type worker struct {
+// testWorker is a Server with a client, instant unless its Config says otherwise.
+type testWorker struct {
 	*Server
 	t      testing.TB
 	client *http.Client
 	header http.Header
 }
 
-func start(t testing.TB, config Config) *worker {
+func start(t testing.TB, config Config) *testWorker {
 	t.Helper()
 	if config.Speedup == 0 {
 		config.Speedup = Instant
@@ -35,11 +35,11 @@ func start(t testing.TB, config Config) *worker {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = server.Close() })
-	return &worker{server, t, &http.Client{Transport: &http.Transport{}}, http.Header{}}
+	return &testWorker{server, t, &http.Client{Transport: &http.Transport{}}, http.Header{}}
 }
 
 // open sends a POST, or a GET if body is nil. A string is sent as it is.
-func (w *worker) open(ctx context.Context, path string, body any) (*http.Response, error) {
+func (w *testWorker) open(ctx context.Context, path string, body any) (*http.Response, error) {
 	method, text := http.MethodPost, string(marshal(body))
 	if raw, ok := body.(string); ok {
 		text = raw
@@ -51,7 +51,7 @@ func (w *worker) open(ctx context.Context, path string, body any) (*http.Respons
 	return w.client.Do(request)
 }
 
-func (w *worker) fetch(path string, body any) (int, string, error) {
+func (w *testWorker) fetch(path string, body any) (int, string, error) {
 	response, err := w.open(w.t.Context(), path, body)
 	if err != nil {
 		return 0, "", err
@@ -62,7 +62,7 @@ func (w *worker) fetch(path string, body any) (int, string, error) {
 }
 
 // expect checks a reply's status and parts of its text, and returns it.
-func (w *worker) expect(path string, body any, status int, parts ...string) string {
+func (w *testWorker) expect(path string, body any, status int, parts ...string) string {
 	w.t.Helper()
 	got, text, err := w.fetch(path, body)
 	if err != nil || got != status || slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(text, part) }) {
@@ -71,7 +71,7 @@ func (w *worker) expect(path string, body any, status int, parts ...string) stri
 	return text
 }
 
-func (w *worker) fail(faults Faults) {
+func (w *testWorker) fail(faults Faults) {
 	w.t.Helper()
 	if err := w.SetFaults(faults); err != nil {
 		w.t.Fatal(err)
@@ -102,7 +102,7 @@ func decode[T any](t testing.TB, text string) (value T) {
 	return value
 }
 
-func (w *worker) complete(body object) completion {
+func (w *testWorker) complete(body object) completion {
 	w.t.Helper()
 	path := "/v1/completions"
 	if body["messages"] != nil {
@@ -112,7 +112,7 @@ func (w *worker) complete(body object) completion {
 }
 
 // warm sends token ids with extra fields, and returns the cached tokens.
-func (w *worker) warm(tokens []uint32, extra ...object) int {
+func (w *testWorker) warm(tokens []uint32, extra ...object) int {
 	w.t.Helper()
 	body := object{"prompt": tokens, "max_tokens": 1}
 	for _, fields := range extra {

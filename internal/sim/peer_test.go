@@ -29,7 +29,7 @@ func TestPullsGoAsOnTheRealEngine(t *testing.T) {
 		t.Fatal(err)
 	}
 	config := Config{PeerTier: true, Adapters: []string{"tuned"}}
-	workers := []*worker{start(t, config), start(t, config)}
+	workers := []*testWorker{start(t, config), start(t, config)}
 	for _, call := range decode[[]struct {
 		completion
 		Name     string

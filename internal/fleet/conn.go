@@ -134,6 +134,7 @@ func (c *Conn) options() []nats.Option {
 		nats.PingInterval(3 * time.Second), nats.MaxPingsOutstanding(3),
 		nats.FlusherTimeout(writeTimeout), nats.ReconnectOnFlusherError(), // a failed write can lose a subscription
 		nats.NoCallbacksAfterClientClose(),
+		nats.SyncQueueLen(2048), // chunks of a snapshot; the default allocates 512 KiB for each that is fetched
 		nats.ConnectHandler(connected), nats.ReconnectHandler(connected), nats.ClosedHandler(c.redial),
 		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
 			c.noteState()

@@ -15,40 +15,41 @@ import (
 const (
 	routedWorkers, routedTail = 1000, 128
 	// Each of these holds one reservation at a time.
-	schedulers = 2000
-	routesEach = 5
+	schedulers = 1000
+	routesEach = 6
 )
 
 // cpuOf reads a process's own clock, whose id clock_getcpuclockid(3) makes in the same way.
 func cpuOf(p *rig.RouterProcess) time.Duration { return read(int32(^p.PID()<<3 | 2)) }
 
-// BenchmarkReplicas has external schedulers reserve and release over gRPC, evenly on each replica. The rate is the
-// same for any number of replicas, so what each spends beyond its own routes is the cost of hearing the others'.
+// BenchmarkReplicas has external schedulers reserve and release over gRPC, at one rate that is spread evenly over the replicas.
 func BenchmarkReplicas(b *testing.B) {
 	binary, natsURL := rig.Build(b, rig.Command), runFleet(b, routedWorkers, routedTail)
 	var replicas []*rig.RouterProcess
-	var alone float64 // µs for a route
 	for _, count := range []int{1, 2, 4} {
 		for len(replicas) < count {
-			replica := rig.RunRouter(b, binary, "--nats", natsURL, "--tokenizer", "builtin", "--ready-timeout", "5m")
+			replica := rig.RunRouter(b, binary, "--nats", natsURL, "--tokenizer", "builtin", "--ready-timeout", "2m")
 			replica.AwaitLine(`"msg":"ready"`)
 			replicas = append(replicas, replica)
 		}
-		_, idle := measureCPU(replicas, func() { time.Sleep(2 * time.Second) })
-		seconds, busy := measureCPU(replicas, func() { route(b, replicas, schedulers, routesEach, time.Second) })
-		perRoute := 1e6 * (busy - idle) * seconds / (schedulers * routesEach)
 		report := func(value float64, unit string) { b.ReportMetric(value, fmt.Sprint(count, "x-", unit)) }
-		report(perRoute, "µs/route-of-all")
-		report(1e6*(1-idle)/perRoute, "routes/s-at-a-core-each")
-		if count > 1 {
-			report((perRoute*float64(count)-alone)/float64(count-1), "µs/route-heard")
-			continue
+		_, idle := measureCPU(replicas, func() { time.Sleep(2 * time.Second) })
+		microsForARoute := func(measured, routing []*rig.RouterProcess) float64 {
+			seconds, busy := measureCPU(measured, func() { route(b, routing, schedulers, routesEach, time.Second) })
+			return 1e6 * (busy - idle) * seconds / (schedulers * routesEach)
 		}
-		alone = perRoute
-		const clients, each = 32, 500
-		seconds, busy = measureCPU(replicas, func() { route(b, replicas, clients, each, 0) })
-		report(clients*each/seconds, "routes/s-flat-out")
-		report(busy, "cores-flat-out")
+		micros := microsForARoute(replicas, replicas)
+		report(micros, "µs-each/route")
+		report(1e6*(1-idle)/micros, "routes/s-derived") // with a core for each replica
+		switch count {
+		case 1:
+			const clients, each = 32, 400
+			seconds, busy := measureCPU(replicas, func() { route(b, replicas, clients, each, 0) })
+			report(clients*each/seconds, "routes/s-flat-out")
+			report(busy, "cores-flat-out")
+		case 2:
+			b.ReportMetric(microsForARoute(replicas[1:], replicas[:1]), "µs/route-heard")
+		}
 	}
 	b.ReportMetric(0, "ns/op")
 }

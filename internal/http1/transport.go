@@ -15,12 +15,20 @@ import (
 	"math"
 	"net"
 	"net/http"
+	"os"
+	"strings"
 	"sync"
+	"time"
+	"unicode"
+
+	"github.com/kvrouter/kvrouter/internal/rawsocket"
 )
 
 const (
-	// maxBodyBytes is the most that is sent without listening for an early answer meanwhile.
+	// maxBodyBytes is the most that is sent before listening for an answer.
 	maxBodyBytes = 1 << 20
+	// earlyAnswerWait is how often a write that cannot go on looks for an answer.
+	earlyAnswerWait = 500 * time.Millisecond
 	// maxInterim bounds the 1xx responses before the real one.
 	maxInterim = 8
 )
@@ -47,7 +55,8 @@ func (t *Transport) CloseIdleConnections() {
 
 // RoundTrip is http.Transport's, but never sends a request twice.
 func (t *Transport) RoundTrip(request *http.Request) (*http.Response, error) {
-	if request.URL.Scheme != "http" || request.ContentLength < 0 || request.ContentLength > maxBodyBytes {
+	needsPunycode := strings.ContainsFunc(request.URL.Host, func(r rune) bool { return r > unicode.MaxASCII })
+	if request.URL.Scheme != "http" || needsPunycode || request.ContentLength < 0 || request.ContentLength > maxBodyBytes {
 		return t.standard.RoundTrip(request)
 	}
 	ctx := request.Context()
@@ -105,10 +114,16 @@ func (c *conn) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (c *conn) Write(p []byte) (int, error) {
-	n, err := c.socket.Write(p)
-	c.writeFailed = err != nil
-	return n, err
+// Write gives up on a server that has answered and takes no more.
+func (c *conn) Write(p []byte) (done int, err error) {
+	for {
+		_ = c.socket.SetWriteDeadline(time.Now().Add(earlyAnswerWait)) // fails only once the connection has
+		n, err := c.socket.Write(p[done:])
+		if done += n; !errors.Is(err, os.ErrDeadlineExceeded) || !rawsocket.IsQuiet(c.socket) {
+			c.writeFailed = err != nil
+			return done, err
+		}
+	}
 }
 
 // requestWriter hides its type from net/http, which would flush a bufio.Writer after the header, in a packet of its own.
@@ -125,8 +140,9 @@ func (c *conn) send(request *http.Request) error {
 	}
 	w.Reset(nil)
 	requestWriters.Put(w)
-	if err != nil && !c.writeFailed {
-		c.close() // the request is at fault, and the server would wait for the rest of it
+	// Unless it has answered already, the server would wait for the rest.
+	if err != nil && (!c.writeFailed || rawsocket.IsQuiet(c.socket)) {
+		c.close()
 	}
 	return err
 }

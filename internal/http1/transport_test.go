@@ -191,12 +191,26 @@ func TestOddResponses(t *testing.T) {
 }
 
 func TestARefusalBeforeTheBodyHasBeenReadIsHeard(t *testing.T) {
-	url := serveRaw(t, func(conn net.Conn) {
-		_, _ = io.WriteString(conn, "HTTP/1.1 413 Content Too Large\r\nContent-Length: 2\r\n\r\nno")
-	})
-	answer, err := newClient(t, time.Minute).post(t.Context(), url, strings.Repeat("x", maxBodyBytes))
-	if err != nil || answer != "no" {
-		t.Errorf("got %q, %v", answer, err)
+	for _, closes := range []bool{true, false} {
+		url := serveRaw(t, func(conn net.Conn) {
+			_, _ = io.WriteString(conn, "HTTP/1.1 413 Content Too Large\r\nContent-Length: 2\r\n\r\nno")
+			if !closes {
+				<-t.Context().Done()
+			}
+		})
+		c := newClient(t, time.Minute)
+		c.standard.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, address)
+			if err != nil {
+				return nil, err
+			}
+			return conn, conn.(*net.TCPConn).SetWriteBuffer(4 << 10) // so that the body does not fit
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+		if answer, err := c.post(ctx, url, strings.Repeat("x", maxBodyBytes)); err != nil || answer != "no" {
+			t.Errorf("with a server that closes: %v, got %q, %v", closes, answer, err)
+		}
+		cancel()
 	}
 }
 

@@ -36,7 +36,7 @@ func (p *Predictions) RememberedHolders(keys []block.Key, limit int, columns []i
 
 // OverlapsOf is Reader.OverlapOf for both kinds of prediction.
 func (p *Predictions) OverlapsOf(column int, keys []block.Key) (inFlight, remembered Overlap) {
-	if column < len(p.columns) && p.columns[column] != nil {
+	if p.Nodes() > 0 && column < len(p.columns) && p.columns[column] != nil {
 		c := p.columns[column]
 		inFlight[Device], remembered[Device] = p.inFlight.heldBy(c.inFlight, keys), p.remembered.heldBy(c.remembered, keys)
 	}

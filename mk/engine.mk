@@ -2,11 +2,11 @@
 ENGINE_VENV := .tools/vllm
 ENGINE_PYTHON := $(ENGINE_VENV)/bin/python
 # Where Python may not write bytecode, every server would compile its modules again.
-UV_INSTALL := $(ENGINE_VENV)/bin/uv pip install --quiet --native-tls --compile-bytecode
+UV_INSTALL := $(ENGINE_VENV)/bin/uv pip install --quiet --system-certs --compile-bytecode
 
 $(ENGINE_VENV)/.installed: test/engine/requirements.txt test/engine/plugin/pyproject.toml
 	python3 -m venv $(ENGINE_VENV)
-	$(ENGINE_PYTHON) -m pip install --quiet uv
+	$(ENGINE_PYTHON) -m pip install --quiet uv==0.14.0
 	$(UV_INSTALL) --python $(ENGINE_PYTHON) \
 		--requirement test/engine/requirements.txt --editable test/engine/plugin
 	$(UV_INSTALL) --python $(ENGINE_PYTHON) --no-deps nixl==1.5.2 nixl-cu13==1.5.2

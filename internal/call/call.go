@@ -73,7 +73,8 @@ type Call struct {
 	request     Request
 	routed      router.Request
 	plan        *router.Plan
-	attempt     *Attempt // the latest
+	attempt     *Attempt    // the latest
+	sentBodies  []*sentBody // of every attempt and leg
 	retry       retryState
 	begun       bool                // the client has been given output, so the request cannot start again
 	transcript  *resume.Transcript  // nil unless its stream may be resumed
@@ -170,6 +171,9 @@ func (c *Call) End(status int, code string) *Background {
 	if c.attempt != nil {
 		c.attempt.end(monitor.Abandoned)
 		c.spans.endAttempt(c.attempt)
+	}
+	for _, body := range c.sentBodies {
+		_ = body.Close() // it cannot fail
 	}
 	if c.leave != nil {
 		c.leave()

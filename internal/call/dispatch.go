@@ -3,8 +3,6 @@ package call
 import (
 	"cmp"
 	"context"
-	"io"
-	"net"
 	"net/http"
 	"net/textproto"
 	"net/url"
@@ -76,7 +74,7 @@ func (a *Attempt) Request() (*http.Request, error) {
 		return nil, err
 	}
 	a.edit(&a.edits)
-	setBody(request, body, &a.edits)
+	c.setBody(request, &a.edits)
 
 	a.patience = c.gate.Timeouts.Response
 	if body.Stream {
@@ -117,15 +115,6 @@ func (c *Call) address(ctx context.Context, v *router.Reservation, edits *openai
 		dropEnginePriority(edits, request.Header)
 	}
 	return request, v.Addressing.Address(body, v.Target, edits, request.Header)
-}
-
-func setBody(request *http.Request, body *openai.Request, edits *openai.Edits) {
-	pieces := net.Buffers(body.Encode(edits))
-	for _, piece := range pieces {
-		request.ContentLength += int64(len(piece))
-	}
-	request.Body = io.NopCloser(&pieces)
-	request.Header["Content-Type"] = []string{body.ContentType()}
 }
 
 // edit adds what the answering worker alone needs, and tells the stream what to undo in the answer.

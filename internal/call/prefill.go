@@ -60,7 +60,7 @@ func (l *prefillLeg) prepare(ctx context.Context, edits *openai.Edits) (err erro
 	if err != nil {
 		return err
 	}
-	setBody(l.request, c.request.Body, edits)
+	c.setBody(l.request, edits)
 	l.transport, l.mayLeave = c.gate.Workers, c.mayRetry()
 	if len(c.record.Attempts) > 0 {
 		l.transport = c.gate.Fresh

@@ -16,6 +16,7 @@ func (x *exchange) readRequest() (*openai.Request, error) {
 	if err != nil {
 		return nil, err
 	}
+	x.body = data
 	return openai.ParseBody(x.endpoint, x.client.Header.Get("Content-Type"), data)
 }
 
@@ -27,11 +28,11 @@ func (x *exchange) readBody() ([]byte, error) {
 		return nil, err
 	}
 	if decode == nil {
-		return limits.Read(x.client, x.controller, &x.share, nil)
+		return limits.Read(x.client, x.controller, &x.share)
 	}
 	// The compressed bytes borrow the share of events, of which there are none yet.
 	defer x.eventShare.Release()
-	compressed, err := limits.Read(x.client, x.controller, &x.eventShare, nil)
+	compressed, err := limits.Read(x.client, x.controller, &x.eventShare)
 	if err != nil {
 		return nil, err
 	}

@@ -119,6 +119,7 @@ type exchange struct {
 	client     *http.Request
 
 	endpoint openai.Endpoint
+	body     []byte // as it was read
 	call     *call.Call
 	via      *call.Via        // nil on the client port
 	decision *router.Decision // of the latest attempt
@@ -160,6 +161,7 @@ func (x *exchange) end() {
 	if fault != nil {
 		panic(http.ErrAbortHandler) // break the connection, so that a cut answer cannot look whole
 	}
+	intake.Recycle(x.body)
 }
 
 func (x *exchange) refuse(err error) {

@@ -24,13 +24,13 @@ func (l Limits) Expect(request *http.Request, controller *http.ResponseControlle
 	}
 }
 
-// Read returns the whole of an expected body, in spare if it fits there. It takes from the
-// share only as bytes arrive, so a client cannot hold the budget by announcing a length.
-func (l Limits) Read(request *http.Request, controller *http.ResponseController, share *Share, spare []byte) ([]byte, error) {
+// Read returns the whole of an expected body. It takes from the share only as bytes
+// arrive, so a client cannot hold the budget by announcing a length.
+func (l Limits) Read(request *http.Request, controller *http.ResponseController, share *Share) ([]byte, error) {
 	if request.ContentLength > l.Bytes {
 		return nil, l.tooLarge()
 	}
-	data, err := l.fill(request.Body, request.ContentLength, share, spare, func() { l.Expect(request, controller) })
+	data, err := l.fill(request.Body, request.ContentLength, share, func() { l.Expect(request, controller) })
 	switch {
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return nil, apierror.New(apierror.SlowCaller, "body_timeout", "the request body stopped arriving for %v", l.Patience)
@@ -45,24 +45,23 @@ func (l Limits) Read(request *http.Request, controller *http.ResponseController,
 }
 
 // fill reads to the end, and calls progress before each further read. Its error is a refusal, or else the reader's.
-func (l Limits) fill(reader io.Reader, announced int64, share *Share, spare []byte, progress func()) ([]byte, error) {
+func (l Limits) fill(reader io.Reader, announced int64, share *Share, progress func()) ([]byte, error) {
 	var data []byte
-	for int64(len(data)) != announced {
+	for size := int64(0); int64(len(data)) != announced; {
 		if len(data) > 0 {
 			progress()
 		}
-		if len(data) == cap(data) {
-			size := l.nextSize(int64(len(data)), announced)
+		if int64(len(data)) == size {
+			size = l.nextSize(int64(len(data)), announced)
 			// The byte past the limit, which shows a body to be too large, is free: the budget may equal the limit.
 			if err := share.Take(min(size, l.Bytes) - int64(len(data))); err != nil {
 				return nil, err
 			}
-			if size > int64(cap(spare)) {
-				spare = make([]byte, size)
-			}
-			data = append(spare[:0:size], data...)
+			outgrown := data
+			data = append(newBuffer(int(size)), data...)
+			Recycle(outgrown)
 		}
-		n, err := reader.Read(data[len(data):cap(data)])
+		n, err := reader.Read(data[len(data):size])
 		if data = data[:len(data)+n]; int64(len(data)) > l.Bytes {
 			return nil, l.tooLarge()
 		}

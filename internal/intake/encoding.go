@@ -60,7 +60,7 @@ func decodeZstd(l Limits, compressed []byte, share *Share) ([]byte, error) {
 }
 
 func (l Limits) decode(encoding string, reader io.Reader, share *Share) ([]byte, error) {
-	data, err := l.fill(reader, -1, share, nil, func() {})
+	data, err := l.fill(reader, -1, share, func() {})
 	switch {
 	case err == nil || isRefusal(err):
 		return data, err

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net/http"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
@@ -23,15 +22,10 @@ import (
 	"github.com/kvrouter/kvrouter/internal/intake"
 )
 
-const (
-	bodyTimeout   = time.Minute
-	maxPooledBody = 2 << 20
-)
+const bodyTimeout = time.Minute
 
 // Unknown fields are refused, since a misspelt cache_salt would silently ask about another scope.
 var restJSON = promptJSON{&runtime.JSONPb{MarshalOptions: protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true}}}
-
-var spareBodies = sync.Pool{New: func() any { return new([]byte) }}
 
 // REST returns the handler of the routes under /v1.
 func (s *Service) REST() (http.Handler, error) {
@@ -43,23 +37,20 @@ func (s *Service) REST() (http.Handler, error) {
 	limits := intake.Limits{Bytes: s.MaxBytes, Patience: bodyTimeout}
 	budget, decodedBudget := intake.NewBudget(s.BytesInFlight), intake.NewBudget(s.BytesInFlight)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		controller, share, spare := http.NewResponseController(w), budget.NewShare("", 1), spareBodies.Get().(*[]byte)
+		controller, share := http.NewResponseController(w), budget.NewShare("", 1)
 		defer share.Release()
-		defer spareBodies.Put(spare)
 		limits.Expect(r, controller)
 		// Every route needs some token, so a stranger's body is not even read.
 		if err := s.Tokens.Authorize(r.Header.Get("Authorization"), access.Read); err != nil {
 			writeError(w, err)
 			return
 		}
-		body, err := limits.Read(r, controller, &share, *spare)
+		body, err := limits.Read(r, controller, &share)
 		if err != nil {
 			writeError(w, err)
 			return
 		}
-		if cap(*spare) < cap(body) && cap(body) <= maxPooledBody {
-			*spare = body
-		}
+		defer intake.Recycle(body)
 		body = bytes.TrimPrefix(body, []byte("\ufeff")) // a byte order mark, which the client port accepts too
 		decodedShare := decodedBudget.NewShare("", 1)
 		defer decodedShare.Release()

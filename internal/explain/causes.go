@@ -145,7 +145,14 @@ func (c *classifier) explain(record *call.Record) *entry {
 func (c *classifier) recall(record *call.Record, end time.Time) (scoped, unscoped match) {
 	now := &sighting{at: end, worker: record.Worker, name: record.Name, adapter: record.Target.Adapter.EngineName}
 	// Only requests that had ended count as seen. The booking's own figures cover those still in flight.
-	c.keys = record.Scope.AppendKeys(c.keys[:0], record.Tokens, grain)
+	// The booking's keys will do where its blocks are of this size, which its first key shows.
+	count := len(record.Tokens) / grain
+	c.keys = record.Scope.AppendKeys(c.keys[:0], record.Tokens[:min(count, 1)*grain], grain)
+	if count > 0 && len(record.Keys) >= count && record.Keys[0] == c.keys[0] {
+		c.keys = append(c.keys[:0], record.Keys[:count]...)
+	} else {
+		c.keys = record.Scope.AppendKeys(c.keys[:0], record.Tokens, grain)
+	}
 	scoped = c.scoped.visit(c.keys, record.Start.Add(record.Queued), now)
 	if bare := block.NewScope(record.Model, "", ""); bare != record.Scope {
 		c.keys = bare.AppendKeys(c.keys[:0], record.Tokens, grain)

@@ -97,8 +97,10 @@ func onTwoCores(c contender) contender {
 
 func (r *costRun) print(all []contender) {
 	routers := slices.DeleteFunc(slices.Clone(all), func(c contender) bool { return c.name == noRouter })
-	printTable("Router CPU in microseconds for each request, or for each token of the streams; in brackets, over kvrouter's.",
-		r.cpu.cases, routers, r.cpu.beside("%.1f"))
+	// A shared machine has slow spells. They only ever add time, and they can cover half of one router's rounds.
+	printTable("Router CPU in microseconds for each request, or for each token of the streams, as the rounds' lower quartile; in brackets, over kvrouter's.",
+		r.cpu.cases, routers, r.cpu.besideAt(25, "%.1f"))
+	printTable("The same, as the rounds' median.", r.cpu.cases, routers, r.cpu.beside("%.1f"))
 	fmt.Printf("\nThe rounds of one figure differ by at most %.0f%%.\n", r.cpu.widestSpread())
 	if len(routers) == len(all) {
 		return // added latency needs the run with no router

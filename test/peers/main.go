@@ -11,6 +11,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"os"
 	"os/signal"
@@ -104,7 +105,7 @@ func (b *bench) isOurs(name string) bool {
 
 func (b *bench) scaled(count int) int { return max(1, int(float64(count)*b.scale)) }
 
-// alternate gives each router its turn in each round, starting one further on each time.
+// alternate gives each router its turn in each round, in another order each time.
 // It returns those that got through every round, and prints why the others did not.
 func (b *bench) alternate(ctx context.Context, all []contender, measure func(c contender, round int) error) ([]contender, error) {
 	if len(b.baselines)+len(b.variants) > 0 {
@@ -119,8 +120,8 @@ func (b *bench) alternate(ctx context.Context, all []contender, measure func(c c
 	failures := map[string]error{}
 	load := loadAverage()
 	for round := range b.rounds {
-		for i := range all {
-			c := all[(i+round)%len(all)]
+		for _, i := range rand.New(rand.NewPCG(2, uint64(round))).Perm(len(all)) {
+			c := all[i]
 			if !b.routers.MatchString(c.name) || failures[c.name] != nil {
 				continue
 			}
@@ -130,7 +131,7 @@ func (b *bench) alternate(ctx context.Context, all []contender, measure func(c c
 			}
 		}
 	}
-	fmt.Printf("\nMedians of %d rounds. Load average: %s before, %s after.\n", b.rounds, load, loadAverage())
+	fmt.Printf("\n%d rounds. Load average: %s before, %s after.\n", b.rounds, load, loadAverage())
 	var finished []contender
 	for _, c := range all {
 		switch err, tried := failures[c.name]; {

@@ -38,9 +38,14 @@ func (f *figures) median(name, router string) float64 { return f.percentile(name
 
 // beside shows a router's median and, for a peer, its ratio to ours.
 func (f *figures) beside(format string) func(name, router string) string {
+	return f.besideAt(50, format)
+}
+
+func (f *figures) besideAt(percent float64, format string) func(name, router string) string {
 	return func(name, router string) string {
-		cell := fmt.Sprintf(format, f.median(name, router))
-		if ratio := f.median(name, router) / f.median(name, ours); router != ours && !math.IsNaN(ratio) {
+		figure := f.percentile(name, router, percent)
+		cell := fmt.Sprintf(format, figure)
+		if ratio := figure / f.percentile(name, ours, percent); router != ours && !math.IsNaN(ratio) {
 			cell += fmt.Sprintf(" (%.2fx)", ratio)
 		}
 		return cell

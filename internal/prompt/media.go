@@ -61,10 +61,13 @@ func (j *job) renderWithMedia(c chat, log *mediaLog, render func(dst []byte) ([]
 		return input{}, err
 	}
 	in = input{text: stringOf(j.text), media: log.parts, special: c.special, approximate: c.approximate, detached: c.detached}
-	if _, added, found := strings.Cut(in.text, storedAnswerMark); found && c.detached {
-		in.text, in.special = added, false
+	if c.detached {
+		if _, added, found := strings.Cut(in.text, storedAnswerMark); found {
+			in.text, in.special = added, false
+		}
+		return in, nil
 	}
-	if len(in.media) == 0 || c.detached {
+	if len(in.media) == 0 {
 		return in, nil
 	}
 	*log = mediaLog{marking: true}
@@ -81,7 +84,8 @@ func (e *Encoder) encodeMedia(j *job, p *Prompt, in input, tokens []uint32, scop
 	// The last token before an item may merge with what the engine puts in its place.
 	known := max(0, min(commonPrefix(before, tokens), len(before)-1))
 	p.Tokens = before[:known:known]
-	if len(pieces) < 3 || len(pieces)%2 == 0 {
+	// Marks in the request's own text could name one large item thousands of times.
+	if len(pieces) < 3 || len(pieces)%2 == 0 || strings.Contains(in.text, mediaMark) {
 		return
 	}
 	// These change what the engine makes of every item.
@@ -90,7 +94,7 @@ func (e *Encoder) encodeMedia(j *job, p *Prompt, in input, tokens []uint32, scop
 	for i := 1; i < len(pieces); i += 2 {
 		number, err := strconv.Atoi(pieces[i])
 		if err != nil || number < 0 || number >= len(in.media) {
-			return // the request's own text holds the mark
+			return // the template has changed a mark
 		}
 		item := describeItem(in.media[number], seed)
 		item.Following = e.cache.Encode(scope, pieces[i+1], false)
@@ -131,25 +135,29 @@ func hasRemoteURL(part *jinja.Dict) bool {
 
 // hashValue leaves out what clients change from turn to turn: the order of keys, and marks for caching.
 func hashValue(hasher *xxh3.Hasher, v jinja.Value) {
-	d, isDict := v.(*jinja.Dict)
-	if !isDict {
-		text, isText := v.(string)
-		if !isText {
-			text = fmt.Sprint(v)
+	switch v := v.(type) {
+	case *jinja.Dict:
+		var keys []string
+		for key, member := range v.All() {
+			if member != nil && key != "cache_control" && key != "prompt_cache_breakpoint" {
+				keys = append(keys, key)
+			}
 		}
-		_, _ = hasher.Write(binary.LittleEndian.AppendUint64(nil, uint64(len(text)))) // a hasher never fails
-		_, _ = hasher.WriteString(text)
-		return
-	}
-	var keys []string
-	for key, member := range d.All() {
-		if member != nil && key != "cache_control" && key != "prompt_cache_breakpoint" {
-			keys = append(keys, key)
+		slices.Sort(keys)
+		for _, key := range keys {
+			hashValue(hasher, key)
+			hashValue(hasher, v.At(key))
 		}
-	}
-	slices.Sort(keys)
-	for _, key := range keys {
-		hashValue(hasher, key)
-		hashValue(hasher, d.At(key))
+	case jinja.List:
+		for _, item := range v {
+			hashValue(hasher, ",")
+			hashValue(hasher, item)
+		}
+		hashValue(hasher, "]")
+	case string:
+		_, _ = hasher.Write(binary.LittleEndian.AppendUint64(nil, uint64(len(v)))) // a hasher never fails
+		_, _ = hasher.WriteString(v)
+	default:
+		hashValue(hasher, fmt.Sprint(v))
 	}
 }

@@ -23,7 +23,7 @@ func readVLLMAnthropic(e *Encoder, j *job) (chat, error) {
 	if lead == "" {
 		lead = systemText(system)
 	}
-	c.messages = jinja.List{nil}
+	c.messages = jinja.List{nil} // room for the system message
 	var leads joiner
 	for _, item := range asList(j.field("messages")) {
 		m := asDict(item)
@@ -35,7 +35,8 @@ func readVLLMAnthropic(e *Encoder, j *job) (chat, error) {
 			c.messages = append(c.messages, object("role", "system", "content", text))
 		}
 	}
-	if c.messages[0] = object("role", "system", "content", lead); lead == "" {
+	c.messages[0] = object("role", "system", "content", lead)
+	if lead == "" {
 		c.messages = c.messages[1:]
 	}
 	var err error
@@ -122,12 +123,6 @@ func (c *chat) addAnthropicMessage(given *jinja.Dict) {
 	if parts != nil || role != "user" {
 		c.messages = append(c.messages, m.Set("content", parts).Set("tool_calls", calls))
 	}
-}
-
-func kindOf(d *jinja.Dict) string { return asString(d.At("type")) }
-
-func functionCall(id jinja.Value, name string, arguments jinja.Value) *jinja.Dict {
-	return object("id", id, "type", "function", "function", object("name", name, "arguments", arguments))
 }
 
 // addToolResult adds a tool's message, and then a user's for any images in it.

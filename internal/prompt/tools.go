@@ -9,25 +9,28 @@ import (
 	"github.com/kvrouter/kvrouter/internal/openai"
 )
 
+var errBadTools = errors.New("tools must be a list of named functions")
+
+// chatTools returns a chat's tools as vLLM shows them to the template, or nil.
 func chatTools(given jinja.Value) (jinja.Value, error) {
 	if given == nil {
 		return nil, nil
 	}
 	list, ok := given.(jinja.List)
+	if !ok {
+		return nil, errBadTools
+	}
 	tools := make(jinja.List, len(list))
 	for i, item := range list {
 		tool := asDict(item)
 		function := asDict(tool.At("function"))
-		if ok = ok && asString(function.At("name")) != ""; !ok {
-			break
+		if asString(function.At("name")) == "" {
+			return nil, errBadTools
 		}
 		if function.At("defer_loading") == nil {
 			setPresent(function, tool, "defer_loading")
 		}
 		tools[i] = setPresent(functionTool(function, function.At("parameters")), tool, "defer_loading")
-	}
-	if !ok {
-		return nil, errors.New("tools must be a list of named functions")
 	}
 	return tools, nil
 }
@@ -38,9 +41,16 @@ func functionTool(from *jinja.Dict, parameters jinja.Value) *jinja.Dict {
 	return object("type", "function", "function", setPresent(function, from, "strict", "defer_loading"))
 }
 
+func functionCall(id jinja.Value, name string, arguments jinja.Value) *jinja.Dict {
+	return object("id", id, "type", "function", "function", object("name", name, "arguments", arguments))
+}
+
 // toolCalls rebuilds calls in the order of the OpenAI package's types, with their arguments parsed.
 func (w *rewriter) toolCalls(given jinja.Value) (jinja.List, error) {
 	calls := make(jinja.List, len(asList(given)))
+	if len(calls) == 0 {
+		return nil, errors.New("tool_calls must be a list")
+	}
 	for i, item := range asList(given) {
 		call := asDict(item)
 		function := asDict(call.At("function"))
@@ -64,9 +74,6 @@ func (w *rewriter) toolCalls(given jinja.Value) (jinja.List, error) {
 		}
 		function.Set("arguments", arguments)
 		calls[i] = inOrder(call, "id", "function", "type").Set("function", function)
-	}
-	if len(calls) == 0 {
-		return nil, errors.New("tool_calls must be a list")
 	}
 	return calls, nil
 }

@@ -37,6 +37,8 @@ func asString(v jinja.Value) string {
 	return s
 }
 
+func kindOf(d *jinja.Dict) string { return asString(d.At("type")) }
+
 // object builds a dict from keys and values in turn.
 func object(pairs ...jinja.Value) *jinja.Dict {
 	d := jinja.NewDict(len(pairs) / 2)

@@ -29,7 +29,7 @@ var candidates = [...]int{Client: 8, Scheduler: 32, Doctor: 0}
 
 // Request is what a door has read.
 type Request struct {
-	// Exactly one of these holds the prompt.
+	// Exactly one of these holds the prompt. After End, another request may get Body's memory, so what lasts longer needs a copy.
 	Body     *openai.Request
 	TokenIDs []uint32
 

@@ -1,7 +1,6 @@
 package trtllm
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -99,7 +98,7 @@ func TestStringSaltsAreExplained(t *testing.T) {
 }
 
 func TestEveryVectorFromTheEnginesOwnHashesIsExplained(t *testing.T) {
-	data, err := os.ReadFile(filepath.Join(cmp.Or(os.Getenv("KVROUTER_TEST_DATA"), "../../../../shared/data"), "trtllm-vectors.json"))
+	data, err := os.ReadFile(filepath.Join(os.Getenv("KVROUTER_TEST_DATA"), "trtllm-vectors.json"))
 	if err != nil {
 		t.Skip("KVROUTER_TEST_DATA has no trtllm-vectors.json")
 	}

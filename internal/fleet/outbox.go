@@ -26,12 +26,15 @@ func (c *Conn) maxKeys() int {
 }
 
 // publish queues a message, or drops it if NATS is away or too slow. It does not log, so callers may hold a lock.
-func (c *Conn) publish(subject string, message proto.Message) {
+func (c *Conn) publish(subject string, message proto.Message) { c.publishOr(subject, message, nil) }
+
+// publishOr sends what shorten returns in place of a message that is over the server's limit. shorten may be nil.
+func (c *Conn) publishOr(subject string, message proto.Message, shorten func(limit int) proto.Message) {
 	if !c.Connected() {
 		return
 	}
 	data, err := proto.Marshal(message)
-	c.outbox.put(outgoing{subject: subject, data: data, encodeError: err}, len(data))
+	c.outbox.put(outgoing{subject: subject, data: data, encodeError: err, shorten: shorten}, len(data))
 }
 
 // report is publish for what an agent tells routers. If only this process's router can hear, it skips NATS and the encoding.
@@ -62,11 +65,21 @@ func (c *Conn) send() {
 			} else if message.encodeError != nil {
 				c.complain("a message cannot be encoded", message.encodeError)
 			} else if err := client.Publish(message.subject, message.data); errors.Is(err, nats.ErrMaxPayload) {
-				c.complain("a message is too large for NATS; raise its max_payload",
-					fmt.Errorf("%d bytes, against a limit of %d", len(message.data), client.MaxPayload()))
+				c.sendShorter(client, &message)
 			}
 		}
 	}
+}
+
+func (c *Conn) sendShorter(client *nats.Conn, message *outgoing) {
+	limit, fate := int(client.MaxPayload()), "dropped"
+	if message.shorten != nil {
+		if data, err := proto.Marshal(message.shorten(limit)); err == nil && client.Publish(message.subject, data) == nil {
+			fate = "sent in part"
+		}
+	}
+	c.complain("a message is too large for NATS; raise its max_payload",
+		fmt.Errorf("%d bytes, against a limit of %d, so it is %s", len(message.data), limit, fate))
 }
 
 // outbox stands between publishers and the client, whose Publish can wait for the network.
@@ -83,6 +96,7 @@ type outgoing struct {
 	subject     string
 	data        []byte
 	encodeError error
+	shorten     func(limit int) proto.Message
 	report      *fleetpb.Report // instead of all these, for the sole router
 }
 

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/kvrouter/kvrouter/internal/block"
@@ -159,9 +160,13 @@ func (l *RouterLink) Hint(workerID string, hint worker.ScopeHint) {
 	l.conn.publish(l.conn.idSubject("worker", workerID), &fleetpb.Order{Kind: &fleetpb.Order_Hint{Hint: encoded}})
 }
 
-// ShareState implements router.Fleet.
+// ShareState implements router.Fleet. Of a state too large for one message, it shares what matters most.
 func (l *RouterLink) ShareState(state peers.State) {
-	l.gossip(&fleetpb.Gossip{Kind: &fleetpb.Gossip_State{State: encodeState(state)}})
+	gossip := &fleetpb.Gossip{Replica: l.replica, Kind: &fleetpb.Gossip_State{State: encodeState(state)}}
+	l.conn.publishOr(l.conn.subject("gossip"), gossip, func(limit int) proto.Message {
+		shortenState(gossip.GetState(), limit-envelopeBytes)
+		return gossip
+	})
 }
 
 // SharePrediction implements router.Fleet. Of a prompt too long for one message, it shares the start.

@@ -193,11 +193,11 @@ func (s *Members) add(now time.Time, status worker.Status) *member {
 		for _, rank := range w.Ranks {
 			rank.Follower.Watch(s.evictions.note)
 		}
-		s.replicas.applyTo(w)
 		w.probesSeldom = interval > s.config.ProbeInterval
 		m.members[w.id], m.byInstance[w.InstanceID] = w, w
+		s.byID.Store(w.id, w) // first, or a drain or a load that came in between would never reach it
+		s.replicas.applyTo(w)
 	})
-	s.byID.Store(w.id, w)
 	s.absent.joined(now, &status)
 	s.count, s.lastJoin = s.count+1, now
 	if len(m.members) == 1 || !s.names.Load().lists(m, &status) {

@@ -45,30 +45,38 @@ func (r *Replicas) RollCall() { r.locked(r.table.ShareSoon) }
 // ReceiveState takes another replica's state.
 func (r *Replicas) ReceiveState(state peers.State) {
 	defer r.exitOnPanic()
-	var changed []string
+	var changed peers.Changes
 	var news bool
 	r.locked(func() { changed, news = r.table.Receive(r.now(), state, r.presence()) })
 	if !news {
 		return
 	}
-	for _, id := range changed {
+	for _, id := range changed.Drains {
 		if w := r.members.get(id); w != nil {
 			w.model.locked(func() { r.applyTo(w) })
 		}
 	}
+	for _, id := range changed.Loads {
+		r.withRank(id, func(_ *pool.Pool, rank *pool.Rank) {
+			r.locked(func() { rank.Load().SetPeers(r.table.Load(id)) })
+		})
+	}
 	for _, turn := range state.Turns {
-		if w := r.members.get(turn.Worker); w != nil && uint(turn.Rank) < uint(len(w.Ranks)) {
-			w.model.locked(func() { w.model.pool.PeerTurn(r.now(), w.Ranks[turn.Rank], turn) })
-		}
+		r.withRank(index.RankID{Worker: turn.Worker, Rank: turn.Rank}, func(p *pool.Pool, rank *pool.Rank) { p.PeerTurn(r.now(), rank, turn) })
+	}
+}
+
+// withRank runs a step under the model's lock, if this router has the rank.
+func (r *Replicas) withRank(id index.RankID, step func(*pool.Pool, *pool.Rank)) {
+	if w := r.members.get(id.Worker); w != nil && uint(id.Rank) < uint(len(w.Ranks)) {
+		w.model.locked(func() { step(w.model.pool, w.Ranks[id.Rank]) })
 	}
 }
 
 // ReceivePrediction takes a prompt that another replica sent to a worker whose events will not tell of it.
-func (r *Replicas) ReceivePrediction(rank index.RankID, keys []block.Key, guessed bool) {
+func (r *Replicas) ReceivePrediction(id index.RankID, keys []block.Key, guessed bool) {
 	defer r.exitOnPanic()
-	if w := r.members.get(rank.Worker); w != nil && uint(rank.Rank) < uint(len(w.Ranks)) {
-		w.model.locked(func() { w.model.pool.Remember(r.now(), w.Ranks[rank.Rank], keys, guessed) })
-	}
+	r.withRank(id, func(p *pool.Pool, rank *pool.Rank) { p.Remember(r.now(), rank, keys, guessed) })
 }
 
 // SetDraining stops or resumes new requests to a worker, here at once and on other replicas within a tick.

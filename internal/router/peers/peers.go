@@ -92,11 +92,17 @@ func (t *Table) Share(now time.Time, loads Loads, turns ...pool.Turn) (State, bo
 	return state, true
 }
 
-// Receive takes another replica's message, and reports whether it was news. It lists the workers whose load or drain may have changed.
-func (t *Table) Receive(now time.Time, state State, present Presence) (changed []string, news bool) {
+// Changes lists what a message has changed.
+type Changes struct {
+	Loads  []index.RankID
+	Drains []string // by worker id
+}
+
+// Receive takes another replica's message, and reports whether it was news.
+func (t *Table) Receive(now time.Time, state State, present Presence) (changed Changes, news bool) {
 	old, known := t.peers[state.Replica]
 	if state.Replica == t.self || (known && state.Version <= old.version) || (!known && len(t.peers) >= maxReplicas) {
-		return nil, false
+		return Changes{}, false
 	}
 	t.peers[state.Replica] = peer{version: state.Version, heard: now, loads: state.Loads}
 	if !known {
@@ -105,7 +111,7 @@ func (t *Table) Receive(now time.Time, state State, present Presence) (changed [
 	for id, drain := range state.Drains {
 		last := t.drains[id]
 		if t.receiveDrain(now, id, drain, present); t.drains[id] != last {
-			changed = append(changed, id)
+			changed.Drains = append(changed.Drains, id)
 		}
 	}
 	kept := 0
@@ -115,7 +121,7 @@ func (t *Table) Receive(now time.Time, state State, present Presence) (changed [
 			kept++
 		}
 		if load != last {
-			changed = append(changed, rank.Worker)
+			changed.Loads = append(changed.Loads, rank)
 		}
 	}
 	for rank := range old.loads {
@@ -123,7 +129,7 @@ func (t *Table) Receive(now time.Time, state State, present Presence) (changed [
 			break
 		}
 		if _, has := state.Loads[rank]; !has {
-			changed, kept = append(changed, rank.Worker), kept+1
+			changed.Loads, kept = append(changed.Loads, rank), kept+1
 		}
 	}
 	return changed, true

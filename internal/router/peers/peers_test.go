@@ -2,6 +2,7 @@ package peers
 
 import (
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -23,7 +24,7 @@ func gossip(tables [2]*Table, from time.Time, length time.Duration, present Pres
 	return now
 }
 
-func TestAMessageNamesOnlyTheWorkersThatHaveChanged(t *testing.T) {
+func TestAMessageNamesOnlyWhatHasChanged(t *testing.T) {
 	table, now, present := New("a"), time.Unix(1e9, 0), func(string) bool { return true }
 	one, two := scheduler.Load{Requests: 1}, scheduler.Load{Requests: 2}
 	drains := map[string]Drain{"drained before": {Draining: true, At: now}}
@@ -31,8 +32,9 @@ func TestAMessageNamesOnlyTheWorkersThatHaveChanged(t *testing.T) {
 	table.Receive(now, State{Replica: "b", Version: 1, Drains: drains, Loads: Loads{{Worker: "same"}: one, {Worker: "grows"}: one, {Worker: "ends"}: one}}, present)
 	drains["drained"] = Drain{Draining: true, At: now}
 	changed, _ := table.Receive(now, State{Replica: "b", Version: 2, Drains: drains, Loads: Loads{{Worker: "same"}: one, {Worker: "grows"}: two, {Worker: "starts"}: one}}, present)
-	if slices.Sort(changed); !slices.Equal(changed, []string{"drained", "ends", "grows", "starts"}) {
-		t.Errorf("the changed workers are %q", changed)
+	slices.SortFunc(changed.Loads, func(a, b index.RankID) int { return strings.Compare(a.Worker, b.Worker) })
+	if !slices.Equal(changed.Drains, []string{"drained"}) || !slices.Equal(changed.Loads, []index.RankID{{Worker: "ends"}, {Worker: "grows"}, {Worker: "starts"}}) {
+		t.Errorf("the changes are %+v", changed)
 	}
 	if load := table.Load(index.RankID{Worker: "grows"}); load.Requests != 3 {
 		t.Errorf("two replicas with 1 and 2 requests have %+v", load)

@@ -46,3 +46,20 @@ func TestNoRankCostsLessThanAnyBoundAboveIt(t *testing.T) {
 		}
 	}
 }
+
+// An overloaded fleet must not also make requests wait for its ticks.
+func BenchmarkTickWithManyLateRequests(b *testing.B) {
+	f := newFleet(Config{}, 256)
+	set := f.NewRankSet()
+	for i, rank := range f.ranks {
+		set.Add(rank, i)
+		for range 200 {
+			f.Book(f.now, demandOf(1000), &Candidate{Rank: rank, Prefill: 1000})
+		}
+	}
+	f.now = f.now.Add(time.Minute)
+	for b.Loop() {
+		f.now = f.now.Add(50 * time.Millisecond)
+		f.Tick(f.now, f.ranks)
+	}
+}

@@ -66,7 +66,8 @@ type Rank struct {
 	set      *RankSet // nil unless it is in one
 	tickedAt time.Time
 	leaf     *setNode
-	counted  Totals // as the set has them
+	counted  Totals    // as the set has them
+	dueAt    time.Time // when it was last advanced out of turn
 
 	// These describe requests held ahead in the queue, and last for one walk.
 	held    float64

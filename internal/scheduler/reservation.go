@@ -155,11 +155,12 @@ func (s *Scheduler) Release(now time.Time, r *Reservation, outputTokens int) {
 	rank.derive()
 }
 
-// advanceDue advances the ranks that cannot wait for their turn.
+// advanceDue advances the ranks that cannot wait for their turn, once each.
 func (s *Scheduler) advanceDue(now time.Time) {
 	s.prefilling = slices.DeleteFunc(s.prefilling, func(r *Reservation) bool {
 		isDue := (r.prefillEnd == Estimated && !r.estimatedAt.After(now)) || (r.prefillEnd == Observed && now.After(r.lateAt))
-		if isDue && r.rank != nil && r.load.Prefill > 0 {
+		if isDue && r.rank != nil && r.load.Prefill > 0 && !r.rank.dueAt.Equal(now) {
+			r.rank.dueAt = now
 			s.advance(now, r.rank)
 		}
 		return r.rank == nil || r.load.Prefill == 0

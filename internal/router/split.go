@@ -56,7 +56,7 @@ func (p *Plan) planSplit(given *Request, mode scheduler.SplitMode) error {
 
 // anyServesAlone needs the model's lock.
 func (m *model) anyServesAlone() bool {
-	for w := range m.pool.Kinds {
+	for w := range m.pool.Representatives {
 		if w.Status.ServesAlone() {
 			return true
 		}
@@ -79,7 +79,7 @@ func (p *Plan) obstacle(given *Request, mode scheduler.SplitMode) string {
 		return "a batch of prompts"
 	}
 	var asked engine.Splitter
-	for w := range p.model.pool.Kinds {
+	for w := range p.model.pool.Representatives {
 		splitter, splits := w.Addressing.(engine.Splitter)
 		if !splits || splitter == asked || w.Status.Role == worker.Both {
 			continue

@@ -26,7 +26,7 @@ type order struct {
 
 func (a order) before(b order) bool { return a.cost < b.cost || (a.cost == b.cost && a.tie < b.tie) }
 
-var last = order{math.Inf(1), math.MaxUint64}
+var lastPlace = order{math.Inf(1), math.MaxUint64}
 
 type step struct {
 	order
@@ -56,7 +56,7 @@ func (s *Scheduler) StartSearch(q *Search, now time.Time, demand *Demand, listed
 		pullRate: s.fleetRate(now, Pull), splitRate: s.fleetRate(now, Split),
 	}
 	q.pricing.means = means{s.meanOutput * float64(demand.Prompts*demand.Choices), s.meanPrompt, 1 / q.pricing.load.meanContext}
-	q.prospects, q.steps, q.found, q.leftOut = q.prospects[:0], q.steps[:0], q.found[:0], last
+	q.prospects, q.steps, q.found, q.leftOut = q.prospects[:0], q.steps[:0], q.found[:0], lastPlace
 }
 
 // Add has the search cover a set that is not empty. The prospect must be true of each of its ranks that is wanted.
@@ -78,7 +78,7 @@ func (q *Search) Find(count int, examiner Examiner) []Found {
 }
 
 // IsOver reports whether every rank that is wanted has been found.
-func (q *Search) IsOver() bool { return q.leftOut == last }
+func (q *Search) IsOver() bool { return q.leftOut == lastPlace }
 
 // IsBehind reports whether a scored candidate ranks ahead of every rank that has not been found.
 func (q *Search) IsBehind(c *Candidate) bool { return order{c.Cost.Total(), c.tie}.before(q.leftOut) }

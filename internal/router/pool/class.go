@@ -30,16 +30,16 @@ func (w *Worker) traits() traits {
 // A class is the workers of a large fleet that have the same traits, so that a request can take or leave them all at once.
 type class struct {
 	traits
-	sample  Worker // has the traits and nothing else
-	workers int
-	ranks   *scheduler.RankSet
+	representative Worker // has the traits and nothing else
+	workers        int
+	ranks          *scheduler.RankSet
 }
 
 func (p *Pool) classOf(t traits) *class {
 	if i := slices.IndexFunc(p.classes, func(c *class) bool { return c.traits == t }); i >= 0 {
 		return p.classes[i]
 	}
-	c := &class{traits: t, ranks: p.scheduler.NewRankSet(), sample: Worker{
+	c := &class{traits: t, ranks: p.scheduler.NewRankSet(), representative: Worker{
 		Health: t.health, Busy: t.busy, Draining: t.draining, TransfersFail: t.transfersFail, PeerTier: t.peerTier,
 		AgentCutOff: t.agentCutOff, Addressing: t.addressing,
 		Status: worker.Status{Info: worker.Info{LoadsAdapters: t.loadsAdapters, Role: t.role, Transfer: t.transfer, MaxContext: t.maxContext}},
@@ -69,10 +69,10 @@ func (p *Pool) Reclassify(w *Worker) {
 	}
 }
 
-// Kinds yields a worker for each combination of traits in the fleet, and how many it stands for. It may have no id and no adapters.
-func (r *roster) Kinds(yield func(*Worker, int) bool) {
+// Representatives yields a worker for each class, and how many it stands for. It has only the traits. A small fleet yields each worker.
+func (r *roster) Representatives(yield func(*Worker, int) bool) {
 	for _, c := range r.classes {
-		if !yield(&c.sample, c.workers) {
+		if !yield(&c.representative, c.workers) {
 			return
 		}
 	}

@@ -36,7 +36,7 @@ func (v view) gather(s *scratch) {
 		s.drawbacks = min(s.drawbacks, s.filter.drawbacksOf(w))
 	}
 	for i := 0; i < len(v.classes) && len(request.Workers) == 0; i++ {
-		c, drawbacks := v.classes[i], s.filter.drawbacksOf(&v.classes[i].sample)
+		c, drawbacks := v.classes[i], s.filter.drawbacksOf(&v.classes[i].representative)
 		if drawbacks == noWorker || drawbacks > s.drawbacks || c.workers == s.countSpecial(c) {
 			continue
 		}
@@ -109,7 +109,7 @@ func (s *scratch) anyWorker() *Worker {
 	case len(s.ranks) > 0:
 		return s.ranks[0].Worker
 	case len(s.classes) > 0:
-		return &s.classes[0].sample
+		return &s.classes[0].representative
 	}
 	return nil
 }
@@ -119,7 +119,7 @@ func (v view) listOthers(s *scratch, count int, assumed terms) {
 	request, size := s.filter.request, v.blockSizes[0]
 	prompt := &request.Prompts[0]
 	for _, c := range s.classes {
-		w := &c.sample
+		w := &c.representative
 		prospect := scheduler.Prospect{CachedTokens: w.mostCached(prompt, s.holders.rest, size), SharedTokens: s.holders.restInFlight * size}
 		if s.filter.part == answeringLeg {
 			if w.PeerTier && request.MayPull {

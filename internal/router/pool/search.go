@@ -112,7 +112,9 @@ func (s *scratch) isSettled(request *Request, wanted int) bool {
 	}
 	size := s.ranks[0].Worker.Status.BlockSize
 	return wanted <= 0 && s.deepestBlocks >= s.holders.rest &&
-		!slices.ContainsFunc(s.classes, func(c *class) bool { return c.sample.mostCached(&request.Prompts[0], s.holders.rest, size) > most })
+		!slices.ContainsFunc(s.classes, func(c *class) bool {
+			return c.representative.mostCached(&request.Prompts[0], s.holders.rest, size) > most
+		})
 }
 
 // mostCached is the most tokens that a worker can reuse of so many blocks, whichever tiers have them.

@@ -12,6 +12,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/block"
 	"github.com/kvrouter/kvrouter/internal/engine/dialects"
 	"github.com/kvrouter/kvrouter/internal/index"
+	"github.com/kvrouter/kvrouter/internal/openai"
 	"github.com/kvrouter/kvrouter/internal/scheduler"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
@@ -66,7 +67,10 @@ func (r *largeRig) joinAs(status worker.Status, engine string) {
 	r.joined++
 	status.ID, status.BlockSize = fmt.Sprint("worker-", r.joined), blockSize
 	w := r.Add(status, dialects.Named(engine))
-	w.PeerTier = r.peerTier && !r.oneIn(10)
+	w.PeerTier, w.AgentCutOff, w.Stale = r.peerTier && !r.oneIn(10), r.oneIn(6), r.oneIn(20)
+	if r.oneIn(10) {
+		w.Ceiling = worker.Predicted
+	}
 	r.Reclassify(w)
 	for _, rank := range w.Ranks {
 		rank.Follower.Observe(1, 0)
@@ -112,6 +116,8 @@ func (r *largeRig) request() *Request {
 		func() { q.Workers = ids() },
 		func() { q.Workers, q.Pinned, q.Rank = ids()[:1], true, new(r.IntN(2)) },
 		func() { q.PrefillWorker = ids()[0] },
+		func() { q.Route, q.SaltedOn = openai.Pooling, []openai.Endpoint{"", openai.Pooling}[r.IntN(2)] },
+		func() { q.Prompts[0].StandIns = r.IntN(prompt.Length) },
 	} {
 		if r.oneIn(12) {
 			vary()
@@ -141,7 +147,7 @@ func (r *largeRig) step(request *Request, load int) {
 	}
 	switch w := r.anyWorker(); r.IntN(30) {
 	case 0:
-		w.Health, w.Busy, w.Draining, w.TransfersFail = Health(r.IntN(4)), r.oneIn(3), r.oneIn(3), r.oneIn(3)
+		w.Health, w.Busy, w.Draining, w.TransfersFail, w.AgentCutOff = Health(r.IntN(4)), r.oneIn(3), r.oneIn(3), r.oneIn(3), r.oneIn(3)
 		r.Reclassify(w)
 	case 1:
 		r.Remove(w)

@@ -175,7 +175,7 @@ func flag(value int, set bool) int {
 // are the likelier fault, and the rest could not carry the load anyway.
 func (v view) fewAreSuspect() bool {
 	var count [Down + 1]int
-	for w, workers := range v.Kinds {
+	for w, workers := range v.Representatives {
 		count[w.Health] += workers
 	}
 	return count[Suspect] <= count[Healthy]

@@ -11,8 +11,8 @@ import (
 const forkCredit = 0.25
 
 // cutToHitPoints shortens a hybrid rank's overlaps to where a hit can end. keys are the blocks that a hit may cover.
-// It returns how many blocks of the best overlap that took away.
-func (r *Rank) cutToHitPoints(keys []block.Key, mirrored *index.Overlap, inFlight *int32) (lost int32) {
+// It returns how many blocks of the best overlap that took away, past those that are predicted to hit all the same.
+func (r *Rank) cutToHitPoints(keys []block.Key, mirrored *index.Overlap, inFlight *int32, predicted int32) (lost int32) {
 	var before, after int32
 	for tier, blocks := range mirrored {
 		if blocks = min(blocks, int32(len(keys))); blocks > 0 && r.trustsMirror() {
@@ -28,7 +28,7 @@ func (r *Rank) cutToHitPoints(keys []block.Key, mirrored *index.Overlap, inFligh
 			*inFlight = end
 		}
 	}
-	return max(before, shared) - max(after, *inFlight)
+	return max(before, shared, predicted) - max(after, *inFlight, predicted)
 }
 
 // openHitPoint predicts the hit point that a prompt in flight leaves on a hybrid rank: where a repeat of it would hit.

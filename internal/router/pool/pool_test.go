@@ -359,3 +359,14 @@ func TestRequestsAvoidAWorkerWhoseMemoryIsNearlyFull(t *testing.T) {
 		}
 	}
 }
+
+func TestBlocksThatArePredictedToHitAreNotAlsoForked(t *testing.T) {
+	r, request := newRig(queued, 1), ask(1, 512, 1, 100)
+	rank, keys := r.workers[0].Ranks[0], request.Prompts[0].Keys[0][:512/blockSize]
+	rank.Follower.Apply(index.Update{Epoch: 1, Sequence: 1, Changes: []index.Change{{Keys: keys}, {HitPoints: true}}})
+	rank.Worker.Ceiling = worker.Partial
+	r.Remember(r.now, rank, keys[:320/blockSize], false)
+	if d := r.query(t, request); d.CachedTokens != 320 || d.ForkedTokens != 512-320 {
+		t.Errorf("of 512 tokens that the rank holds, %d are cached and %d forked", d.CachedTokens, d.ForkedTokens)
+	}
+}

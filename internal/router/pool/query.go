@@ -179,7 +179,7 @@ func (v view) price(request *Request, variant, promptIndex int, s *scratch) {
 			reusedInFlight = 0
 		}
 		if rank.Follower.Windowed() {
-			forked = rank.cutToHitPoints(w.reusableKeys(request.keys(prompt, size), prompt.Length), &s.mirrored[rank.column], &reusedInFlight)
+			forked = rank.cutToHitPoints(w.reusableKeys(request.keys(prompt, size), prompt.Length), &s.mirrored[rank.column], &reusedInFlight, predicted)
 		}
 		overlap := &s.mirrored[rank.column]
 		if !rank.trustsMirror() {

@@ -147,10 +147,11 @@ func BenchmarkChurn(b *testing.B) {
 	b.ReportMetric(baseline/mebibyte, "MiB-baseline")
 	c.passPrompts(16 * evictionsKept)
 	c.passWorkers(1000)
-	after := liveHeap()
+	var after float64
+	rig.Eventually(b, "the idle connections of the probes have closed, and the heap is within 1 MiB of its baseline", func() bool {
+		after = liveHeap()
+		return after < baseline+mebibyte
+	})
 	b.ReportMetric(after/mebibyte, "MiB-after")
 	b.ReportMetric(0, "ns/op")
-	if after > baseline+mebibyte {
-		b.Errorf("the heap grew from %.1f to %.1f MiB", baseline/mebibyte, after/mebibyte)
-	}
 }

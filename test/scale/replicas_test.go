@@ -33,7 +33,11 @@ func BenchmarkReplicas(b *testing.B) {
 			replicas = append(replicas, replica)
 		}
 		report := func(value float64, unit string) { b.ReportMetric(value, fmt.Sprint(count, "x-", unit)) }
-		_, idle := measureCPU(replicas, func() { time.Sleep(2 * time.Second) })
+		idle := 1.0
+		for range 3 { // a replica that has just started is still collecting the garbage of its snapshots
+			_, busy := measureCPU(replicas, func() { time.Sleep(2 * time.Second) })
+			idle = min(idle, busy)
+		}
 		microsForARoute := func(measured, routing []*rig.RouterProcess) float64 {
 			seconds, busy := measureCPU(measured, func() { route(b, routing, schedulers, routesEach, time.Second) })
 			return 1e6 * (busy - idle) * seconds / (schedulers * routesEach)

@@ -54,7 +54,7 @@ type adminConnection struct {
 }
 
 // AfterApply is called by kong. The flags are used only at the first call, since doctor may need none.
-func (a *adminFlags) AfterApply() error {
+func (a *adminFlags) AfterApply() error { //nolint:unparam // kong wants this signature
 	a.connect = sync.OnceValues(a.newConnection)
 	return nil
 }

@@ -189,7 +189,7 @@ func (b *responseBody) Close() error {
 }
 
 func (b *responseBody) finish(err error) error {
-	whole := err == io.EOF && b.content != nil
+	whole := errors.Is(err, io.EOF) && b.content != nil
 	if b.stopWatching() && whole && b.reusable && b.conn.reader.Buffered() == 0 {
 		b.idle.put(b.conn)
 	} else {

@@ -152,7 +152,8 @@ func (a *adminFlags) whyUnanswered(ctx context.Context, host string, err error) 
 		return errors.New("interrupted; a change that was asked for may still be made")
 	case plain:
 		return fmt.Errorf("%s does not use TLS; write --admin http://%[1]s", host)
-	case strings.Contains(err.Error(), "malformed HTTP response"):
+	// A gRPC server speaks first. net/http words that in two ways, by whether the request had been sent by then.
+	case strings.Contains(err.Error(), "malformed HTTP response"), strings.Contains(err.Error(), "readLoopPeekFailLocked: %!w(<nil>)"):
 		return fmt.Errorf("%s does not speak HTTP/1, so it may be the gRPC port; give --admin the address that serve has as its --admin", host)
 	case untrusted:
 		return fmt.Errorf("the certificate of %s is not trusted; check the host's name, and give its authority with --ca: %w", host, err)

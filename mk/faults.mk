@@ -5,6 +5,7 @@ FUZZTIME ?= 30s
 
 test-simulation: ## run SEEDS (10,000) simulated fleets through lost messages and restarts
 	go test -count 1 -timeout 1h -v -run TestAfterQuiet ./test/simulation -seeds $(SEEDS)
+	go test -count 1 -run TestASearchDecides ./internal/router/pool -search-steps 1000
 
 test-chaos: ## kill workers, agents, routers and NATS servers under load, as real processes
 	$(GO_TEST) -count 1 -tags chaos -v ./test/chaos

@@ -1,6 +1,7 @@
 package pool
 
 import (
+	flags "flag" // the package has a function of that name
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -16,6 +17,8 @@ import (
 	"github.com/kvrouter/kvrouter/internal/scheduler"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
+
+var searchSteps = flags.Int("search-steps", 120, "random requests for each fleet on which a search is compared with a scan")
 
 // largeRig is a large fleet with random traffic. Each prompt is a system prompt, maybe a document, and a conversation.
 type largeRig struct {
@@ -184,7 +187,7 @@ func rounded(d Decision) Decision {
 }
 
 func TestASearchDecidesAsAScanDoes(t *testing.T) {
-	const steps = 600
+	steps := *searchSteps
 	for seed, c := range []struct {
 		policy           scheduler.Policy
 		transfer         worker.Transfer

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"regexp"
 	"slices"
+	"unsafe"
 
 	"github.com/go-json-experiment/json/jsontext"
 
@@ -63,7 +64,8 @@ func (s *Service) readRequest(in promptRequest) (call.Request, error) {
 	case in.GetPrompt() != "":
 		request.Body, err = promptBody(in.GetPrompt(), int(s.maxListBytes()/16))
 	case in.GetRequestJson() != "":
-		request.Body, err = parseBody(openai.Endpoint(in.GetEndpoint()), []byte(in.GetRequestJson()))
+		text := in.GetRequestJson() // a body is only ever read, and a copy would not fit the memory budget
+		request.Body, err = parseBody(openai.Endpoint(in.GetEndpoint()), unsafe.Slice(unsafe.StringData(text), len(text)))
 	}
 	return request, err
 }

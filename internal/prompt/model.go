@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -80,7 +81,11 @@ func (m *model) readTokenizer(file string) error {
 		data, m.err = m.asLoaded(data)
 	}
 	if m.err == nil {
-		m.tokenizer, m.err = shareTokenizer(data, origin)
+		const large = 1 << 20
+		wasLarge := len(data) > large
+		if m.tokenizer, m.err = shareTokenizer(data, origin); wasLarge {
+			runtime.GC() // or the heap may grow to a multiple of what parsing held
+		}
 	}
 	return m.err
 }

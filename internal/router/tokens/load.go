@@ -7,7 +7,6 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -303,7 +302,6 @@ func (t *Tokenizer) adopt(encoder *prompt.Encoder) {
 	t.mu.Unlock()
 	if !known {
 		t.config.Log.Info("tokenizer loaded")
-		runtime.GC() // or the heap may grow to a multiple of what parsing held
 	}
 }
 

@@ -10,7 +10,6 @@ import (
 	"sync"
 
 	"github.com/nats-io/nats-server/v2/server"
-	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 
 	"github.com/kvrouter/kvrouter/internal/lora"
@@ -94,8 +93,7 @@ func (s *embeddedStore) use(call func() error) error {
 	if err != nil {
 		return err
 	}
-	// A call that ran out of time shows a busy process, which reopening would only slow further.
-	if err = call(); err != nil && !errors.Is(err, context.Canceled) && !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, nats.ErrTimeout) {
+	if err = call(); err != nil && !errors.Is(err, context.Canceled) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.failed = s.failed || s.reopenings == reopenings // else it may have failed for a reopening

@@ -6,25 +6,26 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/nats-io/nats.go"
 	"go.uber.org/zap"
 )
 
-func TestTheStoreIsReopenedAfterAFailureButNotAfterATimeout(t *testing.T) {
+func TestTheStoreIsReopenedAfterAFailureButNotAfterASlowRead(t *testing.T) {
 	embedded, err := StartEmbedded(EmbeddedConfig{StoreDir: t.TempDir(), Cluster: "c", Log: zap.NewNop()})
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer embedded.Close()
-	for _, step := range []struct {
+	k, late := keyValues{embedded: embedded.store}, fmt.Errorf("waiting: %w", context.DeadlineExceeded)
+	for i, step := range []struct {
+		through    func(call func() error) error
 		failure    error
 		reopenings int
-	}{{fmt.Errorf("reading: %w", context.DeadlineExceeded), 0}, {nats.ErrTimeout, 0}, {errors.New("input/output error"), 1}} {
-		if err := embedded.store.use(func() error { return step.failure }); !errors.Is(err, step.failure) {
-			t.Fatalf("got %v", err)
+	}{{k.read, late, 0}, {k.read, errors.New("input/output error"), 1}, {k.use, late, 2}} {
+		if err := step.through(func() error { return step.failure }); !errors.Is(err, step.failure) {
+			t.Fatalf("step %d returned %v", i, err)
 		}
 		if reopenings, err := embedded.store.reopenIfFailed(); err != nil || reopenings != step.reopenings {
-			t.Errorf("after %q: %d reopenings, %v", step.failure, reopenings, err)
+			t.Errorf("after step %d: %d reopenings, %v", i, reopenings, err)
 		}
 	}
 }

@@ -45,9 +45,23 @@ func (k *keyValues) use(call func() error) error {
 	return k.embedded.use(call)
 }
 
+// read is use for a call that stores no value. If it runs out of time, the process is only busy, and reopening the
+// store would slow it further. A write is different: NATS does not answer one that it has failed to store.
+func (k *keyValues) read(call func() error) error {
+	var late error
+	err := k.use(func() error {
+		err := call()
+		if errors.Is(err, context.DeadlineExceeded) {
+			late, err = err, nil
+		}
+		return err
+	})
+	return cmp.Or(err, late)
+}
+
 // open makes the bucket if it is missing.
 func (k *keyValues) open(ctx context.Context) (bucket jetstream.KeyValue, err error) {
-	err = k.use(func() error {
+	err = k.read(func() error {
 		if bucket, err = k.find(ctx); errors.Is(err, jetstream.ErrBucketNotFound) {
 			bucket, err = k.create(ctx)
 		}
@@ -110,7 +124,7 @@ func (k *keyValues) replicate(ctx context.Context, config jetstream.KeyValueConf
 
 // get returns a key's value and revision, or zero values. It makes no bucket.
 func (k *keyValues) get(ctx context.Context, key string) (value []byte, revision uint64, err error) {
-	err = k.use(func() error {
+	err = k.read(func() error {
 		var entry jetstream.KeyValueEntry
 		bucket, err := k.find(ctx)
 		if err == nil {

@@ -105,7 +105,7 @@ func (r *liveRun) closedLoop(ctx context.Context, warmUp int) float64 {
 		taken atomic.Int64
 	)
 	runs, idleAt := r.trace.runs(), make([]time.Duration, min(r.Clients, maxOpen))
-	for client := range idleAt {
+	for client := range min(len(idleAt), len(runs)) { // the others are idle from the start
 		group.Go(func() {
 			for run := taken.Add(1); run <= int64(len(runs)) && ctx.Err() == nil; run = taken.Add(1) {
 				for _, next := range runs[run-1] {

@@ -144,7 +144,6 @@ func (c *classifier) explain(record *call.Record) *entry {
 // recall remembers a prompt, and returns how much of it was seen before in its scope, and in any.
 func (c *classifier) recall(record *call.Record, end time.Time) (scoped, unscoped match) {
 	now := &sighting{at: end, worker: record.Worker, name: record.Name, adapter: record.Target.Adapter.EngineName}
-	// Only requests that had ended count as seen. The booking's own figures cover those still in flight.
 	// The booking's keys will do where its blocks are of this size, which its first key shows.
 	count := len(record.Tokens) / grain
 	c.keys = record.Scope.AppendKeys(c.keys[:0], record.Tokens[:min(count, 1)*grain], grain)
@@ -153,6 +152,7 @@ func (c *classifier) recall(record *call.Record, end time.Time) (scoped, unscope
 	} else {
 		c.keys = record.Scope.AppendKeys(c.keys[:0], record.Tokens, grain)
 	}
+	// Only requests that had ended count as seen. The booking's own figures cover those still in flight.
 	scoped = c.scoped.visit(c.keys, record.Start.Add(record.Queued), now)
 	if bare := block.NewScope(record.Model, "", ""); bare != record.Scope {
 		c.keys = bare.AppendKeys(c.keys[:0], record.Tokens, grain)

@@ -28,6 +28,8 @@ test-portable: ## test the portable Go that other processors run in place of the
 bench: ## run the Go benchmarks that need no outside data, on one core
 	go test -p 1 -run '^$$' -bench . -skip '^Benchmark(Index|FirstTurn)$$|^BenchmarkNextTurn$$/^(qwen3|llama3_1|gemma3)$$' -benchmem -cpu 1 ./internal/...
 
+# A cached finding keeps its absolute path, so in a cache that checkouts share it is judged by another checkout's files.
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint$(CURDIR)
 lint: $(CHECKERS)/.installed ## run go vet and golangci-lint, which enforces the layers
 	go vet -tags chaos,load,upgrade ./...
 	$(CHECKERS)/golangci-lint run

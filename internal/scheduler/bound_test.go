@@ -31,8 +31,8 @@ func TestNoRankCostsLessThanAnyBoundAboveIt(t *testing.T) {
 
 		d.AllCandidates, d.Senders = new(set.Totals()), random.IntN(2)
 		candidates := f.offers(d)
-		f.Score(f.now, d, candidates)
-		f.StartSearch(&search, f.now, d, nil, false)
+		f.Scorer().Score(f.now, d, candidates)
+		search.Start(f.Scorer(), f.now, d, nil, false)
 		for i, rank := range f.ranks {
 			bounds := []bound{search.pricing.currentBound(rank), rank.leaf.members[rank.position()].bound}
 			for n := rank.leaf; n != nil; n = n.parent {

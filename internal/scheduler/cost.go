@@ -24,28 +24,26 @@ type loadSurvey struct {
 	meanContext    float64 // of the open sequences; at least 1
 }
 
-func (s *Scheduler) surveyLoad(demand *Demand, candidates []Candidate) loadSurvey {
-	var all Totals
+func (s *Scorer) surveyLoad(demand *Demand, candidates []Candidate) loadSurvey {
+	var all counts
 	if demand.AllCandidates != nil {
-		all = *demand.AllCandidates
+		all = demand.AllCandidates.counts
 	} else {
-		all.Ranks = len(candidates)
 		for i := range candidates {
-			rank := candidates[i].Rank
-			all.sequences, all.context, all.foreign = all.sequences+rank.sequences(), all.context+rank.own.Context+rank.peers.Context, all.foreign+rank.foreign
+			all = all.plus(candidates[i].Rank.counts(), 1)
 		}
 	}
-	sequences, context := float64(all.sequences), float64(all.context)+float64(all.foreign)*s.meanPrompt
+	sequences, context := float64(all.sequences), float64(all.context)+float64(all.foreign)*s.fleet.meanPrompt
 	meanSequences := sequences / float64(all.Ranks+demand.Senders)
 	return loadSurvey{
-		recomputePrice: 1 + s.scarcity*(8+4*meanSequences)/float64(max(demand.Sharers, 1)),
+		recomputePrice: 1 + s.fleet.scarcity*(8+4*meanSequences)/float64(max(demand.Sharers, 1)),
 		meanContext:    max(context/max(sequences, 1), 1),
 	}
 }
 
-func (s *Scheduler) cost(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) Cost {
+func (s *Scorer) cost(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) Cost {
 	rank := c.Rank
-	queued := s.queued(now, rank) * rank.prefill.slowness
+	queued := s.fleet.queued(now, rank) * rank.prefill.slowness
 	cost := Cost{
 		Queue:   queued + crowding(c),
 		Prefill: load.prefillCost(rank.slowness(), rank.filled(), c.Prefill, demand.PromptTokens-c.CachedTokens),
@@ -93,8 +91,8 @@ func (s *Rank) excessTokens(activeTokens int) float64 {
 	return float64(activeTokens+s.unkeyedTokens) - roomyShare*float64(s.cacheSize)
 }
 
-func (s *Scheduler) slowdownSuffered(now time.Time, demand *Demand, rank *Rank) float64 {
-	reads := s.meanOutput * s.context(rank) * float64(demand.Prompts*demand.Choices)
+func (s *Scorer) slowdownSuffered(now time.Time, demand *Demand, rank *Rank) float64 {
+	reads := s.fleet.meanOutput * s.fleet.context(rank) * float64(demand.Prompts*demand.Choices)
 	return (readRate*reads*rank.decodeSlowness() + rank.stalls(now)) * demand.decodeWeight()
 }
 
@@ -126,8 +124,8 @@ const causedRate = 0.2
 // slowdownCaused prices the stall that a prefill is to the rank's other sequences. Each counts once
 // for itself and once for its length. By number alone, a rank with one long prompt would look
 // nearly empty, and long prompts would gather there and stall each other.
-func (s *Scheduler) slowdownCaused(demand *Demand, c *Candidate, queued float64, load *loadSurvey) float64 {
-	stalled := float64(c.Rank.sequences()) + s.context(c.Rank)/load.meanContext
+func (s *Scorer) slowdownCaused(demand *Demand, c *Candidate, queued float64, load *loadSurvey) float64 {
+	stalled := float64(c.Rank.sequences()) + s.fleet.context(c.Rank)/load.meanContext
 	return causedRate*stalled*c.Prefill*c.Rank.prefill.slowness + queued*demand.waitWeight()
 }
 
@@ -135,9 +133,4 @@ func (s *Scheduler) slowdownCaused(demand *Demand, c *Candidate, queued float64,
 func (d *Demand) waitWeight() float64 {
 	const doublingTokens = 20000
 	return float64(d.PromptTokens) / doublingTokens
-}
-
-// context is the prompt tokens of a rank's sequences. Foreign ones are taken to be like ours.
-func (s *Scheduler) context(rank *Rank) float64 {
-	return float64(rank.own.Context+rank.peers.Context) + float64(rank.foreign)*s.meanPrompt
 }

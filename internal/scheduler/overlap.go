@@ -3,12 +3,12 @@ package scheduler
 import "math"
 
 // overlapCost is Dynamo's rule, in tokens.
-func (s *Scheduler) overlapCost(demand *Demand, c *Candidate) Cost {
+func (s *Scorer) overlapCost(demand *Demand, c *Candidate) Cost {
 	active := float64(c.ActiveTokens + c.Rank.unkeyedTokens + c.Rank.peers.Context)
 	return s.overlapCostOf(demand, c.Rank.prefillTokens(), float64(c.CachedTokens)-c.SlowTierTokens, active, c.Way == Split)
 }
 
-func (s *Scheduler) overlapCostOf(demand *Demand, ahead, cached, active float64, isSplit bool) Cost {
+func (s *Scorer) overlapCostOf(demand *Demand, ahead, cached, active float64, isSplit bool) Cost {
 	credit := 1.0
 	if s.config.OverlapCredit != nil {
 		credit = *s.config.OverlapCredit
@@ -28,7 +28,7 @@ func (c *Config) Samples() bool { return c.Policy == PolicyOverlap && c.Temperat
 
 // sample draws from the softmax of the costs, scaled to their range. Its noise is a
 // hash of the count of bookings, so a query shows the next route and does not move it.
-func (s *Scheduler) sample(candidates []Candidate, best int) int {
+func (s *Scorer) sample(candidates []Candidate, best int) int {
 	lowest, highest := candidates[best].Cost.Total(), 0.0
 	for i := range candidates {
 		highest = max(highest, candidates[i].Cost.Total())
@@ -36,7 +36,7 @@ func (s *Scheduler) sample(candidates []Candidate, best int) int {
 	scale := max(highest-lowest, 1) * s.config.Temperature
 	top := math.Inf(-1)
 	for i := range candidates {
-		uniform := (float64(mix(candidates[i].tie+s.bookings)>>11) + 0.5) / (1 << 53)
+		uniform := (float64(mix(candidates[i].tie+s.fleet.bookings)>>11) + 0.5) / (1 << 53)
 		if score := (lowest-candidates[i].Cost.Total())/scale - math.Log(-math.Log(uniform)); score > top {
 			top, best = score, i
 		}

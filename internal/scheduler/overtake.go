@@ -27,7 +27,7 @@ func (q *Queue[T]) overtakes(now time.Time, owner Owner, rank *Rank) bool {
 	for _, r := range rank.reservations {
 		longest = max(longest, r.load.Prefill)
 	}
-	return q.scheduler.queued(now, rank) <= longest+slack // so that many quiet tenants do not make a flood of their own
+	return q.scheduler.fleet.queued(now, rank) <= longest+slack // so that many quiet tenants do not make a flood of their own
 }
 
 // awaitsOvertaker keeps a flood out of the step that ends a quiet tenant's prefill, which would then take a whole chunk's time.

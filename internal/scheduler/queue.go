@@ -80,7 +80,7 @@ func (q *Queue[T]) Push(arrival time.Time, request T, owner Owner, demand *Deman
 	}
 	// Among its tenant's requests, it queues as if it had arrived later by its own prefill, so short ones
 	// go first. The cap lets the longest prompt reach the front well before its wait runs out.
-	handicap := min(timeFor(leastPrefill, q.scheduler.speed()), q.maxWait/4)
+	handicap := min(timeFor(leastPrefill, q.scheduler.fleet.speed()), q.maxWait/4)
 	f := q.flowOf(owner)
 	w := &waiter[T]{
 		request: request, arrival: arrival, turn: arrival.Add(handicap),
@@ -177,6 +177,6 @@ func (q *Queue[T]) offer(now time.Time, f *flow[T], w *waiter[T], score func(T) 
 
 // Without tenants there are no turns to keep, so requests may as well wait for a place in the engine's own queue.
 func (q *Queue[T]) isOpen(now time.Time, owner Owner, rank *Rank) bool {
-	backlog := q.scheduler.queued(now, rank) * rank.prefill.slowness
+	backlog := q.scheduler.fleet.queued(now, rank) * rank.prefill.slowness
 	return !rank.awaited && backlog <= openBacklog && (owner.Tenant == "" || !rank.isAtLimit(now))
 }

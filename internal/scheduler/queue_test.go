@@ -92,7 +92,7 @@ func TestAWaiterHoldsUpOnlyItsOwnSlot(t *testing.T) {
 	if l.queue.Admits(l.now, Owner{}, l.ranks[0]) || !l.queue.Admits(l.now, Owner{}, l.ranks[1]) {
 		t.Error("a newcomer must wait for the awaited rank, and for that alone")
 	}
-	if got := l.queued(l.now, l.ranks[0]); got != 0 {
+	if got := l.Scheduler.fleet.queued(l.now, l.ranks[0]); got != 0 {
 		t.Errorf("the walk left %v of held work on the rank", got)
 	}
 }

@@ -1,10 +1,6 @@
 package scheduler
 
-import (
-	"math"
-	"slices"
-	"time"
-)
+import "slices"
 
 // A leaf with more than leafRanks is split, unless it lies at setDepth.
 const leafRanks, setDepth = 12, 11
@@ -12,9 +8,9 @@ const leafRanks, setDepth = 12, 11
 // A RankSet holds ranks so that a Search can find the cheapest without scoring the rest. It is a binary
 // tree by the first bits of their hashes, and each node has a bound on all below it. A rank that changes updates its set.
 type RankSet struct {
-	scheduler *Scheduler
-	root      setNode
-	totals    Totals
+	bounder *bounder
+	root    setNode
+	totals  Totals
 }
 
 type setNode struct {
@@ -33,7 +29,7 @@ type setMember struct {
 }
 
 // NewRankSet returns an empty set.
-func (s *Scheduler) NewRankSet() *RankSet { return &RankSet{scheduler: s} }
+func (s *Scheduler) NewRankSet() *RankSet { return &RankSet{bounder: &s.bounder} }
 
 // Totals sums the set's ranks.
 func (t *RankSet) Totals() Totals { return t.totals }
@@ -42,8 +38,8 @@ func (t *RankSet) Totals() Totals { return t.totals }
 func (t *RankSet) Add(rank *Rank, id int) {
 	rank.set = t
 	t.totals.Add(rank.Totals())
-	t.scheduler.inSets++
-	t.root.add(&setMember{bound: t.scheduler.lastingBound(rank), hash: rank.hash, id: id, rank: rank}, 0)
+	t.bounder.ranks++
+	t.root.add(&setMember{bound: t.bounder.lastingBound(rank), hash: rank.hash, id: id, rank: rank}, 0)
 	rank.counted = rank.Totals()
 }
 
@@ -75,7 +71,7 @@ func (t *RankSet) Remove(rank *Rank) {
 	n, at := rank.leaf, rank.position()
 	t.totals.Subtract(rank.counted)
 	n.members, rank.set, rank.leaf = slices.Delete(n.members, at, at+1), nil, nil
-	t.scheduler.inSets--
+	t.bounder.ranks--
 	for ; n != nil; n = n.parent {
 		if n.size--; n.size > 0 {
 			n.rebound()
@@ -107,7 +103,7 @@ func (t *RankSet) update(rank *Rank) {
 		t.totals.Add(totals)
 		rank.counted = totals
 	}
-	if b := t.scheduler.lastingBound(rank); b != member.bound {
+	if b := t.bounder.lastingBound(rank); b != member.bound {
 		member.bound = b
 		for n := rank.leaf; n != nil && n.rebound(); {
 			n = n.parent
@@ -132,39 +128,4 @@ func (n *setNode) rebound() bool {
 		}
 	}
 	return n.bound != old
-}
-
-// Totals are the sums over some ranks from which the means in a price come.
-type Totals struct {
-	Ranks                       int
-	sequences, context, foreign int
-	recentCount                 float64 // of bookings, fading, as of recentAt
-	recentAt                    time.Time
-}
-
-// Totals are those of the rank alone.
-func (s *Rank) Totals() Totals {
-	return Totals{1, s.sequences(), s.own.Context + s.peers.Context, s.foreign, s.recentCount, s.recentAt}
-}
-
-// Add counts other's ranks too.
-func (t *Totals) Add(other Totals) { t.add(&other, 1) }
-
-// Subtract undoes Add.
-func (t *Totals) Subtract(other Totals) { t.add(&other, -1) }
-
-func (t *Totals) add(other *Totals, sign int) {
-	t.Ranks, t.sequences = t.Ranks+sign*other.Ranks, t.sequences+sign*other.sequences
-	t.context, t.foreign = t.context+sign*other.context, t.foreign+sign*other.foreign
-	if other.recentCount == 0 {
-		return
-	}
-	if other.recentAt.After(t.recentAt) {
-		t.recentCount, t.recentAt = t.recent(other.recentAt), other.recentAt
-	}
-	t.recentCount += float64(sign) * other.recent(t.recentAt)
-}
-
-func (t *Totals) recent(now time.Time) float64 {
-	return t.recentCount * math.Exp(-max(now.Sub(t.recentAt).Seconds(), 0)/recentSeconds)
 }

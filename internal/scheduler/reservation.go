@@ -40,7 +40,7 @@ func (s *Scheduler) Book(now time.Time, demand *Demand, chosen *Candidate) *Rese
 	rank, prefill, moved := chosen.Rank, chosen.Work(), chosen.movedTokens(demand)
 	r := &Reservation{
 		rank: rank, position: len(rank.reservations), prefillEnd: demand.PrefillEnd, adapter: demand.Adapter,
-		unkeyed: chosen.UnkeyedTokens, sentAt: now, reading: s.read(now, rank), way: chosen.Way, incoming: moved,
+		unkeyed: chosen.UnkeyedTokens, sentAt: now, reading: s.fleet.read(now, rank), way: chosen.Way, incoming: moved,
 		load: Load{
 			Requests:      1,
 			Sequences:     demand.Prompts * demand.Choices,
@@ -49,25 +49,21 @@ func (s *Scheduler) Book(now time.Time, demand *Demand, chosen *Candidate) *Rese
 			PrefillTokens: demand.PromptTokens - chosen.CachedTokens - moved,
 		},
 	}
-	ahead := s.queued(now, rank) + prefill
+	ahead := s.fleet.queued(now, rank) + prefill
 	r.workAhead = ahead
 	if moved > 0 {
-		ahead += s.transferWork(now, rank, r.way, moved)
+		ahead += s.fleet.transferWork(now, rank, r.way, moved)
 	}
-	r.estimatedAt, r.lateAt = now.Add(timeFor(ahead, s.speedOf(rank))), now.Add(timeFor(ahead, initialSpeed)+lateAfter)
+	r.estimatedAt, r.lateAt = now.Add(timeFor(ahead, s.fleet.speedOf(rank))), now.Add(timeFor(ahead, initialSpeed)+lateAfter)
 	if rank.own.Prefill == 0 {
 		rank.since = now
 	}
-	if s.bookings == 0 {
-		s.firstBooked = now
-	}
-	s.lastBooked = max(s.lastBooked, now.Sub(s.firstBooked))
+	s.bounder.noteBooking(now)
 	if rank.set != nil {
 		s.prefilling = append(s.prefilling, r)
 	}
-	s.bookings++
-	s.meanPrompt += (float64(demand.PromptTokens/demand.Prompts) - s.meanPrompt) * max(averageWeight, 1/float64(s.bookings))
-	rank.lastBooking = s.bookings
+	s.fleet.learnFromBooking(demand)
+	rank.lastBooking = s.fleet.bookings
 	work, requests := rank.recent(now)
 	rank.recentWork, rank.recentCount, rank.recentAt = work+prefill, requests+1, now
 	rank.usage.add(now, prefill, float64(r.load.PrefillTokens+moved))
@@ -87,7 +83,7 @@ func (s *Scheduler) StartPrefill(now time.Time, r *Reservation) {
 		r.rank.since = now
 	}
 	r.estimatedAt, r.lateAt = r.estimatedAt.Add(now.Sub(r.sentAt)), r.lateAt.Add(now.Sub(r.sentAt))
-	r.sentAt, r.reading = now, s.read(now, r.rank)
+	r.sentAt, r.reading = now, s.fleet.read(now, r.rank)
 }
 
 // StopObserving lets the prefill end when it should have, since its first token will not be seen.
@@ -98,9 +94,9 @@ func (s *Scheduler) EndPrefill(now time.Time, r *Reservation) {
 	if r.rank == nil || (r.load.Prefill == 0 && r.incoming == 0) {
 		return
 	}
-	reading := s.read(now, r.rank)
+	reading := s.fleet.read(now, r.rank)
 	if r.incoming > 0 && r.prefillEnd == Observed {
-		s.timeTransfer(now, r)
+		s.fleet.timeTransfer(now, r)
 		r.reading = reading
 	}
 	r.incoming = 0
@@ -108,12 +104,12 @@ func (s *Scheduler) EndPrefill(now time.Time, r *Reservation) {
 		return
 	}
 	// Each prefill of ours stands for one of every other replica's, which stall the same sequences unseen.
-	stall := r.load.Prefill / s.stepWork(r.rank)
-	r.rank.odometer.prefill += s.replicas * stall
-	r.reading.prefill += (s.replicas - 1) * stall
+	stall := r.load.Prefill / s.fleet.stepWork(r.rank)
+	r.rank.odometer.prefill += s.fleet.replicas * stall
+	r.reading.prefill += (s.fleet.replicas - 1) * stall
 	if r.prefillEnd == Observed {
 		if r.way == Compute {
-			s.learnFromFirstToken(now, r)
+			s.fleet.learnFromFirstToken(now, r)
 		}
 		r.reading = r.rank.odometer
 	}
@@ -130,17 +126,17 @@ func (s *Scheduler) Release(now time.Time, r *Reservation, outputTokens int) {
 	if rank == nil {
 		return
 	}
-	s.read(now, rank)
-	s.learnFromTransfer(now, r)
+	s.fleet.read(now, rank)
+	s.fleet.learnFromTransfer(now, r)
 	if outputTokens > 0 {
 		if r.prefillEnd == Estimated {
 			s.EndPrefill(now, r)
 		}
 		hasUntimedTransfer := r.way != Compute && r.prefillEnd == Estimated
 		if r.prefillEnd != Declared && r.load.Prefill == 0 && r.incoming == 0 && !hasUntimedTransfer {
-			s.learnFromAnswer(now, r, outputTokens)
+			s.fleet.learnFromAnswer(now, r, outputTokens)
 		}
-		s.meanOutput += (float64(outputTokens)/float64(r.load.Sequences) - s.meanOutput) * averageWeight
+		s.fleet.meanOutput += (float64(outputTokens)/float64(r.load.Sequences) - s.fleet.meanOutput) * averageWeight
 	}
 	last := len(rank.reservations) - 1
 	rank.reservations[r.position] = rank.reservations[last]
@@ -169,7 +165,7 @@ func (s *Scheduler) advanceDue(now time.Time) {
 
 // advance ends those of a rank's estimated prefills that are due, and notes the first tokens that are overdue.
 func (s *Scheduler) advance(now time.Time, rank *Rank) {
-	s.read(now, rank)
+	s.fleet.read(now, rank)
 	if rank.own.Prefill == 0 {
 		return
 	}

@@ -19,45 +19,45 @@ func (u *usage) add(now time.Time, work, newTokens float64) {
 }
 
 // SetUsualPause says how long conversations pause between turns, which is how long a cache must keep them; 0 if unknown.
-func (s *Scheduler) SetUsualPause(pause time.Duration) { s.usualPause = pause }
+func (s *Scheduler) SetUsualPause(pause time.Duration) { s.fleet.usualPause = pause }
 
 // surveyScarcity sets how far a second copy of a prefix hurts others, from 0.1 to 1. That is little
 // while the fleet has time to spare for prefill, and its caches keep a prompt for well over the usual pause.
-func (s *Scheduler) surveyScarcity(now time.Time, ranks []*Rank) {
+func (e *estimates) surveyScarcity(now time.Time, ranks []*Rank) {
 	const busyShare, least = 0.7, 0.1
 	var own, all float64
 	for _, rank := range ranks {
 		own, all = own+float64(rank.own.Requests), all+float64(rank.own.Requests+rank.peers.Requests)
 	}
-	s.replicas += ((all+1)/(own+1) - s.replicas) * averageWeight
+	e.replicas += ((all+1)/(own+1) - e.replicas) * averageWeight
 	var busy, churn float64
 	for _, rank := range ranks {
 		rank.usage.add(now, 0, 0)
-		busy += s.replicas * rank.usage.work / usageSeconds / s.speedOf(rank)
-		if rank.cacheSize == 0 || s.usualPause == 0 {
+		busy += e.replicas * rank.usage.work / usageSeconds / e.speedOf(rank)
+		if rank.cacheSize == 0 || e.usualPause == 0 {
 			churn++ // for all that is known
 			continue
 		}
-		turnover := s.turnover(rank)
+		turnover := e.turnover(rank)
 		churn += min(turnover*turnover, 1)
 	}
 	count := float64(len(ranks))
 	load := busy / count / busyShare
-	s.scarcity = min(max(load*load, churn/count, least), 1)
+	e.scarcity = min(max(load*load, churn/count, least), 1)
 }
 
 // turnover is how many times over new tokens fill a rank's cache, whose size must be known, in the time that a prefix stays live.
-func (s *Scheduler) turnover(rank *Rank) float64 {
-	return s.turnoverOf(rank.usage.newTokens / float64(rank.cacheSize))
+func (e *estimates) turnover(rank *Rank) float64 {
+	return e.turnoverOf(rank.usage.newTokens / float64(rank.cacheSize))
 }
 
-func (s *Scheduler) turnoverOf(churn float64) float64 {
-	longLife := max(2*s.usualPause.Seconds(), 45)
-	return s.replicas * churn / usageSeconds * longLife
+func (e *estimates) turnoverOf(churn float64) float64 {
+	longLife := max(2*e.usualPause.Seconds(), 45)
+	return e.replicas * churn / usageSeconds * longLife
 }
 
 // hasRoomFor reports whether a request would push only prefixes that are no longer live out of the candidate's cache.
-func (s *Scheduler) hasRoomFor(c *Candidate) bool {
+func (e *estimates) hasRoomFor(c *Candidate) bool {
 	rank := c.Rank
-	return rank.cacheSize > 0 && s.turnover(rank)+float64(c.ActiveTokens+rank.peers.Context)/float64(rank.cacheSize) <= 1
+	return rank.cacheSize > 0 && e.turnover(rank)+float64(c.ActiveTokens+rank.peers.Context)/float64(rank.cacheSize) <= 1
 }

@@ -16,31 +16,13 @@ type Config struct {
 	OverlapCredit *float64
 }
 
-const (
-	initialOutput = 256
-	averageWeight = 0.005
-	// leastPrefillLeft is the share of a prefill that counts until its end is seen.
-	leastPrefillLeft = 0.1
-)
-
-// Scheduler holds what the ranks of one model have in common.
+// Scheduler books and releases the load on the ranks of one model.
 type Scheduler struct {
-	config   Config
-	bookings uint64
-
-	prefill, decode        meter // of the whole fleet
-	links                  links
-	usualPause             time.Duration
-	scarcity               float64
-	replicas               float64 // all replicas' requests over this one's, on average
-	meanOutput, meanPrompt float64
-
-	// These serve the RankSets of a large fleet.
-	inSets      int            // ranks
-	prefilling  []*Reservation // on those ranks, since the last tick or before
-	firstBooked time.Time
-	lastBooked  time.Duration // after that
-	steady      means
+	config     Config
+	fleet      estimates
+	bounder    bounder
+	scorer     Scorer
+	prefilling []*Reservation // on ranks in RankSets, since the last tick or before
 }
 
 // New returns a scheduler with no load.
@@ -48,27 +30,28 @@ func New(config Config) *Scheduler {
 	if config.Policy == "" {
 		config.Policy = PolicyCost
 	}
-	initial := meter{work: initialSpeed * initialSeconds, seconds: initialSeconds}
-	return &Scheduler{
-		config: config, scarcity: 1, replicas: 1,
-		prefill: initial, decode: initial,
-		meanOutput: initialOutput, steady: means{output: initialOutput},
-	}
+	s := &Scheduler{config: config, fleet: newEstimates()}
+	s.bounder = bounder{policy: config.Policy, fleet: &s.fleet, steady: means{output: initialOutput}}
+	s.scorer = Scorer{config: config, fleet: &s.fleet, bounder: &s.bounder}
+	return s
 }
+
+// Scorer returns what prices requests against this scheduler's load.
+func (s *Scheduler) Scorer() *Scorer { return &s.scorer }
 
 // Tick does what depends on time alone. It takes all of the model's ranks or, if they are in RankSets, a fair sample that comes to each in turn.
 func (s *Scheduler) Tick(now time.Time, ranks []*Rank) {
-	if s.inSets > 0 {
-		s.reviewSteadyMeans(ranks)
+	if s.bounder.ranks > 0 {
+		s.bounder.reviewSteadyMeans(ranks)
 	}
 	s.advanceDue(now)
 	for _, rank := range ranks {
 		s.advance(now, rank)
-		rank.prefill.compare(now, &s.prefill)
-		rank.decode.compare(now, &s.decode)
+		rank.prefill.compare(now, &s.fleet.prefill)
+		rank.decode.compare(now, &s.fleet.decode)
 	}
 	if len(ranks) > 0 {
-		s.surveyScarcity(now, ranks)
+		s.fleet.surveyScarcity(now, ranks)
 	}
 	for _, rank := range ranks {
 		rank.tickedAt = now
@@ -79,20 +62,6 @@ func (s *Scheduler) Tick(now time.Time, ranks []*Rank) {
 // OwnLoad is this replica's load on a rank, as other replicas should count it.
 func (s *Scheduler) OwnLoad(now time.Time, rank *Rank) Load {
 	load := rank.own
-	load.Prefill = s.ownPrefillLeft(now, rank)
+	load.Prefill = s.fleet.ownPrefillLeft(now, rank)
 	return load
-}
-
-// ownPrefillLeft assumes that the rank has worked at its usual speed since its
-// last first token, but never that it has finished.
-func (s *Scheduler) ownPrefillLeft(now time.Time, rank *Rank) float64 {
-	if rank.own.Prefill == 0 {
-		return 0
-	}
-	return max(rank.own.Prefill-s.speedOf(rank)*max(now.Sub(rank.since).Seconds(), 0), rank.own.Prefill*leastPrefillLeft)
-}
-
-// queued is the prefill work that a new request would wait behind.
-func (s *Scheduler) queued(now time.Time, rank *Rank) float64 {
-	return s.ownPrefillLeft(now, rank) + rank.peers.Prefill + rank.held
 }

@@ -37,7 +37,7 @@ func (f *fleet) offers(d *Demand, cached ...int) []Candidate {
 }
 
 func (f *fleet) choose(d *Demand, cached ...int) int {
-	return f.Score(f.now, d, f.offers(d, cached...))
+	return f.Scorer().Score(f.now, d, f.offers(d, cached...))
 }
 
 func (f *fleet) bookOn(rank int, d *Demand) *Reservation { return f.Book(f.now, d, &f.offers(d)[rank]) }
@@ -159,7 +159,7 @@ func TestALongPromptMindsThePrefillAheadMoreThanAShortOne(t *testing.T) {
 	f.ranks[1].SetPeers(Load{Prefill: 5000})
 	surcharge := func(tokens int) float64 {
 		offers := f.offers(demandOf(tokens))
-		f.Score(f.now, demandOf(tokens), offers)
+		f.Scorer().Score(f.now, demandOf(tokens), offers)
 		return offers[1].Cost.Total() - offers[0].Cost.Total()
 	}
 	if short, long := surcharge(100), surcharge(100000); short < 5000 || short > 5100 || long < 3*short {
@@ -231,8 +231,8 @@ func TestTheTimeBeforeARequestIsSentIsNotLearnedAsPrefill(t *testing.T) {
 		f.now = f.now.Add(30 * time.Second) // an adapter's download
 		f.StartPrefill(f.now, r)
 		f.EndPrefill(f.now.Add(32*time.Millisecond), r)
-		if math.Abs(f.speed()/initialSpeed-1) > 0.1 {
-			t.Errorf("another request waits: %v; speed is %.0f, want about %d", otherWaits, f.speed(), initialSpeed)
+		if math.Abs(f.fleet.speed()/initialSpeed-1) > 0.1 {
+			t.Errorf("another request waits: %v; speed is %.0f, want about %d", otherWaits, f.fleet.speed(), initialSpeed)
 		}
 	}
 }
@@ -270,7 +270,7 @@ func TestAdaptersGoWhereTheyAreResidentAndThenWhereThereIsRoom(t *testing.T) {
 	}
 	offers := f.offers(with("new"))
 	offers[0].NeedsFetch, offers[1].NeedsFetch = true, true
-	if got := f.Score(f.now, with("new"), offers); got != 2 {
+	if got := f.Scorer().Score(f.now, with("new"), offers); got != 2 {
 		t.Errorf("rank %d was preferred to the only one that has the files", got)
 	}
 }
@@ -310,7 +310,7 @@ func TestOverlapIsWeightedPrefillPlusActiveTokens(t *testing.T) {
 	f.Book(f.now, demandOf(700), &Candidate{Rank: f.ranks[0], CachedTokens: 200, Prefill: 500, UnkeyedTokens: 12})
 	offers := f.offers(d, 400)
 	offers[0].ActiveTokens, offers[0].SlowTierTokens = 1688, 100
-	f.Score(f.now.Add(time.Minute), d, offers)
+	f.Scorer().Score(f.now.Add(time.Minute), d, offers)
 	if want := (Cost{Queue: 2 * 500, Prefill: 2 * (600 + 100), Decode: 1700}); offers[0].Cost != want {
 		t.Errorf("got %+v, want %+v", offers[0].Cost, want)
 	}
@@ -359,7 +359,7 @@ func TestTiesFollowThePromptAndNotTheOrderOfSlots(t *testing.T) {
 		reversed := f.offers(d)
 		slices.Reverse(reversed)
 		rank := f.choose(d)
-		if other := 3 - f.Score(f.now, d, reversed); other != rank {
+		if other := 3 - f.Scorer().Score(f.now, d, reversed); other != rank {
 			t.Fatalf("prompt %d: rank %d in one order, %d in the other", i, rank, other)
 		}
 		wins[rank]++

@@ -62,20 +62,16 @@ func (c *Candidate) Before(other *Candidate) bool {
 	return mine < theirs || (mine == theirs && c.tie < other.tie)
 }
 
-// Scorer is the read-only side of a Scheduler.
-type Scorer interface {
-	// Score sets the cost of each candidate, of which there must be at least one,
-	// and returns the index of the one that the policy chooses.
-	Score(now time.Time, demand *Demand, candidates []Candidate) int
-	// ScoreSenders sets the cost of each rank that could run the prefill leg for the candidates.
-	ScoreSenders(now time.Time, demand *Demand, senders, candidates []Candidate)
-	// StartSearch begins a search for candidates or for senders. It needs demand.AllCandidates,
-	// and every rank that has the request's adapter among those listed.
-	StartSearch(q *Search, now time.Time, demand *Demand, listed []Candidate, forSenders bool)
+// A Scorer prices ranks for a request. It only reads them.
+type Scorer struct {
+	config  Config
+	fleet   *estimates
+	bounder *bounder
 }
 
-// Score implements Scorer.
-func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate) int {
+// Score sets the cost of each candidate, of which there must be at least one,
+// and returns the index of the one that the policy chooses.
+func (s *Scorer) Score(now time.Time, demand *Demand, candidates []Candidate) int {
 	load, adapter := s.surveyLoad(demand, candidates), surveyAdapter(now, demand.Adapter, candidates, demand.AllCandidates)
 	best, lowest := 0, math.Inf(1)
 	for i := range candidates {
@@ -112,20 +108,20 @@ func (s *Scheduler) Score(now time.Time, demand *Demand, candidates []Candidate)
 
 // tie orders ranks of equal cost, differently for each prompt. Where ranks are in sets, it
 // starts with the path to the rank's leaf, so that a Search can go straight to the first.
-func (s *Scheduler) tie(demand *Demand, rankHash uint64) uint64 {
+func (s *Scorer) tie(demand *Demand, rankHash uint64) uint64 {
 	const belowPath = math.MaxUint64 >> setDepth
 	if s.config.Policy == PolicyRoundRobin {
 		return rankHash
 	}
 	tie := mix(demand.Hash ^ rankHash)
-	if s.inSets == 0 {
+	if s.bounder.ranks == 0 {
 		return tie
 	}
 	return (rankHash^s.tieTarget(demand))&^belowPath | tie&belowPath
 }
 
 // tieTarget is the path of the leaf that wins ties.
-func (s *Scheduler) tieTarget(demand *Demand) uint64 {
+func (s *Scorer) tieTarget(demand *Demand) uint64 {
 	if s.config.Policy == PolicyRoundRobin {
 		return 0
 	}

@@ -8,7 +8,7 @@ import (
 )
 
 // A Search finds the ranks of some RankSets whose cost for one request could be the lowest.
-// It only reads them. The zero value is ready for Scorer.StartSearch, and can be used again.
+// It only reads them. The zero value is ready for Start, and can be used again.
 type Search struct {
 	pricing   pricing
 	prospects []Prospect
@@ -48,14 +48,16 @@ type Examiner interface {
 	Wants(id int) bool
 }
 
-// StartSearch implements Scorer.
-func (s *Scheduler) StartSearch(q *Search, now time.Time, demand *Demand, listed []Candidate, forSenders bool) {
+// Start begins a search for candidates or for senders. It needs demand.AllCandidates,
+// and every rank that has the request's adapter among those listed.
+func (q *Search) Start(s *Scorer, now time.Time, demand *Demand, listed []Candidate, forSenders bool) {
+	fleet, load := s.fleet, s.surveyLoad(demand, nil)
 	q.pricing = pricing{
-		Scheduler: s, now: now, seconds: max(now.Sub(s.firstBooked), s.lastBooked).Seconds(), demand: demand, forSenders: forSenders,
-		load: s.surveyLoad(demand, nil), adapter: surveyAdapter(now, demand.Adapter, listed, nil),
-		pullRate: s.fleetRate(now, Pull), splitRate: s.fleetRate(now, Split),
+		scorer: s, now: now, seconds: s.bounder.secondsAt(now), demand: demand, forSenders: forSenders,
+		load: load, adapter: surveyAdapter(now, demand.Adapter, listed, nil),
+		means:    means{fleet.meanOutput * float64(demand.Prompts*demand.Choices), fleet.meanPrompt, 1 / load.meanContext},
+		pullRate: fleet.fleetRate(now, Pull), splitRate: fleet.fleetRate(now, Split),
 	}
-	q.pricing.means = means{s.meanOutput * float64(demand.Prompts*demand.Choices), s.meanPrompt, 1 / q.pricing.load.meanContext}
 	q.prospects, q.steps, q.found, q.leftOut = q.prospects[:0], q.steps[:0], q.found[:0], lastPlace
 }
 
@@ -104,7 +106,7 @@ func (q *Search) pushChildren(parent step, count int) {
 		if child == nil {
 			continue
 		}
-		o := order{p.lowest(&child.bound, &q.prospects[parent.prospect]), parent.tie | (uint64(side)*bit^p.tieTarget(p.demand))&bit}
+		o := order{p.lowest(&child.bound, &q.prospects[parent.prospect]), parent.tie | (uint64(side)*bit^p.scorer.tieTarget(p.demand))&bit}
 		if q.admits(o, count) {
 			q.push(step{o, child, parent.prospect, parent.depth + 1})
 		}
@@ -114,7 +116,7 @@ func (q *Search) pushChildren(parent step, count int) {
 // examine takes ever closer bounds, each dearer to come by than the one before.
 func (q *Search) examine(member *setMember, prospect *Prospect, count int, examiner Examiner) {
 	p := &q.pricing
-	o := order{p.lowest(&member.bound, prospect), p.tie(p.demand, member.hash)}
+	o := order{p.lowest(&member.bound, prospect), p.scorer.tie(p.demand, member.hash)}
 	if !q.admits(o, count) {
 		return
 	}

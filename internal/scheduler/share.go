@@ -98,7 +98,7 @@ func (q *Queue[T]) flowOf(owner Owner) *flow[T] {
 	at := slices.IndexFunc(q.flows, func(f *flow[T]) bool { return f.Tenant == owner.Tenant && f.Priority == owner.Priority })
 	if at < 0 {
 		at = len(q.flows)
-		q.flows = append(q.flows, &flow[T]{account: account{meanOutput: q.scheduler.meanOutput}})
+		q.flows = append(q.flows, &flow[T]{account: account{meanOutput: q.scheduler.fleet.meanOutput}})
 	}
 	f := q.flows[at]
 	f.Owner = owner

@@ -81,9 +81,9 @@ type Speeds struct {
 func (s *Rank) Speeds() Speeds { return Speeds{s.prefill.speed(), s.decode.speed() / stepWork} }
 
 // speed is the fleet's prefill speed for one rank.
-func (s *Scheduler) speed() float64 { return s.prefill.speed() }
+func (e *estimates) speed() float64 { return e.prefill.speed() }
 
-func (s *Scheduler) speedOf(rank *Rank) float64 { return s.speed() / rank.prefill.slowness }
+func (e *estimates) speedOf(rank *Rank) float64 { return e.speed() / rank.prefill.slowness }
 
 // timeFor is how long some work takes at a speed, and at most an hour.
 func timeFor(work, speed float64) time.Duration {
@@ -91,18 +91,18 @@ func timeFor(work, speed float64) time.Duration {
 }
 
 // stepWork is the work of one decode step of the rank's sequences.
-func (s *Scheduler) stepWork(rank *Rank) float64 {
-	decoding := s.context(rank) - rank.prefillTokens()
+func (e *estimates) stepWork(rank *Rank) float64 {
+	decoding := e.context(rank) - rank.prefillTokens()
 	return stepWork + float64(rank.sequences()) + readRate*max(decoding, 0)
 }
 
 // learnFromFirstToken takes the time since the rank started on this prefill.
-func (s *Scheduler) learnFromFirstToken(now time.Time, r *Reservation) {
+func (e *estimates) learnFromFirstToken(now time.Time, r *Reservation) {
 	steps, start := float64(r.load.PrefillTokens)/chunkTokens, r.rank.since
 	if !r.sentAt.Before(start) { // no earlier prefill shared its first step
 		steps, start = steps+1, r.sentAt
 	}
-	r.rank.prefill.learn(now, &s.prefill, r.load.Prefill+steps*s.stepWork(r.rank), now.Sub(start).Seconds())
+	r.rank.prefill.learn(now, &e.prefill, r.load.Prefill+steps*e.stepWork(r.rank), now.Sub(start).Seconds())
 }
 
 // An odometer sums what has happened on a rank, each part divided by the work of a step at the time. Between two
@@ -114,26 +114,26 @@ type odometer struct {
 
 // read brings a rank's odometer up to date, and adds the prefill that is probably done but has yet to
 // end. It must be called before the rank's load changes.
-func (s *Scheduler) read(now time.Time, rank *Rank) odometer {
+func (e *estimates) read(now time.Time, rank *Rank) odometer {
 	o := &rank.odometer
 	if rank.own.Requests > 0 {
-		o.seconds += max(now.Sub(o.at).Seconds(), 0) / s.stepWork(rank)
+		o.seconds += max(now.Sub(o.at).Seconds(), 0) / e.stepWork(rank)
 	}
 	o.at = now
 	reading := *o
-	reading.prefill += s.replicas * (rank.own.Prefill - s.ownPrefillLeft(now, rank)) / s.stepWork(rank)
+	reading.prefill += e.replicas * (rank.own.Prefill - e.ownPrefillLeft(now, rank)) / e.stepWork(rank)
 	return reading
 }
 
 // learnFromAnswer takes the time of a whole answer, or of a stream since its first token. It cannot
 // tell prefill from decode, so it scales both speeds, each as far as it was expected to fill that time.
-func (s *Scheduler) learnFromAnswer(now time.Time, r *Reservation, outputTokens int) {
+func (e *estimates) learnFromAnswer(now time.Time, r *Reservation, outputTokens int) {
 	const (
 		maxSurprise = 4 // a client that reads slowly must not condemn a worker
 		fewTokens   = 4 // so few may all come with the first
 	)
-	rank, reading := r.rank, s.read(now, r.rank)
-	prefillSpeed, decodeSpeed := s.speedOf(rank), s.decode.speed()/rank.decode.slowness
+	rank, reading := r.rank, e.read(now, r.rank)
+	prefillSpeed, decodeSpeed := e.speedOf(rank), e.decode.speed()/rank.decode.slowness
 	tokens := float64(outputTokens) / float64(r.load.Sequences)
 	if r.prefillEnd == Observed {
 		tokens--
@@ -146,8 +146,8 @@ func (s *Scheduler) learnFromAnswer(now time.Time, r *Reservation, outputTokens 
 	surprise := min(max(took/(prefill+decode), 1.0/maxSurprise), maxSurprise)
 	// Requests that run together share the time, so each is only part of a sample.
 	seconds := now.Sub(r.reading.at).Seconds() / float64(rank.own.Requests) / (prefill + decode)
-	rank.decode.learn(now, &s.decode, seconds*decode*decodeSpeed/surprise, seconds*decode)
+	rank.decode.learn(now, &e.decode, seconds*decode*decodeSpeed/surprise, seconds*decode)
 	if r.prefillEnd == Estimated {
-		rank.prefill.learn(now, &s.prefill, seconds*prefill*prefillSpeed/surprise, seconds*prefill)
+		rank.prefill.learn(now, &e.prefill, seconds*prefill*prefillSpeed/surprise, seconds*prefill)
 	}
 }

@@ -25,7 +25,7 @@ func (f *fleet) serial(requests int, end PrefillEnd, slowdowns ...float64) []int
 	counts := make([]int, len(f.ranks))
 	for range requests {
 		d := demandOf(300)
-		d.Hash, d.PrefillEnd = f.bookings, end
+		d.Hash, d.PrefillEnd = f.fleet.bookings, end
 		rank := f.choose(d)
 		f.serve(rank, d, 20, slowdowns[rank], slowdowns[rank])
 		counts[rank]++
@@ -54,7 +54,7 @@ func TestPrefillAndDecodeSpeedsAreLearnedApart(t *testing.T) {
 
 func TestAnExternalSchedulersTimesTeachNoSpeed(t *testing.T) {
 	f := newFleet(Config{}, 1)
-	if f.serial(10, Declared, 5); f.ranks[0].Speeds() != (Speeds{}) || f.speed() != initialSpeed {
+	if f.serial(10, Declared, 5); f.ranks[0].Speeds() != (Speeds{}) || f.fleet.speed() != initialSpeed {
 		t.Errorf("learned %+v", f.ranks[0].Speeds())
 	}
 }
@@ -94,8 +94,8 @@ func TestRecomputingIsCheapOnlyWhileTimeAndCacheAreBothPlenty(t *testing.T) {
 			f.now = f.now.Add(time.Second)
 			f.Tick(f.now, f.ranks)
 		}
-		if (f.scarcity < 0.3) != c.cheap || (f.scarcity > 0.9) == c.cheap {
-			t.Errorf("%s: scarcity is %.2f", c.name, f.scarcity)
+		if (f.fleet.scarcity < 0.3) != c.cheap || (f.fleet.scarcity > 0.9) == c.cheap {
+			t.Errorf("%s: scarcity is %.2f", c.name, f.fleet.scarcity)
 		}
 	}
 }
@@ -105,7 +105,7 @@ func TestOverlapCreditComesOffAllThePrefillAndNeverGoesBelowNone(t *testing.T) {
 		f, d := newFleet(Config{Policy: PolicyOverlap, OverlapWeight: 2, OverlapCredit: &credit}, 1), demandOf(1000)
 		f.bookOn(0, demandOf(700))
 		offers := f.offers(d, 400)
-		if f.Score(f.now, d, offers); offers[0].Cost.Queue+offers[0].Cost.Prefill != want {
+		if f.Scorer().Score(f.now, d, offers); offers[0].Cost.Queue+offers[0].Cost.Prefill != want {
 			t.Errorf("credit %v: %+v, want %v for the prefill", credit, offers[0].Cost, want)
 		}
 	}

@@ -41,8 +41,8 @@ const (
 	copyRate       = 4 // a second copy takes cache from everyone, but for what was empty
 )
 
-// ScoreSenders implements Scorer.
-func (s *Scheduler) ScoreSenders(now time.Time, demand *Demand, senders, candidates []Candidate) {
+// ScoreSenders sets the cost of each rank that could run the prefill leg for the candidates.
+func (s *Scorer) ScoreSenders(now time.Time, demand *Demand, senders, candidates []Candidate) {
 	if s.config.Policy != PolicyCost {
 		s.Score(now, demand, senders)
 		return
@@ -62,7 +62,7 @@ func (s *Scheduler) ScoreSenders(now time.Time, demand *Demand, senders, candida
 }
 
 // chooseWay lowers the cost of a candidate that has been priced for computing, if a transfer does better.
-func (s *Scheduler) chooseWay(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) {
+func (s *Scorer) chooseWay(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) {
 	if c.Sources.PullTokens > 0 {
 		s.considerPull(now, demand, c, load)
 	}
@@ -70,7 +70,7 @@ func (s *Scheduler) chooseWay(now time.Time, demand *Demand, c *Candidate, load 
 		return
 	}
 	cost := s.costWithPrefill(now, demand, c, 0, load)
-	cost.Transfer = s.transferWork(now, c.Rank, Split, demand.PromptTokens-c.CachedTokens) + c.Sources.Sender.Cost.Total()
+	cost.Transfer = s.fleet.transferWork(now, c.Rank, Split, demand.PromptTokens-c.CachedTokens) + c.Sources.Sender.Cost.Total()
 	// Prefill on a decode worker also stalls requests that have yet to come, so its time there counts twice.
 	c.Cost.Decode += c.Work()
 	if c.Sources.MustSplit || cost.Total() < c.Cost.Total() {
@@ -78,16 +78,16 @@ func (s *Scheduler) chooseWay(now time.Time, demand *Demand, c *Candidate, load 
 	}
 }
 
-func (s *Scheduler) considerPull(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) {
+func (s *Scorer) considerPull(now time.Time, demand *Demand, c *Candidate, load *loadSurvey) {
 	tokens, left := c.Sources.PullTokens, c.Sources.PrefillAfterPull
-	transfer := s.transferWork(now, c.Rank, Pull, tokens)
+	transfer := s.fleet.transferWork(now, c.Rank, Pull, tokens)
 	if transfer >= (c.Prefill-left)*c.Rank.prefill.slowness {
 		return
 	}
 	c.Way = Pull
 	// Where the copy would push out live prefixes, a pull must not draw the request. If it goes there all the
 	// same, computing would fill the very same blocks.
-	if !s.hasRoomFor(c) {
+	if !s.fleet.hasRoomFor(c) {
 		return
 	}
 	cost := s.costWithPrefill(now, demand, c, left, load)
@@ -97,7 +97,7 @@ func (s *Scheduler) considerPull(now time.Time, demand *Demand, c *Candidate, lo
 	}
 }
 
-func (s *Scheduler) costWithPrefill(now time.Time, demand *Demand, c *Candidate, prefill float64, load *loadSurvey) Cost {
+func (s *Scorer) costWithPrefill(now time.Time, demand *Demand, c *Candidate, prefill float64, load *loadSurvey) Cost {
 	changed := *c
 	changed.Prefill = prefill
 	return s.cost(now, demand, &changed, load)
@@ -147,22 +147,22 @@ func (l *links) of(way Way) *meter {
 
 // transferWork is the prefill work that the fleet's mean rank does in the time of a transfer. What a rank has shown
 // fades into what the fleet has, and that into the initial rate, so a link that was slow is tried again.
-func (s *Scheduler) transferWork(now time.Time, to *Rank, way Way, tokens int) float64 {
-	return transferWorkAt(s.rateOver(now, to.links.of(way), s.fleetRate(now, way)), tokens)
+func (e *estimates) transferWork(now time.Time, to *Rank, way Way, tokens int) float64 {
+	return transferWorkAt(e.rateOver(now, to.links.of(way), e.fleetRate(now, way)), tokens)
 }
 
 func transferWorkAt(rate float64, tokens int) float64 { return transferSetup + rate*float64(tokens) }
 
-func (s *Scheduler) fleetRate(now time.Time, way Way) float64 {
-	return s.rateOver(now, s.links.of(way), initialTransferRate)
+func (e *estimates) fleetRate(now time.Time, way Way) float64 {
+	return e.rateOver(now, e.links.of(way), initialTransferRate)
 }
 
-func (s *Scheduler) rateOver(now time.Time, link *meter, prior float64) float64 {
+func (e *estimates) rateOver(now time.Time, link *meter, prior float64) float64 {
 	if link.work == 0 {
 		return prior
 	}
 	left := link.left(now)
-	return blendRate(prior, link.seconds*left*s.speed(), link.work*left)
+	return blendRate(prior, link.seconds*left*e.speed(), link.work*left)
 }
 
 // blendRate is the work for each token, once so many have been seen to take so much.
@@ -172,17 +172,17 @@ func blendRate(prior, work, tokens float64) float64 {
 }
 
 // timeTransfer takes the time to a first token, less what the rank would have needed with the KV in place.
-func (s *Scheduler) timeTransfer(now time.Time, r *Reservation) {
+func (e *estimates) timeTransfer(now time.Time, r *Reservation) {
 	const steps = 2 // the one under way, and its own
-	work := r.workAhead + steps*s.stepWork(r.rank) + transferSetup
-	r.timed = meter{work: float64(r.incoming), seconds: now.Sub(r.sentAt).Seconds() - work/s.speedOf(r.rank)}
+	work := r.workAhead + steps*e.stepWork(r.rank) + transferSetup
+	r.timed = meter{work: float64(r.incoming), seconds: now.Sub(r.sentAt).Seconds() - work/e.speedOf(r.rank)}
 }
 
 // learnFromTransfer waits for the end of the request, since only its usage shows whether anything moved.
-func (s *Scheduler) learnFromTransfer(now time.Time, r *Reservation) {
+func (e *estimates) learnFromTransfer(now time.Time, r *Reservation) {
 	if r.timed.work > 0 {
 		r.rank.links.of(r.way).add(now, r.timed.work, r.timed.seconds, speedKept)
-		s.links.of(r.way).add(now, r.timed.work, r.timed.seconds, speedKept)
+		e.links.of(r.way).add(now, r.timed.work, r.timed.seconds, speedKept)
 	}
 }
 

@@ -18,13 +18,13 @@ var tierCredit = [index.Tiers]float64{1, 0.75, 0.25}
 type view struct {
 	mirror      index.Reader
 	predictions index.PredictionReader
-	scorer      scheduler.Scorer
+	scorer      *scheduler.Scorer
 	samples     bool
 	*roster
 }
 
 func (p *Pool) view() view {
-	return view{p.tree, p.predictions, p.scheduler, p.config.Scheduler.Samples(), &p.roster}
+	return view{p.tree, p.predictions, p.scheduler.Scorer(), p.config.Scheduler.Samples(), &p.roster}
 }
 
 // scratch is the working memory of one choice. ranks, the two counts of tokens and candidates run in parallel.

@@ -142,12 +142,12 @@ func (v view) listWithin(now time.Time, request *Request, s *scratch, within rea
 	s.demand.Sharers = assumed.sharers
 	if s.hasSenders() {
 		s.demand.Senders, s.demand.AllSenders = s.senders.totals.Ranks, &s.senders.totals
-		v.scorer.StartSearch(&s.senders.search, now, &s.demand, s.senders.candidates, true)
+		s.senders.search.Start(v.scorer, now, &s.demand, s.senders.candidates, true)
 		if v.listOthers(s.senders, max(within.others, 1), assumed); len(s.senders.ranks) == 0 {
 			return false
 		}
 	}
-	v.scorer.StartSearch(&s.search, now, &s.demand, s.candidates, false)
+	s.search.Start(v.scorer, now, &s.demand, s.candidates, false)
 	v.listOthers(s, within.others, assumed)
 	return len(s.ranks) > 0
 }

@@ -69,7 +69,7 @@ func (m *model) watchDeparted(now time.Time) {
 // otherWorker reports whether a healthy worker of the same engine could take a request over, and where it would go.
 func (w *member) otherWorker(now time.Time, v *Reservation) (_ pool.Decision, ok bool) {
 	request := v.request
-	request.Exclude, request.Candidates = append(slices.Clip(request.Exclude), w.id), 0
+	request.Exclude, request.Candidates = request.Exclude.With(w.id), 0
 	switch {
 	case v.Trial && v.attempt.Prefill:
 		request.PrefillWorker = ""

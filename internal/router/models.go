@@ -117,8 +117,9 @@ func (m *model) openTo(request *Request) iter.Seq[*member] {
 			}
 			return
 		}
+		asked := pool.NewIDs(request.Workers...)
 		for _, w := range m.members {
-			if w.takesRequests() && (len(request.Workers) == 0 || slices.Contains(request.Workers, w.id)) && !yield(w) {
+			if w.takesRequests() && (len(request.Workers) == 0 || asked.Has(w.id)) && !yield(w) {
 				return
 			}
 		}

@@ -1,7 +1,6 @@
 package router
 
 import (
-	"slices"
 	"strconv"
 	"strings"
 
@@ -49,11 +48,12 @@ func (m *model) keepToSubset(allows func(url string) bool, request *pool.Request
 	if allows == nil {
 		return nil
 	}
+	asked := pool.NewIDs(request.Workers...)
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	var ids []string
 	for id, w := range m.members {
-		if allows(w.Status.URL) && (len(request.Workers) == 0 || slices.Contains(request.Workers, id)) {
+		if allows(w.Status.URL) && (len(request.Workers) == 0 || asked.Has(id)) {
 			ids = append(ids, id)
 		}
 	}

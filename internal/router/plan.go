@@ -82,7 +82,7 @@ func (r *Router) Plan(ctx context.Context, request Request) (*Plan, error) {
 		p.tokens = []tokens.Result{tokens.Given(request.TokenIDs)}
 	} else {
 		p.readBody(ctx, &request)
-		p.request.Avoid = p.unfitWorkers(r.now(), request.Body.Endpoint)
+		p.request.Avoid = pool.NewIDs(p.unfitWorkers(r.now(), request.Body.Endpoint)...)
 	}
 	p.expected.HasTenant = request.Tenant != ""
 	for i := range p.tokens {

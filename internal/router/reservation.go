@@ -82,8 +82,7 @@ func (r *Router) Book(ctx context.Context, p *Plan, leg Leg) (*Reservation, erro
 	// A reservation can last an hour, so it does not keep the plan with its body.
 	v := &Reservation{router: r, request: p.request, version: p.version, scope: p.Scope, external: leg.External, result: p.expected}
 	v.attempt = new(p.attempt)
-	v.request.Avoid = append(slices.Clip(p.request.Avoid), leg.Avoid...)
-	v.request.Exclude = append(slices.Clip(p.request.Exclude), leg.Exclude...)
+	v.request.Avoid, v.request.Exclude = p.request.Avoid.With(leg.Avoid...), p.request.Exclude.With(leg.Exclude...)
 	if leg.ReturnTo != "" {
 		v.request.Workers, v.request.Pinned = []string{leg.ReturnTo}, true
 	}
@@ -162,7 +161,7 @@ func (v *Reservation) expect(p *Plan) {
 func (v *Reservation) steer(m *model) {
 	now := v.result.Booked
 	if failed := m.group.Unanswered(now, v.attempt.Hash); failed != nil {
-		v.request.Avoid, v.attempt.Earlier = append(v.request.Avoid, failed.WorkerID()), []*monitor.Attempt{failed}
+		v.request.Avoid, v.attempt.Earlier = v.request.Avoid.With(failed.WorkerID()), []*monitor.Attempt{failed}
 		return
 	}
 	due := m.group.DueForTrial(now)
@@ -285,7 +284,7 @@ func (v *Reservation) CausedEjection() (ejected bool) {
 // FoundNoRoute reports, after Finish, whether the worker turned out to lack the request's route. It is false if that was expected.
 func (v *Reservation) FoundNoRoute() (found bool) {
 	v.member.model.locked(func() { found = v.attempt.FoundNoRoute })
-	return found && !slices.Contains(v.request.Avoid, v.Worker)
+	return found && !v.request.Avoid.Has(v.Worker)
 }
 
 // FirstToken notes that the worker has finished the prompt.

@@ -26,7 +26,7 @@ func (p *Plan) planSplit(given *Request, mode scheduler.SplitMode) error {
 		return nil
 	}
 	if given.PrefillPin == "" && given.Pin == "" && len(given.Workers) > 0 {
-		keepLegsAmong(given.Workers, m.pool.Workers(), request)
+		keepLegsAmong(pool.NewIDs(given.Workers...), m.pool.Workers(), request)
 	}
 	obstacle := p.obstacle(given, mode)
 	if obstacle == "" && !request.AnyRole {
@@ -93,19 +93,20 @@ func (p *Plan) obstacle(given *Request, mode scheduler.SplitMode) string {
 }
 
 // keepLegsAmong holds a caller's choice of workers for both legs. One that names a single role pairs the workers itself.
-func keepLegsAmong(ids []string, workers []*pool.Worker, request *pool.Request) {
+func keepLegsAmong(ids pool.IDs, workers []*pool.Worker, request *pool.Request) {
 	var senders, others int
+	var otherSenders []string
 	for _, w := range workers {
-		switch asked := slices.Contains(ids, w.Status.ID); {
+		switch asked := ids.Has(w.Status.ID); {
 		case w.Status.Role != worker.Prefill && asked:
 			others++
 		case asked:
 			senders++
 		case w.Status.Role == worker.Prefill:
-			request.Exclude = append(request.Exclude, w.Status.ID)
+			otherSenders = append(otherSenders, w.Status.ID)
 		}
 	}
-	request.AnyRole = senders == 0 || others == 0
+	request.Exclude, request.AnyRole = request.Exclude.With(otherSenders...), senders == 0 || others == 0
 }
 
 // newPrefillLeg makes the second reservation of a split that has just been booked. It needs the model's lock.

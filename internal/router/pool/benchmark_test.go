@@ -74,3 +74,21 @@ func BenchmarkLargeFleet(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkAvoidMost queries a fleet in which one worker in ten has the request's route.
+func BenchmarkAvoidMost(b *testing.B) {
+	r, request := newLargeRig(queued, 1), ask(0, 2000, 0, 5)
+	var ids []string
+	for range 10_000 {
+		r.joinAs(worker.Status{Ranks: []worker.Rank{{Epoch: 1, Mode: worker.Exact}}}, "vllm")
+	}
+	for _, w := range r.Workers()[1000:] {
+		ids = append(ids, w.Status.ID)
+	}
+	request.Avoid = NewIDs(ids...)
+	for b.Loop() {
+		if _, err := r.Query(r.now, request); err != nil {
+			b.Fatal(err)
+		}
+	}
+}

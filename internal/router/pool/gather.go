@@ -73,9 +73,9 @@ func (v view) listSpecial(request *Request, s *scratch) {
 		s.special = v.named(request.Workers, s.special[:0])
 		return
 	}
-	s.special = v.named(request.Exclude, v.named(request.Avoid, s.special[:0]))
+	s.special = v.named(request.Exclude.sorted, v.named(request.Avoid.sorted, s.special[:0]))
 	for w := range v.adapterHolders[request.Adapter] {
-		if !slices.Contains(request.Avoid, w.Status.ID) && !slices.Contains(request.Exclude, w.Status.ID) {
+		if !request.Avoid.Has(w.Status.ID) && !request.Exclude.Has(w.Status.ID) {
 			s.special = append(s.special, w)
 		}
 	}

@@ -229,8 +229,8 @@ func TestOnlyFitWorkersAreChosenEvenIfOthersHoldThePrompt(t *testing.T) {
 		"suspect":       func(w *Worker, _ *Request) { w.Health = Suspect },
 		"draining":      func(w *Worker, _ *Request) { w.Draining = true },
 		"short context": func(w *Worker, r *Request) { w.Status.MaxContext, r.MaxTokens = 400, 100 },
-		"avoided":       func(_ *Worker, r *Request) { r.Avoid = []string{"a"} },
-		"excluded":      func(_ *Worker, r *Request) { r.Exclude = []string{"a"} },
+		"avoided":       func(_ *Worker, r *Request) { r.Avoid = NewIDs("a") },
+		"excluded":      func(_ *Worker, r *Request) { r.Exclude = NewIDs("a") },
 		"not asked for": func(_ *Worker, r *Request) { r.Workers = []string{"b"} },
 	} {
 		r, request := newRig(Config{}, 2), ask(1, 320, 0, 1)

@@ -42,8 +42,8 @@ type Request struct {
 
 	Workers    []string // ids to choose from; empty for all
 	Pinned     bool     // Workers names the one worker to use, even if it is draining
-	Avoid      []string // workers to use only if there is no other
-	Exclude    []string // workers not to use at all
+	Avoid      IDs      // workers to use only if there is no other
+	Exclude    IDs      // workers not to use at all
 	SkipQueue  bool
 	Priority   int // higher goes first
 	PrefillEnd scheduler.PrefillEnd

@@ -51,7 +51,7 @@ func (v view) canSearch(request *Request) bool {
 		return false
 	}
 	isNamed := len(request.Workers) > 0
-	special := len(request.Workers) + len(request.Avoid) + len(request.Exclude) + len(v.adapterHolders[request.Adapter])
+	special := len(request.Workers) + request.Avoid.len() + request.Exclude.len() + len(v.adapterHolders[request.Adapter])
 	return special <= len(v.workers)/4 && (request.PrefillRank == nil || request.pinsSender()) &&
 		(isNamed || (len(request.Prompts) == 1 && request.Rank == nil)) &&
 		(request.Prompts[0].Stored == 0 || (isNamed && !request.maySplit()))

@@ -91,7 +91,7 @@ func (f *filter) judge(w *Worker) (_ exclusion, drawbacks int) {
 	}
 	return allowed, flag(busy, w.Busy) | flag(ejected, w.Health == Ejected) |
 		flag(meantForPrefill, f.hasRoles && part == answeringLeg && w.onlyPrefills() && !request.AnyRole) |
-		flag(avoided, slices.Contains(request.Avoid, w.Status.ID)) |
+		flag(avoided, request.Avoid.Has(w.Status.ID)) |
 		flag(transfersFail, w.TransfersFail && (part == prefillLeg || !w.Status.ServesAlone())) |
 		flag(adapterFailed, state == worker.AdapterFailed || w.AgentCutOff && request.AdapterSource == Registry && state != worker.AdapterReady) |
 		flag(suspect, w.Health == Suspect && f.heedSuspicion) |
@@ -185,9 +185,9 @@ func exclusionOf(request *Request, w *Worker, adapter worker.AdapterState) exclu
 	switch {
 	case request.Rank != nil && *request.Rank >= len(w.Ranks):
 		return lacksRank
-	case slices.Contains(request.Exclude, w.Status.ID):
+	case request.Exclude.Has(w.Status.ID):
 		return tried
-	case w.Health == Ejected && len(request.Exclude) > 0: // a retry there is no better than the answer in hand
+	case w.Health == Ejected && request.Exclude.len() > 0: // a retry there is no better than the answer in hand
 		return down
 	case w.Health == Down:
 		return down

@@ -66,10 +66,10 @@ func TestWhichRequestsAreSplit(t *testing.T) {
 			q.Variants = []Variant{{Workers: map[string]bool{"b": true}, Prompts: q.Prompts}}
 		}, "b"},
 		{"prefill is down", vllm, "pd", always, func(r *rig, _ *Request) { r.workers[0].Health = Down }, "b"},
-		{"prefill is avoided", vllm, "pd", always, func(_ *rig, q *Request) { q.Avoid = []string{"a"} }, "b"},
-		{"prefill is avoided, but needed", sglang, "pd", auto, func(_ *rig, q *Request) { q.Avoid = []string{"a"} }, "a>b"},
+		{"prefill is avoided", vllm, "pd", always, func(_ *rig, q *Request) { q.Avoid = NewIDs("a") }, "b"},
+		{"prefill is avoided, but needed", sglang, "pd", auto, func(_ *rig, q *Request) { q.Avoid = NewIDs("a") }, "a>b"},
 		{"decode is down", vllm, "pd", auto, func(r *rig, _ *Request) { r.workers[1].Health = Down }, "a"},
-		{"prefill was tried, and is needed", sglang, "pd", auto, func(_ *rig, q *Request) { q.Exclude = []string{"a"} }, "1 without a prefill worker"},
+		{"prefill was tried, and is needed", sglang, "pd", auto, func(_ *rig, q *Request) { q.Exclude = NewIDs("a") }, "1 without a prefill worker"},
 		{"decode is down, and needed", sglang, "pd", auto, func(r *rig, _ *Request) { r.workers[1].Health = Down }, "1 only able to prefill"},
 		{"unsafe where all must be split", sglang, "pd", never, nil, "1 unable to serve a request that is not split"},
 		{"both legs pinned", vllm, "ppdd", auto, func(r *rig, q *Request) {
@@ -180,7 +180,7 @@ func TestWhichRequestsPull(t *testing.T) {
 		{"not from an avoided source", func(_ *rig, q *Request) { q.AvoidSources = []string{"a"} }, "a"},
 		{"not over live prefixes", func(r *rig, _ *Request) { churn(r) }, "a"},
 		{"from a draining holder, wherever it goes", func(r *rig, _ *Request) { churn(r); r.workers[0].Draining = true }, "a~b"},
-		{"from the worker that it left", func(_ *rig, q *Request) { q.Exclude = []string{"a"} }, "a~b"},
+		{"from the worker that it left", func(_ *rig, q *Request) { q.Exclude = NewIDs("a") }, "a~b"},
 		{"not from a dead one", func(r *rig, _ *Request) { r.workers[0].Health = Down }, "b"},
 		{"not a few tokens", func(r *rig, q *Request) { r.workers[0].Draining, q.Prompts = true, ask(1, 160, 2, 8000).Prompts }, "b"},
 	} {

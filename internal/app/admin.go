@@ -25,7 +25,10 @@ func (r *Router) adminHandler() (http.Handler, error) {
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = w.Write(api.OpenAPI) // nothing is left to do for a client that has gone
 	})))
-	page := dashboard.Dashboard{Router: r.Core, Catalog: r.catalog, History: r.history, API: r.service, Usage: r.requests.Usage, Policy: r.options.Policy}
+	page := dashboard.Dashboard{
+		Router: r.Core, Catalog: r.catalog, Aliases: r.aliases,
+		History: r.history, API: r.service, Usage: r.requests.Usage, Policy: r.options.Policy,
+	}
 	for pattern, handler := range page.Routes() {
 		mux.Handle(pattern, r.forReaders(handler))
 	}

@@ -12,7 +12,7 @@ func (r *Router) watchRollouts() {
 	sides := telemetry.NewSides(r.Registry, r.catalog)
 	r.observers, r.Core.Sides.Totals = append(r.observers, sides.Observe), sides.Totals
 	r.run(func(ctx context.Context) {
-		r.catalog.WatchSources(ctx, func(ctx context.Context, version lora.Version) error {
+		r.sourceWatch.Run(ctx, func(ctx context.Context, version lora.Version) error {
 			_, err := r.gate.LoadAdapter(ctx, version)
 			return err
 		})

@@ -60,15 +60,20 @@ type Router struct {
 	listeners struct{ http, admin, grpc net.Listener }
 	link      *fleet.RouterLink
 	gate      *call.Gate
-	catalog   *lora.Catalog
 	history   *explain.History
 	requests  *telemetry.Requests
 	observers []func(*call.Record)
 	service   *rpc.Service
 
 	adapterStore *state.Registry
-	logFiles     []*logFile
-	reloads      *telemetry.Reloads
+	records      *lora.Table
+	catalog      *lora.Catalog
+	aliases      *lora.Aliases
+	finder       *lora.Finder
+	sourceWatch  *lora.SourceWatch
+
+	logFiles []*logFile
+	reloads  *telemetry.Reloads
 
 	clientServer, adminServer *http.Server
 	grpcServer                *rpc.GRPCServer
@@ -98,7 +103,7 @@ func (r *Router) start(log *zap.Logger) error {
 		r.options.check,
 		func() error { return r.open(&r.options.CommonOptions, log) },
 		r.loadAccess, r.openPorts, r.openRegistryCopy, r.joinNATS,
-		r.openDiscovery, r.startCore,
+		r.openDiscovery, r.startRegistry, r.startCore,
 		r.restoreState, r.startObservers, r.startTraces,
 		r.startService,
 		func() error { return r.followWorkers(specs) },
@@ -162,23 +167,32 @@ func (r *Router) startEmbeddedNATS() (*fleet.Embedded, error) {
 	return embedded, nil
 }
 
-func (r *Router) startCore() error {
-	o := &r.options
-	resolvers, err := lora.ParseResolvers(o.LoraResolver, r.sources)
+func (r *Router) startRegistry() error {
+	resolvers, err := lora.ParseResolvers(r.options.LoraResolver, r.sources)
 	if err != nil {
 		return flagError("lora-resolver", err)
 	}
+	r.records = lora.NewTable(lora.TableConfig{Store: r.adapterStore, Log: r.log})
+	r.catalog, r.aliases = lora.NewCatalog(r.records), lora.NewAliases(r.records)
+	r.finder = lora.NewFinder(r.records, r.sources, resolvers, r.log)
+	r.sourceWatch = lora.NewSourceWatch(r.catalog, r.finder, r.options.LoraRefresh, r.log)
+	r.run(r.records.Run)
+	r.onClose(r.finder.Close)
+	return nil
+}
+
+func (r *Router) startCore() error {
+	o := &r.options
 	models, err := o.modelConfigs()
 	if err != nil {
 		return err
 	}
 	warnOfEmptyTemplates(models, r.log)
-	r.catalog = lora.NewCatalog(lora.CatalogConfig{Store: r.adapterStore, Sources: r.sources, Resolvers: resolvers, Refresh: o.LoraRefresh, Log: r.log})
-	r.run(r.catalog.Run)
 	replica := router.NewReplica()
 	r.link = fleet.NewRouterLink(r.conn, replica)
 	r.Core = router.New(router.Config{
-		Replica: replica, Fleet: r.link, Catalog: r.catalog, HTTP: r.engines.client, Log: r.log,
+		Replica: replica, Fleet: r.link, HTTP: r.engines.client, Log: r.log,
+		Records: r.records, Catalog: r.catalog, Aliases: r.aliases, Finder: r.finder,
 		Pool: pool.Config{
 			Scheduler: scheduler.Config{
 				Policy: scheduler.Policy(o.Policy), OverlapWeight: o.OverlapWeight, OverlapCredit: &o.OverlapCredit, Temperature: o.Temperature,
@@ -231,7 +245,9 @@ func (r *Router) startLedger() error {
 func (r *Router) startService() error {
 	r.Doctor = doctor.New(doctor.Config{Router: r.Core, Gate: r.gate, Catalog: r.catalog, HTTP: r.engines.client, Expected: r.Discovery.Specs})
 	r.service = rpc.New(rpc.Config{
-		Router: r.Core, Catalog: r.catalog, Replicas: r.link, Gate: r.gate, Tokens: r.tokens,
+		Router: r.Core, Replicas: r.link, Gate: r.gate, Tokens: r.tokens,
+		Records: r.records, Catalog: r.catalog, Canaries: lora.NewCanaries(r.records), Aliases: r.aliases, Backups: lora.NewBackups(r.records),
+		Sources: r.sources, SourceWatch: r.sourceWatch,
 		Discovery: r.Discovery, SayGoodbye: r.conn.SayGoodbye,
 		History: r.history, Doctor: r.Doctor.Examine, Restored: r.adapterStore.ForgetLoss, Log: r.log,
 		MaxBytes: int64(r.options.MaxBodyBytes), BytesInFlight: int64(r.options.MaxBytesInFlight),

@@ -28,6 +28,7 @@ const securityPolicy = "default-src 'none'; script-src 'self'; style-src 'self';
 type Dashboard struct {
 	Router  *router.Router
 	Catalog *lora.Catalog
+	Aliases *lora.Aliases
 	History *explain.History
 	API     pb.RouterServer
 	Usage   func() []call.UsageRow // the largest first

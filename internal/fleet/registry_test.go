@@ -89,15 +89,16 @@ func (r *registryRig) registry(cluster string) *Registry {
 }
 
 func (r *registryRig) catalog(cluster string) *lora.Catalog {
-	return r.run(lora.CatalogConfig{Store: r.registry(cluster)})
+	return r.run(lora.TableConfig{Store: r.registry(cluster)})
 }
 
-func (r *registryRig) run(config lora.CatalogConfig) *lora.Catalog {
-	catalog := lora.NewCatalog(config)
+func (r *registryRig) run(config lora.TableConfig) *lora.Catalog {
+	table := lora.NewTable(config)
+	catalog := lora.NewCatalog(table)
 	var running sync.WaitGroup
-	running.Go(func() { catalog.Run(r.t.Context()) })
+	running.Go(func() { table.Run(r.t.Context()) })
 	r.t.Cleanup(running.Wait)
-	r.await("the catalog is synced", catalog.Synced)
+	r.await("the table is synced", table.Synced)
 	return catalog
 }
 
@@ -153,7 +154,7 @@ func TestRegistryIsOnDiskWhenCommitReturns(t *testing.T) {
 	r := newRegistryRig(t, live)
 	// No watcher runs, so that nothing else writes while the folder is copied.
 	v := r.version("a", "w")
-	r.check(lora.NewCatalog(lora.CatalogConfig{Store: r.registry("c")}).Commit(t.Context(), v))
+	r.check(lora.NewCatalog(lora.NewTable(lora.TableConfig{Store: r.registry("c")})).Commit(t.Context(), v))
 	r.check(os.CopyFS(killed, os.DirFS(live))) // what a kill would leave
 	r.stop()
 	r.start(&server.Options{JetStream: true, StoreDir: killed})
@@ -197,7 +198,7 @@ func TestTheOldestRemovedNamesArePurgedFromEveryReplicaAndItsCopy(t *testing.T) 
 	r, dir := newRegistryRig(t, t.TempDir()), t.TempDir()
 	copied := state.OpenRegistry(dir, "c", zap.NewNop())
 	copied.Store = r.registry("c")
-	replicas := []*lora.Catalog{r.run(lora.CatalogConfig{Store: copied, RemovedKept: 2}), r.run(lora.CatalogConfig{Store: r.registry("c"), RemovedKept: 2})}
+	replicas := []*lora.Catalog{r.run(lora.TableConfig{Store: copied, RemovedKept: 2}), r.run(lora.TableConfig{Store: r.registry("c"), RemovedKept: 2})}
 	kept := r.version("kept", "w")
 	r.check(replicas[0].Commit(t.Context(), kept))
 	for _, name := range []string{"first", "second", "third"} {

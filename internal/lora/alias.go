@@ -3,7 +3,6 @@ package lora
 import (
 	"context"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
@@ -60,32 +59,30 @@ func (r Record) alias() (Alias, bool) {
 	return *r.Alias, true
 }
 
-// Alias returns the alias of that name, from memory.
-func (c *Catalog) Alias(name string) (Alias, bool) { return c.record(name).alias() }
+// Aliases reads and changes the aliases in a Table.
+type Aliases struct{ table *Table }
 
-// Aliases returns every alias, sorted by name.
-func (c *Catalog) Aliases() (aliases []Alias) {
-	c.mu.RLock()
-	for _, record := range c.records {
-		if alias, ok := record.alias(); ok {
-			aliases = append(aliases, alias)
-		}
-	}
-	c.mu.RUnlock()
-	slices.SortFunc(aliases, func(a, b Alias) int { return strings.Compare(a.Name, b.Name) })
-	return aliases
+// NewAliases returns the aliases in table.
+func NewAliases(table *Table) *Aliases { return &Aliases{table} }
+
+// Lookup returns the alias of that name, from memory.
+func (a *Aliases) Lookup(name string) (Alias, bool) { return a.table.record(name).alias() }
+
+// List returns every alias, sorted by name.
+func (a *Aliases) List() []Alias {
+	return collect(a.table, 0, Record.alias, func(alias Alias) string { return alias.Name })
 }
 
-// SetAlias makes an alias, or replaces its targets.
-func (c *Catalog) SetAlias(ctx context.Context, alias Alias) error {
+// Set makes an alias, or replaces its targets.
+func (a *Aliases) Set(ctx context.Context, alias Alias) error {
 	if err := alias.Check(); err != nil {
 		return err
 	}
-	if err := c.checkRoom(alias.Name); err != nil {
+	if err := a.table.checkRoom(alias.Name); err != nil {
 		return err
 	}
 	alias.Since = time.Now().UTC()
-	return c.edit(ctx, alias.Name, func(r *Record) error {
+	return a.table.edit(ctx, alias.Name, func(r *Record) error {
 		if _, taken := r.current(); taken {
 			return apierror.Invalid("name", "%q is the name of an adapter; give the alias another", alias.Name)
 		}
@@ -96,9 +93,9 @@ func (c *Catalog) SetAlias(ctx context.Context, alias Alias) error {
 	})
 }
 
-// RemoveAlias keeps the record, so that no replica writes the alias back.
-func (c *Catalog) RemoveAlias(ctx context.Context, name string) error {
-	return c.edit(ctx, name, func(r *Record) error {
+// Remove keeps the record, so that no replica writes the alias back.
+func (a *Aliases) Remove(ctx context.Context, name string) error {
+	return a.table.edit(ctx, name, func(r *Record) error {
 		if _, ok := r.alias(); !ok {
 			return apierror.New(apierror.NotFound, "alias_not_found", "no alias is set as %q", name)
 		}

@@ -2,39 +2,39 @@ package lora
 
 import (
 	"context"
-	"maps"
 	"reflect"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
 )
 
-// Backup returns every record, with its history and those of removed names, sorted by name.
-func (c *Catalog) Backup(ctx context.Context) ([]Record, error) {
-	if err := c.awaitSync(ctx); err != nil {
+// Backups copies whole records out of a Table, and puts them back.
+type Backups struct{ table *Table }
+
+// NewBackups returns the backups of table.
+func NewBackups(table *Table) *Backups { return &Backups{table} }
+
+// Take returns every record, with its history and those of removed names, sorted by name.
+func (b *Backups) Take(ctx context.Context) ([]Record, error) {
+	if err := b.table.awaitSync(ctx); err != nil {
 		return nil, err
 	}
-	c.mu.RLock()
-	records := slices.Collect(maps.Values(c.records))
-	c.mu.RUnlock()
-	slices.SortFunc(records, func(a, b Record) int { return strings.Compare(a.Name, b.Name) })
-	return records, nil
+	return collect(b.table, b.table.size(), func(r Record) (Record, bool) { return r, true }, func(r Record) string { return r.Name }), nil
 }
 
 // Restore puts a name back as a backup has it, and reports whether that changed anything.
 // Versions that were registered since stay in its history.
-func (c *Catalog) Restore(ctx context.Context, backup Record) (changed bool, err error) {
+func (b *Backups) Restore(ctx context.Context, backup Record) (changed bool, err error) {
 	if err := backup.Check(); err != nil {
 		return false, apierror.Invalid("records", "the record of %.200q cannot be restored: %v", backup.Name, err)
 	}
 	if backup.inUse() {
-		if err := c.checkRoom(backup.Name); err != nil {
+		if err := b.table.checkRoom(backup.Name); err != nil {
 			return false, err
 		}
 	}
-	err = c.update(ctx, backup.Name, func(newest Record) (Record, error) {
+	err = b.table.update(ctx, backup.Name, func(newest Record) (Record, error) {
 		next := backup.withHistoryOf(newest).datedAfter(newest)
 		next.Serial = newest.Serial
 		changed = !reflect.DeepEqual(next, newest)

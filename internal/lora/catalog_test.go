@@ -15,11 +15,13 @@ import (
 	"testing/synctest"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/kvrouter/kvrouter/internal/apierror"
 	"github.com/kvrouter/kvrouter/internal/lora/loratest"
 )
 
-// memoryStore serves one catalog. Package fleet tests several on real NATS.
+// memoryStore serves one table. Package fleet tests several on real NATS.
 type memoryStore struct {
 	down    atomic.Bool
 	records sync.Map
@@ -55,19 +57,29 @@ func (s *memoryStore) Watch(ctx context.Context, loaded func([]Record), _ func(R
 	return ctx.Err()
 }
 
-func runCatalog(t *testing.T, store Store, sources *Sources, resolvers ...Resolver) *Catalog {
-	catalog := NewCatalog(CatalogConfig{Store: store, Sources: sources, Resolvers: resolvers})
-	var running sync.WaitGroup
-	running.Go(func() { catalog.Run(t.Context()) })
-	running.Go(func() { catalog.WatchSources(t.Context(), func(context.Context, Version) error { return nil }) })
-	t.Cleanup(running.Wait)
-	return catalog
+// running is a table with the types over it, as a router has them.
+type running struct {
+	*Catalog
+	finder *Finder
+	watch  *SourceWatch
+}
+
+func runCatalog(t *testing.T, store Store, sources *Sources, resolvers ...Resolver) running {
+	table := NewTable(TableConfig{Store: store})
+	r := running{Catalog: NewCatalog(table), finder: NewFinder(table, sources, resolvers, zap.NewNop())}
+	r.watch = NewSourceWatch(r.Catalog, r.finder, 0, zap.NewNop())
+	var loops sync.WaitGroup
+	loops.Go(func() { table.Run(t.Context()) })
+	loops.Go(func() { r.watch.Run(t.Context(), func(context.Context, Version) error { return nil }) })
+	t.Cleanup(loops.Wait)
+	t.Cleanup(r.finder.Close)
+	return r
 }
 
 // resolve does what a request does: it has the version loaded too.
-func resolve(t *testing.T, catalog *Catalog, name string) Version {
-	v := must(catalog.Resolve(t.Context(), name))
-	catalog.Loaded(v)
+func resolve(t *testing.T, catalog running, name string) Version {
+	v := must(catalog.finder.Resolve(t.Context(), name))
+	catalog.finder.Loaded(v)
 	return v
 }
 
@@ -76,16 +88,16 @@ type resolverFunc func(ctx context.Context, name string) (Location, error)
 func (f resolverFunc) Find(ctx context.Context, name string) (Location, error) { return f(ctx, name) }
 func (resolverFunc) String() string                                            { return "function" }
 
-func wantCurrent(t *testing.T, catalog *Catalog, want Version) {
+func wantCurrent(t *testing.T, catalog running, want Version) {
 	t.Helper()
 	if got, _ := catalog.Lookup(want.Name); got.Digest != want.Digest {
 		t.Errorf("%s is at %.8s, want %.8s", want.Name, got.Digest, want.Digest)
 	}
 }
 
-func wantUnknown(t *testing.T, catalog *Catalog, name string) {
+func wantUnknown(t *testing.T, catalog running, name string) {
 	t.Helper()
-	if _, err := catalog.Resolve(t.Context(), name); !errors.Is(err, ErrUnknown) {
+	if _, err := catalog.finder.Resolve(t.Context(), name); !errors.Is(err, ErrUnknown) {
 		t.Errorf("resolving %q: %v, want ErrUnknown", name, err)
 	}
 }
@@ -159,11 +171,11 @@ func TestResolversAreTriedInOrderAndAFailingOneHidesNone(t *testing.T) {
 	for _, name := range []string{"nowhere", "../" + filepath.Base(dir) + "/everywhere", "broken/" + loratest.Config, "broken/" + loratest.Config + "/x"} {
 		wantUnknown(t, catalog, name)
 	}
-	_, err := catalog.Resolve(t.Context(), "broken")
+	_, err := catalog.finder.Resolve(t.Context(), "broken")
 	wantRefusal(t, err, http.StatusBadRequest, "has no adapter_model.safetensors")
-	_, err = catalog.Resolve(t.Context(), "crash")
+	_, err = catalog.finder.Resolve(t.Context(), "crash")
 	wantRefusal(t, err, http.StatusBadGateway, service.URL+" failed: it answered with status 500")
-	_, err = catalog.Resolve(t.Context(), "garbled")
+	_, err = catalog.finder.Resolve(t.Context(), "garbled")
 	wantRefusal(t, err, http.StatusBadGateway, "its reply is not")
 
 	check(t, catalog.Remove(t.Context(), "everywhere"))
@@ -195,7 +207,7 @@ func TestCallersShareOneLookupAndACancelHarmsNoOther(t *testing.T) {
 		}))
 		first, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		if _, err := catalog.Resolve(first, "a"); !errors.Is(err, context.DeadlineExceeded) {
+		if _, err := catalog.finder.Resolve(first, "a"); !errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("the first caller got %v", err)
 		}
 		var callers sync.WaitGroup
@@ -224,7 +236,7 @@ func TestMissesAreRememberedBrieflyAndFloodsAreLimited(t *testing.T) {
 		}
 		var err error
 		for i := range 2 * lookupBurst {
-			_, err = catalog.Resolve(t.Context(), fmt.Sprint("made-up-", i))
+			_, err = catalog.finder.Resolve(t.Context(), fmt.Sprint("made-up-", i))
 		}
 		if apierror.From(err).Kind.HTTPStatus() != http.StatusTooManyRequests || calls != lookupBurst+1 {
 			t.Errorf("%d look-ups, and then %v", calls, err)
@@ -265,11 +277,11 @@ func TestResolvingGoesOnWhileTheStoreIsDown(t *testing.T) {
 		catalog := runCatalog(t, store, localSources(), resolverFunc(func(context.Context, string) (Location, error) {
 			return Location{URI: found.URI}, nil
 		}))
-		_, err := catalog.Resolve(t.Context(), "a")
+		_, err := catalog.finder.Resolve(t.Context(), "a")
 		wantRefusal(t, err, http.StatusServiceUnavailable, "since this router started")
 
 		store.down.Store(false)
-		check(t, catalog.awaitSync(t.Context()))
+		check(t, catalog.table.awaitSync(t.Context()))
 		store.down.Store(true)
 		resolve(t, catalog, "a")
 		resolve(t, catalog, "b")
@@ -287,10 +299,10 @@ func TestResolvingGoesOnWhileTheStoreIsDown(t *testing.T) {
 }
 
 func TestRemovedAdaptersLeaveRoomAndStayRemoved(t *testing.T) {
-	catalog := NewCatalog(CatalogConfig{Store: &memoryStore{}, Sources: localSources()})
+	catalog := NewCatalog(NewTable(TableConfig{Store: &memoryStore{}}))
 	a, b := localVersion(t, "a", "w"), localVersion(t, "b", "w")
 	for i := range maxNames - 1 {
-		catalog.merge(Record{Name: fmt.Sprint("step-", i), Serial: 1, Versions: []Version{a}})
+		catalog.table.merge(Record{Name: fmt.Sprint("step-", i), Serial: 1, Versions: []Version{a}})
 	}
 	check(t, catalog.Commit(t.Context(), a))
 	check(t, catalog.Commit(t.Context(), localVersion(t, "a", "newer")))

@@ -21,6 +21,9 @@ const (
 	weightsFile = "adapter_model.safetensors"
 
 	copyBytes = 1 << 20 // BLAKE3 is several times faster on large writes
+
+	maxReads    = 8
+	readTimeout = 10 * time.Minute
 )
 
 // adapterFiles are the only names that are ever read, sorted. Trainers leave
@@ -70,16 +73,31 @@ func (s *Sources) list(ctx context.Context, uri string) (listing, error) {
 func (l listing) stamp() string { return digestOf(fmt.Append(nil, l.uri, l.objects))[:32] }
 
 // Inspect reads and checks the adapter at uri, and returns it as a version of name.
-// It writes nothing. An empty baseModel is filled in from adapter_config.json.
+// It writes nothing. An empty baseModel is filled in from adapter_config.json, which may also name none.
 func (s *Sources) Inspect(ctx context.Context, name, uri, baseModel string) (Version, error) {
 	if err := CheckName(name); err != nil {
 		return Version{}, err
 	}
-	found, err := s.list(ctx, uri)
-	if err != nil {
-		return Version{}, err
+	return s.inTurn(ctx, func(ctx context.Context) (Version, error) {
+		found, err := s.list(ctx, uri)
+		if err != nil {
+			return Version{}, err
+		}
+		return s.read(ctx, name, baseModel, found)
+	})
+}
+
+// inTurn bounds how many adapters are read at once, and for how long.
+func (s *Sources) inTurn(ctx context.Context, read func(context.Context) (Version, error)) (Version, error) {
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
+	select {
+	case s.reads <- struct{}{}:
+		defer func() { <-s.reads }()
+		return read(ctx)
+	case <-ctx.Done():
+		return Version{}, ctx.Err()
 	}
-	return s.read(ctx, name, baseModel, found)
 }
 
 func (s *Sources) read(ctx context.Context, name, baseModel string, found listing) (Version, error) {

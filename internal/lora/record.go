@@ -27,7 +27,7 @@ type Record struct {
 	Alias      *Alias  `json:"alias,omitempty"` // only while there is no current version
 }
 
-// Check refuses a record that a Catalog could not have written.
+// Check refuses a record that a Table could not have written.
 func (r Record) Check() error {
 	if len(r.Versions) == 0 && r.Alias == nil {
 		return errors.New("the record has no versions")

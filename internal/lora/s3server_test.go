@@ -86,7 +86,7 @@ func TestARealS3Server(t *testing.T) {
 		upload(t, "team/a/1", loratest.Files(base, large))
 		upload(t, "team/a/10", loratest.Files(base, "ten"))
 		catalog := runCatalog(t, &memoryStore{}, sources, must(ParseResolvers([]string{"s3://adapters/team"}, sources))...)
-		v := must(catalog.Resolve(t.Context(), "a/1"))
+		v := must(catalog.finder.Resolve(t.Context(), "a/1"))
 		wantWeights(t, must(NewFileStore(t.TempDir(), sources, 0).Acquire(t.Context(), v)), large)
 		wantUnknown(t, catalog, "a")
 		wantUnknown(t, catalog, "a/2")

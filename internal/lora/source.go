@@ -41,6 +41,7 @@ type Sources struct {
 	config SourceConfig
 	s3     *s3Access
 	hub    func() *hub.Client
+	reads  chan struct{} // one entry for each adapter that is being read
 }
 
 // NewSources checks config. It reaches no network.
@@ -59,7 +60,7 @@ func NewSources(config SourceConfig) (*Sources, error) {
 			return nil, fmt.Errorf("--lora-root %s: %w", root, err)
 		}
 	}
-	return &Sources{config: config, s3: newS3Access(config), hub: sync.OnceValue(hub.FromEnv)}, nil
+	return &Sources{config: config, s3: newS3Access(config), hub: sync.OnceValue(hub.FromEnv), reads: make(chan struct{}, maxReads)}, nil
 }
 
 // folder is the place that one URI names.

@@ -1,9 +1,11 @@
 // Package lora knows which adapters exist and where their files are.
 //
 // A public name points at an immutable Version, identified by the digest of its
-// files. The Catalog keeps the names, with their canaries and the aliases, Resolvers find names that nobody
-// registered, Sources reads files from folders, S3 and the Hugging Face Hub, and
-// a FileStore keeps verified copies for an engine to load. All four are safe for
+// files. The Table holds a Record for each name, and keeps them in step with a Store.
+// Catalog, Canaries, Aliases and Backups read and change those records. The Finder
+// asks Resolvers for names that nobody registered, and the SourceWatch checks that
+// files are still there. Sources reads files from folders, S3 and the Hugging Face Hub,
+// and a FileStore keeps verified copies for an engine to load. All are safe for
 // concurrent use. Errors meant for users are *apierror.Error.
 package lora
 

@@ -24,7 +24,7 @@ var (
 func (w *member) loadAdapter(ctx context.Context, version lora.Version) (worker.Adapter, error) {
 	adapter, err := w.awaitLoad(ctx, version)
 	if err == nil {
-		w.config.Catalog.Loaded(version)
+		w.config.Finder.Loaded(version)
 	}
 	return adapter, err
 }

@@ -182,7 +182,7 @@ func (r *Router) Models() []ModelName {
 		}
 	}
 	names = append(names, aliases...) // clients that take the first entry should get a canonical name
-	for _, alias := range r.config.Catalog.Aliases() {
+	for _, alias := range r.config.Aliases.List() {
 		if table.base[alias.Name] == nil {
 			names = append(names, ModelName{Name: alias.Name, Created: alias.Since, MaxContext: r.shortestContext(table, alias)})
 		}
@@ -240,7 +240,7 @@ func (r *Router) AdapterNames() map[string]string {
 // CheckAdapter refuses an adapter that takes a base model's name, or is meant for a model that is not served. baseModel may be empty.
 func (r *Router) CheckAdapter(ctx context.Context, name, baseModel string) error {
 	r.AwaitStart(ctx)
-	_, isAlias := r.config.Catalog.Alias(name)
+	_, isAlias := r.config.Aliases.Lookup(name)
 	switch table := r.Members.names.Load(); {
 	case table.base[name] != nil:
 		return apierror.Invalid("lora_name", "%q is the name of a base model; give the adapter another", name)
@@ -259,7 +259,7 @@ func (r *Router) CheckAlias(ctx context.Context, alias lora.Alias) error {
 		return apierror.Invalid("name", "workers serve a model as %q; give the alias another name", alias.Name)
 	}
 	for _, target := range alias.Targets {
-		if _, isAlias := r.config.Catalog.Alias(target.Model); isAlias || target.Model == alias.Name {
+		if _, isAlias := r.config.Aliases.Lookup(target.Model); isAlias || target.Model == alias.Name {
 			return apierror.Invalid("targets", "%q is an alias, and a target must be a base model or an adapter", target.Model)
 		}
 		if target.Weight > 0 && !r.Serves(target.Model) {

@@ -110,7 +110,7 @@ func (r *Router) lacking() string {
 	if behind > 0 {
 		return fmt.Sprintf("the caches of %d workers are not mirrored yet", behind)
 	}
-	if !r.config.Catalog.Synced() {
+	if !r.config.Records.Synced() {
 		return "the adapter registry has not been read"
 	}
 	return ""

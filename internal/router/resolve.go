@@ -42,7 +42,7 @@ func (r *Router) resolve(ctx context.Context, request *Request) (resolvedModel, 
 	n := resolution{router: r, table: r.Members.names.Load(), request: request}
 	name := request.Model
 	if !n.table.isListed(name) {
-		if alias, ok := r.config.Catalog.Alias(name); ok {
+		if alias, ok := r.config.Aliases.Lookup(name); ok {
 			name = n.chooseTarget(alias)
 		}
 	}
@@ -86,8 +86,8 @@ func (n *resolution) lookUp(name string) error {
 }
 
 func (n *resolution) askResolvers(ctx context.Context, name string) error {
-	catalog := n.router.config.Catalog
-	version, err := catalog.Resolve(ctx, name)
+	finder := n.router.config.Finder
+	version, err := finder.Resolve(ctx, name)
 	if err != nil {
 		return err
 	}
@@ -96,7 +96,7 @@ func (n *resolution) askResolvers(ctx context.Context, name string) error {
 		return err
 	}
 	if n.model.hasLoaded(n.adapter) { // so no load will tell of it
-		catalog.Loaded(version)
+		finder.Loaded(version)
 	}
 	return nil
 }
@@ -104,7 +104,7 @@ func (n *resolution) askResolvers(ctx context.Context, name string) error {
 func (n *resolution) unknown(name string) error {
 	config := &n.router.config
 	switch {
-	case !config.Catalog.Synced() && !config.Fleet.Connected():
+	case !config.Records.Synced() && !config.Fleet.Connected():
 		return apierror.New(apierror.Unavailable, "registry_unavailable",
 			"%q is not a base model, and the adapter registry cannot be read while NATS is down", name)
 	case name != n.request.Model:

@@ -52,13 +52,17 @@ type ModelConfig struct {
 	Source  prompt.Source // with no Tokenizer, the workers are asked
 }
 
-// Config configures a Router. Replica, Fleet, Catalog, HTTP and Log are required.
+// Config configures a Router. Its first two groups of fields are required.
 type Config struct {
 	Replica string // random for each run; letters and digits
 	Fleet   Fleet
-	Catalog *lora.Catalog
 	HTTP    *http.Client // reaches engines, for probes and rendering
 	Log     *zap.Logger
+
+	Records *lora.Table
+	Catalog *lora.Catalog
+	Aliases *lora.Aliases
+	Finder  *lora.Finder
 
 	Pool   pool.Config
 	Split  scheduler.SplitMode // empty means never

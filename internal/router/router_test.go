@@ -63,8 +63,10 @@ func newBench(t *testing.T, policy scheduler.Config) *bench {
 	engine := httptest.NewServer(http.NotFoundHandler())
 	t.Cleanup(engine.Close)
 	b := &bench{t: t, fleet: &countingFleet{}, url: engine.URL, statuses: map[string]*worker.Status{}}
+	records := lora.NewTable(lora.TableConfig{})
 	b.Router = New(Config{
-		Replica: NewReplica(), Fleet: b.fleet, Catalog: lora.NewCatalog(lora.CatalogConfig{Log: zap.NewNop()}),
+		Replica: NewReplica(), Fleet: b.fleet,
+		Records: records, Catalog: lora.NewCatalog(records), Aliases: lora.NewAliases(records), Finder: lora.NewFinder(records, nil, nil, zap.NewNop()),
 		HTTP: engine.Client(), Log: zap.NewNop(), ProbeInterval: 1000 * time.Hour,
 		Pool: pool.Config{Scheduler: policy, QueueLength: 16, QueueWait: time.Minute},
 		Now:  func() time.Time { return time.Unix(1e9, b.elapsed.Load()) },

@@ -14,7 +14,7 @@ func (s *adapterCalls) inspectAdapter(ctx context.Context, name, uri, baseModel 
 	if err := s.Router.CheckAdapter(ctx, name, baseModel); err != nil {
 		return lora.Version{}, err
 	}
-	version, err := s.Catalog.Inspect(ctx, name, uri, baseModel)
+	version, err := s.Sources.Inspect(ctx, name, uri, baseModel)
 	if err != nil {
 		return lora.Version{}, err
 	}
@@ -56,11 +56,11 @@ func (s *adapterCalls) makeCurrent(ctx context.Context, version lora.Version) (_
 }
 
 func (s *adapterCalls) makeCanary(ctx context.Context, version lora.Version, percent float64) (err error) {
-	if err := s.Catalog.CheckCanary(version); err != nil {
+	if err := s.Canaries.Check(version); err != nil {
 		return err
 	}
 	if version.BaseModel, err = s.Gate.LoadAdapter(ctx, version); err != nil {
 		return err
 	}
-	return s.Catalog.StartCanary(ctx, version, percent)
+	return s.Canaries.Start(ctx, version, percent)
 }

@@ -11,7 +11,7 @@ import (
 
 // BackUpRegistry implements pb.RouterServer.
 func (s *adapterCalls) BackUpRegistry(ctx context.Context, _ *pb.BackUpRegistryRequest) (*pb.BackUpRegistryResponse, error) {
-	records, err := s.Catalog.Backup(ctx)
+	records, err := s.Backups.Take(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -34,7 +34,7 @@ func (s *adapterCalls) RestoreRegistry(ctx context.Context, in *pb.RestoreRegist
 		if err := json.Unmarshal([]byte(text), &record); err != nil {
 			return nil, apierror.Invalid("records", "record %d is not from a backup: %v", i, err)
 		}
-		changed, err := s.Catalog.Restore(ctx, record)
+		changed, err := s.Backups.Restore(ctx, record)
 		if err != nil {
 			return nil, err
 		}

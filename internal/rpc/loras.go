@@ -110,7 +110,7 @@ func (s *adapterCalls) AddLora(ctx context.Context, in *pb.AddLoraRequest) (*pb.
 
 // ListLoras implements pb.RouterServer.
 func (s *adapterCalls) ListLoras(ctx context.Context, _ *pb.ListLorasRequest) (*pb.ListLorasResponse, error) {
-	if s.Router.AwaitStart(ctx); !s.Catalog.Synced() {
+	if s.Router.AwaitStart(ctx); !s.Records.Synced() {
 		return nil, errRegistryUnread
 	}
 	out, placements, totals := &pb.ListLorasResponse{Status: "success", LoraIds: map[string]int32{}}, s.placements(), s.sideTotals(ctx)

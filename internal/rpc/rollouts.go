@@ -15,7 +15,7 @@ func (s *adapterCalls) SetLoraCanary(ctx context.Context, in *pb.SetLoraCanaryRe
 	if in.CanaryPercent == nil {
 		return nil, apierror.Invalid("canary_percent", "canary_percent is required")
 	}
-	if err := s.Catalog.SetCanaryPercent(ctx, in.LoraName, *in.CanaryPercent); err != nil {
+	if err := s.Canaries.SetPercent(ctx, in.LoraName, *in.CanaryPercent); err != nil {
 		return nil, err
 	}
 	return &pb.SetLoraCanaryResponse{Lora: s.describeName(in.LoraName)}, nil
@@ -23,14 +23,14 @@ func (s *adapterCalls) SetLoraCanary(ctx context.Context, in *pb.SetLoraCanaryRe
 
 // PromoteLora implements pb.RouterServer. An idle canary may have been unloaded, and its files lost, so it is loaded again.
 func (s *adapterCalls) PromoteLora(ctx context.Context, in *pb.PromoteLoraRequest) (*pb.PromoteLoraResponse, error) {
-	canary, err := s.Catalog.CanaryOf(ctx, in.LoraName)
+	canary, err := s.Canaries.Get(ctx, in.LoraName)
 	if err != nil {
 		return nil, err
 	}
 	if _, err := s.Gate.LoadAdapter(ctx, canary.Version); err != nil {
 		return nil, err
 	}
-	if err := s.Catalog.Promote(ctx, canary.Version); err != nil {
+	if err := s.Canaries.Promote(ctx, canary.Version); err != nil {
 		return nil, err
 	}
 	return &pb.PromoteLoraResponse{Lora: s.describeName(in.LoraName)}, nil
@@ -38,7 +38,7 @@ func (s *adapterCalls) PromoteLora(ctx context.Context, in *pb.PromoteLoraReques
 
 // AbortLora implements pb.RouterServer.
 func (s *adapterCalls) AbortLora(ctx context.Context, in *pb.AbortLoraRequest) (*pb.AbortLoraResponse, error) {
-	if err := s.Catalog.Abort(ctx, in.LoraName); err != nil {
+	if err := s.Canaries.Abort(ctx, in.LoraName); err != nil {
 		return nil, err
 	}
 	return &pb.AbortLoraResponse{Lora: s.describeName(in.LoraName)}, nil
@@ -56,7 +56,7 @@ func (s *adapterCalls) KeepLora(ctx context.Context, in *pb.KeepLoraRequest) (*p
 func (s *adapterCalls) PruneLoras(ctx context.Context, _ *pb.PruneLorasRequest) (*pb.PruneLorasResponse, error) {
 	out := &pb.PruneLorasResponse{}
 	for _, name := range s.Catalog.WithProblem(lora.SourceMissing) {
-		removed, err := s.Catalog.RemoveIfMissing(ctx, name)
+		removed, err := s.SourceWatch.RemoveIfMissing(ctx, name)
 		if err != nil {
 			cause := apierror.From(err)
 			return nil, apierror.New(cause.Kind, cause.Code, "%d adapters were removed, and then %q was not: %s", len(out.Removed), name, cause.Message)
@@ -80,10 +80,10 @@ func (s *adapterCalls) SetAlias(ctx context.Context, in *pb.SetAliasRequest) (*p
 	if err := s.Router.CheckAlias(ctx, alias); err != nil {
 		return nil, err
 	}
-	if err := s.Catalog.SetAlias(ctx, alias); err != nil {
+	if err := s.Aliases.Set(ctx, alias); err != nil {
 		return nil, err
 	}
-	alias, _ = s.Catalog.Alias(in.Name)
+	alias, _ = s.Aliases.Lookup(in.Name)
 	return &pb.SetAliasResponse{Alias: s.describeAlias(alias)}, nil
 }
 
@@ -97,11 +97,11 @@ func (s *adapterCalls) describeAlias(alias lora.Alias) *pb.Alias {
 
 // ListAliases implements pb.RouterServer.
 func (s *adapterCalls) ListAliases(ctx context.Context, _ *pb.ListAliasesRequest) (*pb.ListAliasesResponse, error) {
-	if s.Router.AwaitStart(ctx); !s.Catalog.Synced() {
+	if s.Router.AwaitStart(ctx); !s.Records.Synced() {
 		return nil, errRegistryUnread
 	}
 	out, totals := &pb.ListAliasesResponse{}, s.sideTotals(ctx)
-	for _, alias := range s.Catalog.Aliases() {
+	for _, alias := range s.Aliases.List() {
 		described := s.describeAlias(alias)
 		for _, target := range described.Targets {
 			target.Totals = totals(alias.Name, target.Model, alias.Since)
@@ -113,5 +113,5 @@ func (s *adapterCalls) ListAliases(ctx context.Context, _ *pb.ListAliasesRequest
 
 // RemoveAlias implements pb.RouterServer.
 func (s *adapterCalls) RemoveAlias(ctx context.Context, in *pb.RemoveAliasRequest) (*pb.RemoveAliasResponse, error) {
-	return &pb.RemoveAliasResponse{}, s.Catalog.RemoveAlias(ctx, in.Name)
+	return &pb.RemoveAliasResponse{}, s.Aliases.Remove(ctx, in.Name)
 }

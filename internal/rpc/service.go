@@ -32,7 +32,6 @@ const (
 type Config struct {
 	Router    *router.Router
 	Gate      *call.Gate
-	Catalog   *lora.Catalog
 	Replicas  Replicas
 	Discovery *discovery.Follower
 	// SayGoodbye has every replica forget the worker of an agent that has died.
@@ -46,6 +45,14 @@ type Config struct {
 	// MaxBytes bounds one request, and BytesInFlight those of each door together.
 	MaxBytes, BytesInFlight int64
 	Log                     *zap.Logger
+
+	Records     *lora.Table
+	Catalog     *lora.Catalog
+	Canaries    *lora.Canaries
+	Aliases     *lora.Aliases
+	Backups     *lora.Backups
+	Sources     *lora.Sources
+	SourceWatch *lora.SourceWatch
 }
 
 // Service implements kvrouter.v1.Router. Its errors are *apierror.Error, which each door translates.

@@ -18,7 +18,7 @@ import (
 	"github.com/kvrouter/kvrouter/internal/lora"
 )
 
-// Registry is a lora.Store that also keeps every record in a checksummed copy. A catalog gets the copy's records
+// Registry is a lora.Store that also keeps every record in a checksummed copy. A lora.Table gets the copy's records
 // before the store's, and so writes back whatever the store has lost. What neither has is reported as a loss.
 type Registry struct {
 	// Store must be set before the first call of a lora.Store method.
@@ -56,7 +56,7 @@ func (r *Registry) Salvage(records []lora.Record, damage string) {
 	r.recoveries.Add(1)
 	r.log.Warn("the adapter registry is damaged, and is being rebuilt", zap.String("damage", damage), zap.Int("readable_records", len(records)))
 	if r.loaded.Load() {
-		return // the catalog holds every record
+		return // the table holds every record
 	}
 	r.mu.Lock()
 	r.kept = append(r.kept, records...)

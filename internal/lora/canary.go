@@ -7,8 +7,6 @@ import (
 	"github.com/kvrouter/kvrouter/internal/apierror"
 )
 
-const maxMinWorkers = 1 << 14
-
 // Canary is a version that gets a share of its name's conversations.
 type Canary struct {
 	Version Version   `json:"version"`
@@ -24,16 +22,14 @@ func CheckPercent(percent float64) error {
 	return apierror.Invalid("canary_percent", "canary_percent is %v, and must be from 0 to 100", percent)
 }
 
-// CheckMinWorkers refuses what cannot be the number of workers to keep an adapter on.
-func CheckMinWorkers(count int) error {
-	if count < 0 || count > maxMinWorkers {
-		return apierror.Invalid("min_workers", "min_workers is %d, and must be from 0 to %d", count, maxMinWorkers)
-	}
-	return nil
-}
+// Canaries starts, steers and ends the canaries in a Table.
+type Canaries struct{ table *Table }
 
-// CheckCanary refuses a version that cannot be its name's canary now, so that no worker loads it in vain.
-func (c *Catalog) CheckCanary(v Version) error { return c.record(v.Name).admitCanary(v) }
+// NewCanaries returns the canaries in table.
+func NewCanaries(table *Table) *Canaries { return &Canaries{table} }
+
+// Check refuses a version that cannot be its name's canary now, so that no worker loads it in vain.
+func (c *Canaries) Check(v Version) error { return c.table.record(v.Name).admitCanary(v) }
 
 func (r Record) admitCanary(v Version) error {
 	switch current, ok := r.current(); {
@@ -45,12 +41,12 @@ func (r Record) admitCanary(v Version) error {
 	return nil
 }
 
-// StartCanary gives v a share of its name, in place of any other canary. The name then follows no resolver.
-func (c *Catalog) StartCanary(ctx context.Context, v Version, percent float64) error {
+// Start gives v a share of its name, in place of any other canary. The name then follows no resolver.
+func (c *Canaries) Start(ctx context.Context, v Version, percent float64) error {
 	if err := CheckPercent(percent); err != nil {
 		return err
 	}
-	return c.edit(ctx, v.Name, func(r *Record) error {
+	return c.table.edit(ctx, v.Name, func(r *Record) error {
 		canary := Canary{Version: v, Percent: percent, Since: time.Now().UTC()}
 		if r.Canary != nil && r.Canary.Version.Digest == v.Digest {
 			canary.Since = r.Canary.Since
@@ -60,8 +56,8 @@ func (c *Catalog) StartCanary(ctx context.Context, v Version, percent float64) e
 	})
 }
 
-// CanaryOf returns a name's canary, or says why there is none. It asks the Store, since another replica may just have started it.
-func (c *Catalog) CanaryOf(ctx context.Context, name string) (canary Canary, err error) {
+// Get returns a name's canary, or says why there is none. It asks the Store, since another replica may just have started it.
+func (c *Canaries) Get(ctx context.Context, name string) (canary Canary, err error) {
 	err = c.editCanary(ctx, name, func(r *Record) error {
 		canary = *r.Canary
 		return nil
@@ -69,8 +65,8 @@ func (c *Catalog) CanaryOf(ctx context.Context, name string) (canary Canary, err
 	return canary, err
 }
 
-// SetCanaryPercent changes the share of a name's canary.
-func (c *Catalog) SetCanaryPercent(ctx context.Context, name string, percent float64) error {
+// SetPercent changes the share of a name's canary.
+func (c *Canaries) SetPercent(ctx context.Context, name string, percent float64) error {
 	if err := CheckPercent(percent); err != nil {
 		return err
 	}
@@ -81,7 +77,7 @@ func (c *Catalog) SetCanaryPercent(ctx context.Context, name string, percent flo
 }
 
 // Promote makes v current, if it is still its name's canary.
-func (c *Catalog) Promote(ctx context.Context, v Version) error {
+func (c *Canaries) Promote(ctx context.Context, v Version) error {
 	return c.editCanary(ctx, v.Name, func(r *Record) error {
 		if r.Canary.Version.Digest != v.Digest {
 			return apierror.New(apierror.Conflict, "canary_changed", "the canary of %q was replaced meanwhile", v.Name)
@@ -92,15 +88,15 @@ func (c *Catalog) Promote(ctx context.Context, v Version) error {
 }
 
 // Abort ends a name's canary. It leaves no trace in the history, so that no rollback lands on it.
-func (c *Catalog) Abort(ctx context.Context, name string) error {
+func (c *Canaries) Abort(ctx context.Context, name string) error {
 	return c.editCanary(ctx, name, func(r *Record) error {
 		r.Canary = nil
 		return nil
 	})
 }
 
-func (c *Catalog) editCanary(ctx context.Context, name string, change func(*Record) error) error {
-	return c.edit(ctx, name, func(r *Record) error {
+func (c *Canaries) editCanary(ctx context.Context, name string, change func(*Record) error) error {
+	return c.table.edit(ctx, name, func(r *Record) error {
 		if _, ok := r.current(); !ok {
 			return notRegistered(name)
 		}
@@ -109,30 +105,4 @@ func (c *Catalog) editCanary(ctx context.Context, name string, change func(*Reco
 		}
 		return change(r)
 	})
-}
-
-// Keep sets how many workers are to have an adapter loaded even while it is idle.
-func (c *Catalog) Keep(ctx context.Context, name string, workers int) error {
-	if err := CheckMinWorkers(workers); err != nil {
-		return err
-	}
-	return c.edit(ctx, name, func(r *Record) error {
-		if _, ok := r.current(); !ok {
-			return notRegistered(name)
-		}
-		r.MinWorkers = workers
-		return nil
-	})
-}
-
-// Kept returns the adapters that are to be kept loaded, in no order.
-func (c *Catalog) Kept() []Adapter {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	var kept []Adapter
-	for name := range c.kept {
-		adapter, _ := c.adapterLocked(name)
-		kept = append(kept, adapter)
-	}
-	return kept
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 
@@ -87,13 +88,15 @@ func (s *embeddedStore) lastSequence() uint64 {
 	return 0
 }
 
-// use runs a call to the store, and has the store reopened before the next one if it fails.
-func (s *embeddedStore) use(call func() error) error {
+// use runs a call to the store, and has the store reopened before the next one if it fails with an error that is not harmless.
+func (s *embeddedStore) use(call func() error, harmless []error) error {
 	reopenings, err := s.reopenIfFailed()
 	if err != nil {
 		return err
 	}
-	if err = call(); err != nil && !errors.Is(err, context.Canceled) {
+	err = call()
+	is := func(target error) bool { return errors.Is(err, target) }
+	if err != nil && !is(context.Canceled) && !slices.ContainsFunc(harmless, is) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.failed = s.failed || s.reopenings == reopenings // else it may have failed for a reopening

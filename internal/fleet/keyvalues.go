@@ -1,7 +1,6 @@
 package fleet
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,27 +36,17 @@ func (c *Conn) keyValues(content, description string) keyValues {
 	return k
 }
 
-// use runs a call that fails only if the store does.
-func (k *keyValues) use(call func() error) error {
+// use runs a call to the store. Any error but the harmless ones means that the store has failed.
+func (k *keyValues) use(call func() error, harmless ...error) error {
 	if k.embedded == nil {
 		return call()
 	}
-	return k.embedded.use(call)
+	return k.embedded.use(call, harmless)
 }
 
 // read is use for a call that stores no value. If it runs out of time, the process is only busy, and reopening the
 // store would slow it further. A write is different: NATS does not answer one that it has failed to store.
-func (k *keyValues) read(call func() error) error {
-	var late error
-	err := k.use(func() error {
-		err := call()
-		if errors.Is(err, context.DeadlineExceeded) {
-			late, err = err, nil
-		}
-		return err
-	})
-	return cmp.Or(err, late)
-}
+func (k *keyValues) read(call func() error) error { return k.use(call, context.DeadlineExceeded) }
 
 // open makes the bucket if it is missing.
 func (k *keyValues) open(ctx context.Context) (bucket jetstream.KeyValue, err error) {
@@ -146,8 +135,7 @@ func (k *keyValues) put(ctx context.Context, key string, value []byte, revision 
 	if err != nil {
 		return err
 	}
-	var outcome error
-	err = k.use(func() (err error) {
+	return k.use(func() (err error) {
 		if revision == 0 {
 			_, err = bucket.Create(ctx, key, value)
 		} else {
@@ -157,12 +145,10 @@ func (k *keyValues) put(ctx context.Context, key string, value []byte, revision 
 		const wrongLastSequenceInFlight = 10164
 		refusal, refused := errors.AsType[*jetstream.APIError](err)
 		if errors.Is(err, jetstream.ErrKeyExists) || (refused && refusal.ErrorCode == wrongLastSequenceInFlight) {
-			outcome = conflict
-			return nil
+			return conflict
 		}
 		return err
-	})
-	return cmp.Or(err, outcome)
+	}, conflict)
 }
 
 // purge drops a key, unless it has a later revision. It goes by the stream, since the bucket's own purge leaves a marker for ever.

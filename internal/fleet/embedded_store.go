@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/nats-io/nats-server/v2/server"
 	"go.uber.org/zap"
@@ -25,10 +26,11 @@ type embeddedStore struct {
 	salvage func(records []lora.Record, damage string)
 	log     *zap.Logger
 
-	mu         sync.Mutex
-	failed     bool
-	stopped    bool
-	reopenings int
+	calls  sync.RWMutex // shared by the calls under way, so that none sees the store half open
+	failed atomic.Bool
+
+	mu      sync.Mutex // held over a reopening
+	stopped bool
 }
 
 // open has start bring JetStream up on files that have been checked.
@@ -90,32 +92,46 @@ func (s *embeddedStore) lastSequence() uint64 {
 
 // use runs a call to the store, and has the store reopened before the next one if it fails with an error that is not harmless.
 func (s *embeddedStore) use(call func() error, harmless []error) error {
-	reopenings, err := s.reopenIfFailed()
-	if err != nil {
+	if err := s.reopenIfFailed(); err != nil {
 		return err
 	}
-	err = call()
+	s.calls.RLock()
+	defer s.calls.RUnlock()
+	err := call()
 	is := func(target error) bool { return errors.Is(err, target) }
 	if err != nil && !is(context.Canceled) && !slices.ContainsFunc(harmless, is) {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.failed = s.failed || s.reopenings == reopenings // else it may have failed for a reopening
+		s.failed.Store(true)
 	}
 	return err
 }
 
-func (s *embeddedStore) reopenIfFailed() (reopenings int, err error) {
+func (s *embeddedStore) reopenIfFailed() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.stopped || (!s.failed && s.server.JetStreamEnabled()) { // on a full disk, NATS turns JetStream off
-		return s.reopenings, nil
+	if s.stopped || (!s.failed.Load() && s.server.JetStreamEnabled()) {
+		return nil
 	}
-	if err = s.server.ShutdownJetStream(); err == nil {
-		err = s.open(func() error { return s.server.EnableJetStream(&server.JetStreamConfig{StoreDir: s.dir}) })
+	s.calls.Lock()
+	defer s.calls.Unlock()
+	err := s.reopen()
+	s.failed.Store(err != nil)
+	return err
+}
+
+// reopen restarts only the account's streams if it can. A restart of all JetStream keeps the old request handler
+// beside the new one, and replaces their queues without a lock.
+func (s *embeddedStore) reopen() error {
+	if s.server.JetStreamEnabled() {
+		account := s.server.GlobalAccount()
+		_ = account.DisableJetStream() // fails only if the last reopening left it off
+		return s.open(func() error { return account.EnableJetStream(nil, nil) })
 	}
-	s.failed = err != nil
-	s.reopenings++
-	return s.reopenings, err
+	// NATS turns JetStream off when it is denied access to its files.
+	err := s.open(func() error { return s.server.EnableJetStream(&server.JetStreamConfig{StoreDir: s.dir}) })
+	if err != nil {
+		return errors.Join(err, s.server.ShutdownJetStream()) // or it would count as on, with no handler
+	}
+	return nil
 }
 
 func (s *embeddedStore) stop() {

@@ -32,7 +32,16 @@ func (r Record) Check() error {
 	if len(r.Versions) == 0 && r.Alias == nil {
 		return errors.New("the record has no versions")
 	}
+	if err := CheckName(r.Name); err != nil {
+		return err
+	}
 	if alias, ok := r.alias(); ok {
+		if _, both := r.current(); both {
+			return errors.New("the record holds both an adapter and an alias")
+		}
+		if alias.Name != r.Name {
+			return errors.New("the record holds the alias of another name")
+		}
 		if err := alias.Check(); err != nil {
 			return err
 		}

@@ -24,6 +24,7 @@ type Catalog struct {
 func NewCatalog(table *Table) *Catalog {
 	c := &Catalog{table: table, problems: problems{byName: map[string]finding{}}, kept: map[string]struct{}{}}
 	table.observe(c.noteKept)
+	table.observe(c.problems.dropIfRemoved)
 	return c
 }
 

@@ -63,6 +63,12 @@ func (p *problems) set(v Version, problem Problem) (before Problem) {
 	return before
 }
 
+func (p *problems) dropIfRemoved(record Record) {
+	if _, ok := record.current(); !ok {
+		p.set(Version{Name: record.Name}, Problem{})
+	}
+}
+
 // names returns those with a finding, sorted.
 func (p *problems) names() []string {
 	p.mu.RLock()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -37,6 +38,7 @@ func NewSourceWatch(catalog *Catalog, finder *Finder, every time.Duration, log *
 func (w *SourceWatch) Run(ctx context.Context, load Loader) {
 	uploads := map[string]upload{}
 	for round := 0; w.every > 0 && sleep(ctx, w.every); round++ {
+		maps.DeleteFunc(uploads, func(name string, _ upload) bool { return !w.catalog.table.record(name).inUse() })
 		for _, v := range w.catalog.List() {
 			record := w.catalog.table.record(v.Name)
 			_, registered := record.current()

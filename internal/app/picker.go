@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kvrouter/kvrouter/internal/access"
@@ -24,6 +25,11 @@ func (r *Router) startPicker() error {
 			return errors.New("--ext-proc-self-signed and --ext-proc-client-ca need --ext-proc")
 		}
 		return nil
+	}
+	// Unlike the admin port it is not refused: many gateways can show no certificate, and a network policy guards it instead.
+	if isExposed(o.ExtProc) && o.ExtProcClientCA == "" {
+		r.log.Warn("--ext-proc is not on loopback, and anyone who reaches it could get the workers' key and tenants' salts; "+
+			"set --ext-proc-client-ca, or make sure that the network admits only the gateway", zap.String("address", o.ExtProc))
 	}
 	listener, err := r.listen("ext-proc", o.ExtProc)
 	if err != nil {

@@ -42,3 +42,23 @@ func TestALikelySlipIsWarnedOfAndStopsNothing(t *testing.T) {
 		}
 	}
 }
+
+func TestAPickerThatAdmitsAnyCallerOffLoopbackIsWarnedOf(t *testing.T) {
+	// The port is out of range, so nothing is opened.
+	for flags, want := range map[string]int{
+		"--ext-proc=:99999":                                                    1,
+		"--ext-proc=[::]:99999 --ext-proc-self-signed":                         1,
+		"--ext-proc=127.0.0.1:99999":                                           0,
+		"--ext-proc=:99999 --ext-proc-self-signed --ext-proc-client-ca=ca.pem": 0,
+	} {
+		options, err := parseServe(strings.Fields("--http=127.0.0.1:0 --admin=127.0.0.1:0 --grpc=127.0.0.1:0 " + flags)...)
+		if err != nil {
+			t.Fatal(err)
+		}
+		core, logs := observer.New(zap.WarnLevel)
+		_, err = StartRouter(options, zap.New(core))
+		if got := logs.FilterMessageSnippet("--ext-proc-client-ca").Len(); got != want || !strings.Contains(fmt.Sprint(err), "99999") {
+			t.Errorf("%s: %d warnings, want %d; it ended with %v", flags, got, want, err)
+		}
+	}
+}

@@ -40,12 +40,34 @@ func (r *Request) peerField(splitsOnly bool) string {
 	return ""
 }
 
+// nativePeerFields are those that only SGLang's own /generate reads.
+var nativePeerFields = []string{"encoder_urls", "encoder_handoff", "http_worker_ipc", "kv_hints", "lora_id"}
+
+// nativePeerField is peerField for a passed route.
+func (r *Request) nativePeerField() string {
+	for _, name := range nativePeerFields {
+		if !isNull(r.Field(name)) {
+			return name
+		}
+	}
+	for parameters := range r.samplingParams {
+		if !isNull(Member(Member(parameters, "custom_params"), "supernode_peer")) {
+			return "supernode_peer"
+		}
+	}
+	return ""
+}
+
 // IsLeg reports whether the request is one leg of a split that its client makes itself.
 func (r *Request) IsLeg() bool { return r.peerField(true) != "" }
 
 // RefusePeers returns an error if the request names another worker, or a session of the engine's. A tenant's may not.
 func (r *Request) RefusePeers() error {
-	if name := r.peerField(false); name != "" {
+	name := r.peerField(false)
+	if name == "" && r.Endpoint.IsPassed() {
+		name = r.nativePeerField()
+	}
+	if name != "" {
 		return apierror.Invalid(name, "%s is not accepted from a tenant: it names another worker or another request's state", name)
 	}
 	return nil
@@ -61,7 +83,7 @@ func (r *Request) ScopeNames(scope func(name string) string) error {
 	})
 	for _, f := range r.fields {
 		switch name := string(f.name); name {
-		case "rid", "session_id", "prompt_cache_key":
+		case "rid", "session_id", "prompt_cache_key", "routing_key":
 			n.scopeIDs(f.value, f.end)
 		case "vllm_xargs":
 			n.scopeMember(f.value, "session_id")
@@ -69,6 +91,12 @@ func (r *Request) ScopeNames(scope func(name string) string) error {
 			n.scopeMember(f.value, "conversation_id")
 		case "agent_hierarchy": // TensorRT-LLM groups requests by the ids in it
 			n.set(f.value, f.end, dropped)
+		case "mm_hashes", "mm_content_hashes": // like a part's content_hash, on SGLang's /generate
+			n.set(f.value, f.end, dropped)
+		case "image_data":
+			if searchParts {
+				n.findParts(f.value, 0, true)
+			}
 		case "messages", "system", "input", "query", "documents", "queries", "items", "data_1", "data_2", "text_1", "text_2":
 			if searchParts && (name != "documents" || !r.Endpoint.Generates()) { // a chat's documents are text for its template
 				n.findParts(f.value, 0, false)

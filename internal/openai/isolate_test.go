@@ -56,3 +56,26 @@ func TestOddNamesAreScopedOrDropped(t *testing.T) {
 		t.Error("a body may grow without bound")
 	}
 }
+
+func TestSGLangsOwnRouteIsIsolatedLikeTheOthers(t *testing.T) {
+	for sent, want := range map[string]string{
+		`{"routing_key":"x","mm_hashes":["1"],"mm_content_hashes":["sha256:0"]}`: `{"routing_key":"<x>","mm_hashes":null,"mm_content_hashes":null}`,
+		`{"image_data":["u",[{"url":"u","content_hash":"sha256:0"}]]}`:           `{"image_data":["u",[{"url":"u","content_hash":null}]]}`,
+	} {
+		if r, err := scopeAll("/generate", sent); err != nil || string(r.Body) != want {
+			t.Errorf("%s became %s (%v)", sent, r.Body, err)
+		}
+	}
+	for body, refused := range map[string]bool{
+		`{"sampling_params":{"custom_params":{"supernode_peer":"p"}}}`:       true,
+		`{"sampling_params":[{}, {"custom_params":{"supernode_peer":"p"}}]}`: true,
+		`{"encoder_urls":["u"]}`: true, `{"encoder_handoff":{}}`: true, `{"http_worker_ipc":"p"}`: true, `{"kv_hints":{}}`: true, `{"lora_id":"1"}`: true,
+		`{"sampling_params":[{"custom_params":{"a":1}}],"lora_id":null}`: false,
+		`{"sampling_params":[]}`: false,
+	} {
+		r, _ := scopeAll("/generate", body)
+		if err := r.RefusePeers(); (err != nil) != refused {
+			t.Errorf("%s gets %v", body, err)
+		}
+	}
+}

@@ -206,3 +206,16 @@ func (r *Request) SkipsCache() bool {
 func (r *Request) InBackground() bool {
 	return r.Endpoint == Responses && isTrue(r.Field("background"))
 }
+
+// samplingParams yields the raw sampling_params of SGLang's /generate, of which a batch may have one for each prompt.
+func (r *Request) samplingParams(yield func([]byte) bool) {
+	raw := r.Field("sampling_params")
+	if !yield(raw) {
+		return
+	}
+	for start, end := range items(raw, 0) {
+		if !yield(raw[start:end]) {
+			return
+		}
+	}
+}

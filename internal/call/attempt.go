@@ -120,6 +120,10 @@ func (a *Attempt) Answer(reply *Reply, whole bool) (final bool) {
 		verdict = monitor.Failed
 	default:
 		a.stream.usage.Read(reply.Body)
+		a.call.meter.demand.tokenEvents = false // whatever was asked for
+		if whole && lacksOutput(a.stream.endpoint, a.stream.usage) {
+			a.stream.tokens = openai.EstimateOutput(reply.Header.Get("Content-Type"), reply.Body)
+		}
 		if a.stream.endpoint == openai.Responses {
 			a.noteResponse(reply.Body)
 		}
@@ -183,7 +187,13 @@ func (a *Attempt) FeedPiece(piece []byte, readErr error) ([]byte, error) {
 	if !a.interruption.unlessDone(func() { a.call.begun = true }) {
 		return nil, context.Canceled
 	}
-	a.call.meter.usage.Read(piece, &a.stream.usage)
+	m := &a.call.meter
+	m.usage.Read(piece, &a.stream.usage)
+	m.demand.tokenEvents = false
+	if lacksOutput(a.stream.endpoint, a.stream.usage) {
+		m.text.Read(piece)
+		a.stream.tokens = m.text.Tokens()
+	}
 	a.noteOutput()
 	if readErr != nil {
 		a.end(monitor.Served)
@@ -357,7 +367,10 @@ func (a *Attempt) settleUnreported(verdict monitor.Verdict) {
 		c.running.KeepLoad()
 		return
 	}
-	if ran && !c.meter.demand.streamed {
+	if c.request.Body.HoldsOutputBack() {
+		c.meter.demand.tokenEvents = false
+	}
+	if ran && !c.meter.demand.tokenEvents {
 		output = max(output, c.meter.outputIn(a.record.Ended-a.record.Sent, &c.gate.paces, &c.record))
 	}
 	a.reservation.Settle(output)

@@ -34,7 +34,7 @@ func (c *Call) background(record Record) *Background {
 	if b.load != nil {
 		b.load.Tokens = nil // no budget pays for them any more
 	}
-	b.meter.demand.streamed, b.record.Usage, b.record.Estimated, b.record.Tokens = false, openai.Usage{}, false, nil
+	b.meter.demand.tokenEvents, b.record.Usage, b.record.Estimated, b.record.Tokens = false, openai.Usage{}, false, nil
 	return b
 }
 

@@ -191,7 +191,7 @@ func (c *Call) End(status int, code string) *Background {
 		c.spans.end(&record, &c.request)
 	}
 	if c.running != nil {
-		c.running.ReleaseLoad(c.record.streamedTokens)
+		c.running.ReleaseLoad(c.record.seenTokens)
 	}
 	return nil
 }

@@ -3,7 +3,6 @@ package call
 import (
 	"cmp"
 	"context"
-	"net/http"
 	"sync"
 	"time"
 
@@ -17,14 +16,17 @@ type demand struct {
 	prompt    int // tokens, of all its prompts
 	sequences int // that it generates
 	maxTokens int // of each; 0 for no limit
-	streamed  bool
+	// tokenEvents says that its output comes as an event for each token, so that what was seen is all that was generated.
+	tokenEvents bool
 }
 
 // meter gives each request that a worker ran a count of tokens, and charges the tenant for them.
 type meter struct {
 	demand demand
 	charge charge
-	usage  openai.UsageFinder // in an answer that is too large to hold
+	// These read an answer that is passed on in pieces.
+	usage openai.UsageFinder
+	text  openai.TextCounter
 }
 
 // startMeter takes a planned request's predicted cost from its tenant's limits, or refuses it.
@@ -37,7 +39,7 @@ func (c *Call) startMeter(ctx context.Context) error {
 		return c.meter.charge.take(ctx, *size)
 	}
 	prompts, tokens := c.plan.PromptSize()
-	*size = demand{prompt: tokens, maxTokens: body.MaxTokens, streamed: body.Stream}
+	*size = demand{prompt: tokens, maxTokens: body.MaxTokens, tokenEvents: body.Stream}
 	if body.Endpoint.Generates() {
 		size.sequences = prompts * body.Choices
 	}
@@ -52,7 +54,21 @@ func (c *Call) payForPlan(plan *router.Plan) error {
 }
 
 // ReadUsage takes each piece of an answer that was passed on before it was whole.
-func (c *Call) ReadUsage(piece []byte) { c.meter.usage.Read(piece, &c.record.Usage) }
+func (c *Call) ReadUsage(piece []byte) {
+	c.meter.usage.Read(piece, &c.record.Usage)
+	if c.record.Endpoint.IsOpaque() { // the time says too little of these, which may be batches
+		c.meter.text.Read(piece)
+		c.record.seenTokens = c.meter.text.Tokens()
+	}
+}
+
+// lacksOutput reports whether any text in an answer is output that the engine has not counted.
+func lacksOutput(endpoint openai.Endpoint, usage openai.Usage) bool {
+	if usage.HasPrompt && (endpoint == openai.Completions || endpoint.IsOpaque()) { // its text may be an echo
+		return false
+	}
+	return usage.Output == 0 && (endpoint.Generates() || endpoint.IsOpaque())
+}
 
 // close completes a record's usage, settles the charge, and hands the record on.
 func (m *meter) close(g *Gate, r *Record) {
@@ -65,10 +81,10 @@ func (m *meter) close(g *Gate, r *Record) {
 
 func (m *meter) complete(paces *paces, r *Record) {
 	last, size := r.Attempts[len(r.Attempts)-1], m.demand
-	served, elapsed := last.Verdict == monitor.Served && last.Status == http.StatusOK, last.Ended-last.Sent
+	served := last.Verdict == monitor.Served
 	switch {
-	case r.Usage.HasPrompt:
-		if !served || r.Estimated || size.sequences == 0 {
+	case r.Usage.HasPrompt && !r.Estimated && (r.seenTokens == 0 || !lacksOutput(r.Endpoint, r.Usage)):
+		if !served || size.sequences == 0 {
 			return
 		}
 		output := float64(r.Usage.Output) / float64(size.sequences)
@@ -76,19 +92,40 @@ func (m *meter) complete(paces *paces, r *Record) {
 			m.charge.ledger.LearnOutput(m.charge.tenant, size.maxTokens, output)
 		}
 		if !last.Resumed {
-			paces.learn(r.Model, elapsed, output)
+			paces.learn(r.Model, last.Ended-last.Sent, output)
 		}
 	case served || r.FirstToken > 0 || r.ClientLeft && last.Verdict == monitor.Abandoned:
-		r.Estimated, r.Usage = true, openai.Usage{Prompt: size.prompt, HasPrompt: true, Output: r.streamedTokens}
-		if !size.streamed && !last.IsPrefill {
-			r.Usage.Output = max(r.streamedTokens, m.outputIn(elapsed, paces, r))
+		m.estimate(paces, r)
+	}
+}
+
+// estimate fills in the figures that the engine has left out.
+func (m *meter) estimate(paces *paces, r *Record) {
+	last := r.Attempts[len(r.Attempts)-1]
+	r.Estimated = true
+	if !r.Usage.HasPrompt {
+		r.Usage = openai.Usage{Prompt: m.demand.prompt, HasPrompt: true, Output: r.Usage.Output}
+		if r.Endpoint.IsOpaque() { // a recording or a batch can be longer than one context
+			r.Usage.Prompt = r.PromptTokens
 		}
+	}
+	served := last.Verdict == monitor.Served
+	if served && r.Usage.Output > 0 {
+		return
+	}
+	r.Usage.Output = max(r.Usage.Output, r.seenTokens)
+	// A worker that failed may have spent the time on nothing.
+	if !m.demand.tokenEvents && !last.IsPrefill && (served || r.Code == "") {
+		r.Usage.Output = max(r.Usage.Output, m.outputIn(last.Ended-last.Sent, paces, r))
 	}
 }
 
 // outputIn estimates what a request has generated in so much time.
 func (m *meter) outputIn(elapsed time.Duration, paces *paces, r *Record) int {
 	size, each := m.demand, int(elapsed/paces.timePerToken(r.Model))
+	if r.Endpoint.IsOpaque() {
+		size.sequences = 1
+	}
 	if context := r.Target.Worker.MaxContext; context > 0 {
 		each = min(each, max(context-size.prompt/max(size.sequences, 1), 0))
 	}

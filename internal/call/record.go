@@ -33,7 +33,7 @@ type Record struct {
 	router.Decision
 	Scope block.Scope
 	Usage openai.Usage
-	// Estimated says that the engine gave no usage, so the router counted the stream that it saw, or else went by the time.
+	// Estimated says that the engine gave no usage, so the router went by the output that it saw, or by the time.
 	Estimated  bool
 	ClientLeft bool // it hung up before its answer was whole
 
@@ -47,7 +47,7 @@ type Record struct {
 	FirstToken time.Duration // since Start; 0 if none was seen
 	Duration   time.Duration
 
-	streamedTokens int
+	seenTokens int
 }
 
 // AttemptRecord is one call to one worker. Its times count from the request's Start.
@@ -100,12 +100,12 @@ func (r *Record) Resumes() (count int) {
 	return count
 }
 
-func (r *Record) addAttempt(a AttemptRecord, v *router.Reservation, usage openai.Usage, streamedTokens int) {
+func (r *Record) addAttempt(a AttemptRecord, v *router.Reservation, usage openai.Usage, seenTokens int) {
 	if a.Verdict != monitor.Served {
 		a.failed = v
 	}
 	r.Attempts, r.Usage, r.FirstToken = append(r.Attempts, a), usage, cmp.Or(r.FirstToken, a.FirstToken)
-	r.streamedTokens += streamedTokens
+	r.seenTokens += seenTokens
 }
 
 // finished returns a copy with what can be told only at the end.
@@ -116,8 +116,8 @@ func (r *Record) finished() Record {
 			a.Ejected, a.failed = a.failed.CausedEjection(), nil
 		}
 	}
-	if cutOff := len(r.Attempts) > 0 && r.Attempts[len(r.Attempts)-1].Verdict != monitor.Served; cutOff && r.streamedTokens > r.Usage.Output {
-		record.Estimated, record.Usage.Output = true, r.streamedTokens
+	if cutOff := len(r.Attempts) > 0 && r.Attempts[len(r.Attempts)-1].Verdict != monitor.Served; cutOff && r.seenTokens > r.Usage.Output {
+		record.Estimated, record.Usage.Output = true, r.seenTokens
 		record.Usage.Prompt, record.Usage.HasPrompt = cmp.Or(r.Usage.Prompt, r.PromptTokens), true
 	}
 	return record

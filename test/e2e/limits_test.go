@@ -125,6 +125,7 @@ func meteredRouter(t *testing.T, engine *mock, flags ...string) (*rig.Router, fu
 	return r, func(id string) (found loggedUsage) {
 		rig.Eventually(t, id+" is logged", func() bool {
 			for line := range strings.Lines(string(orPanic(os.ReadFile(path)))) {
+				found = loggedUsage{} // or a field that a line leaves out would be the last line's
 				if json.Unmarshal([]byte(line), &found) == nil && found.ID == id {
 					return true
 				}

@@ -28,6 +28,7 @@ const (
 	systemsPerWorker = 8
 
 	workersOnAConnection = 50
+	workersInAProcess    = 5000 // each has a listener and the routers' connections, and a process may open only so many files
 )
 
 var (
@@ -35,7 +36,9 @@ var (
 
 	blocksPerWorker = flag.Int("fleet.blocks", 27_000, "the blocks in each worker's cache")
 
-	fleetWorkers = flag.Int("fleet.workers", -1, "be the benchmarks' child process, with this many workers")
+	fleetWorkers = flag.Int("fleet.workers", -1, "be a child process of the benchmarks, with this many workers")
+	fleetFirst   = flag.Int("fleet.first", 0, "the number of its first worker")
+	fleetNATS    = flag.String("fleet.nats", "", "the URL of NATS; without one, it starts its own")
 	fleetTail    = flag.Int("fleet.tail", 0, "the mean length of their conversations' own part, in blocks")
 )
 
@@ -90,30 +93,37 @@ func startEngine(t testing.TB, number int) (url string) {
 
 const fleetIsUp = "the fleet is at "
 
-// runFleet starts the child process, and returns the URL of its NATS.
-func runFleet(b *testing.B, workers, meanTail int) string {
-	child := rig.Run(b, os.Args[0], "-test.run=^$", "-test.bench=ChildProcess", "-test.benchtime=1x",
-		fmt.Sprint("-fleet.workers=", workers), fmt.Sprint("-fleet.tail=", meanTail), fmt.Sprint("-fleet.blocks=", *blocksPerWorker))
-	return child.AwaitLine(fleetIsUp)[len(fleetIsUp):]
+// runFleet starts the child processes, and returns the URL of their NATS.
+func runFleet(b *testing.B, workers, meanTail int) (natsURL string) {
+	for first := 0; first == 0 || first < workers; first += workersInAProcess {
+		child := rig.Run(b, os.Args[0], "-test.run=^$", "-test.bench=ChildProcess", "-test.benchtime=1x",
+			fmt.Sprint("-fleet.workers=", min(workers-first, workersInAProcess)), fmt.Sprint("-fleet.first=", first), "-fleet.nats="+natsURL,
+			fmt.Sprint("-fleet.tail=", meanTail), fmt.Sprint("-fleet.blocks=", *blocksPerWorker))
+		natsURL = child.AwaitLine(fleetIsUp)[len(fleetIsUp):]
+	}
+	return natsURL
 }
 
-// BenchmarkChildProcess measures nothing. It is the fleet, until its parent ends it or dies.
+// BenchmarkChildProcess measures nothing. It is part of the fleet, until its parent ends it or dies.
 func BenchmarkChildProcess(b *testing.B) {
 	if *fleetWorkers < 0 {
 		b.SkipNow()
 	}
-	parent, nats := os.Getppid(), rig.StartNATS(b, server.Options{})
+	parent, natsURL := os.Getppid(), *fleetNATS
+	if natsURL == "" {
+		natsURL = rig.StartNATS(b, server.Options{}).URL
+	}
 	var conn *fleet.Conn
-	for i := range *fleetWorkers {
+	for i := *fleetFirst; i < *fleetFirst+*fleetWorkers; i++ {
 		if i%workersOnAConnection == 0 {
-			conn = rig.Connect(b, nats.URL, zap.NewNop())
+			conn = rig.Connect(b, natsURL, zap.NewNop())
 		}
 		snapshot := func() ([]index.Change, error) { return snapshotOf(i, *fleetTail), nil }
 		if _, err := rig.StartStandIn(conn, workerID(i), startEngine(b, i), 1, snapshot); err != nil {
 			b.Fatal(err)
 		}
 	}
-	fmt.Println("\n" + fleetIsUp + nats.URL)
+	fmt.Println("\n" + fleetIsUp + natsURL)
 	for os.Getppid() == parent {
 		time.Sleep(time.Second)
 	}

@@ -4,8 +4,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/kvrouter/kvrouter/internal/rawsocket"
 )
 
 // idleConns holds the connections that wait for their next request.
@@ -41,7 +39,7 @@ func (i *idleConns) put(c *conn) {
 func (i *idleConns) take(address string) *conn {
 	for {
 		c := i.pop(address)
-		if c.conn == nil || time.Since(c.since) < i.timeout && rawsocket.IsQuiet(c.socket) {
+		if c.conn == nil || time.Since(c.since) < i.timeout && c.isQuiet() {
 			return c.conn
 		}
 		c.close()

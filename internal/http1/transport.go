@@ -7,33 +7,18 @@
 package http1
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"errors"
 	"io"
-	"math"
 	"net"
 	"net/http"
-	"os"
 	"strings"
-	"sync"
-	"time"
 	"unicode"
-
-	"github.com/kvrouter/kvrouter/internal/rawsocket"
 )
 
-const (
-	// maxBodyBytes is the most that is sent before listening for an answer.
-	maxBodyBytes = 1 << 20
-	// earlyAnswerWait is how often a write that cannot go on looks for an answer.
-	earlyAnswerWait = 500 * time.Millisecond
-	// maxInterim bounds the 1xx responses before the real one.
-	maxInterim = 8
-)
-
-var errLongHeader = errors.New("the response's header is too long")
+// maxBodyBytes is the most that is sent before listening for an answer.
+const maxBodyBytes = 1 << 20
 
 // Transport is an http.RoundTripper.
 type Transport struct {
@@ -68,14 +53,11 @@ func (t *Transport) RoundTrip(request *http.Request) (*http.Response, error) {
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
 	body := &responseBody{ctx: ctx, conn: c, idle: &t.idle, stopWatching: context.AfterFunc(ctx, c.close)}
-	// A server may refuse a request and close before it has read all of it. Its answer still counts.
-	sendErr := c.send(request)
-	response, err := c.receive(request, t.standard.MaxResponseHeaderBytes)
+	response, reusable, err := c.exchange(request, t.standard.MaxResponseHeaderBytes)
 	if err != nil {
-		return nil, body.finish(cmp.Or(sendErr, err))
+		return nil, body.finish(err)
 	}
-	body.content, body.reusable = response.Body, sendErr == nil && !response.Close && !request.Close
-	response.Body = body
+	body.content, body.reusable, response.Body = response.Body, reusable, body
 	return response, nil
 }
 
@@ -90,73 +72,7 @@ func (t *Transport) connect(ctx context.Context, address string) (*conn, error) 
 	if err != nil {
 		return nil, err
 	}
-	c := &conn{socket: socket, address: address}
-	c.reader = bufio.NewReader(c)
-	return c, nil
-}
-
-type conn struct {
-	socket      net.Conn
-	address     string
-	reader      *bufio.Reader
-	readLimit   int64 // what is left of it
-	writeFailed bool
-}
-
-func (c *conn) close() { _ = c.socket.Close() } // it may be closed already
-
-func (c *conn) Read(p []byte) (int, error) {
-	if c.readLimit <= 0 {
-		return 0, errLongHeader
-	}
-	n, err := c.socket.Read(p)
-	c.readLimit -= int64(n)
-	return n, err
-}
-
-// Write gives up on a server that has answered and takes no more.
-func (c *conn) Write(p []byte) (done int, err error) {
-	for {
-		_ = c.socket.SetWriteDeadline(time.Now().Add(earlyAnswerWait)) // fails only once the connection has
-		n, err := c.socket.Write(p[done:])
-		if done += n; !errors.Is(err, os.ErrDeadlineExceeded) || !rawsocket.IsQuiet(c.socket) {
-			c.writeFailed = err != nil
-			return done, err
-		}
-	}
-}
-
-// requestWriter hides its type from net/http, which would flush a bufio.Writer after the header, in a packet of its own.
-type requestWriter struct{ *bufio.Writer }
-
-var requestWriters = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 64<<10) }}
-
-func (c *conn) send(request *http.Request) error {
-	w := requestWriters.Get().(*bufio.Writer)
-	w.Reset(c)
-	err := request.Write(requestWriter{w})
-	if err == nil {
-		err = w.Flush()
-	}
-	w.Reset(nil)
-	requestWriters.Put(w)
-	// Unless it has answered already, the server would wait for the rest.
-	if err != nil && (!c.writeFailed || rawsocket.IsQuiet(c.socket)) {
-		c.close()
-	}
-	return err
-}
-
-func (c *conn) receive(request *http.Request, maxHeaderBytes int64) (*http.Response, error) {
-	c.readLimit = maxHeaderBytes
-	for range maxInterim {
-		response, err := http.ReadResponse(c.reader, request)
-		if err != nil || response.StatusCode >= http.StatusOK {
-			c.readLimit = math.MaxInt64
-			return response, err
-		}
-	}
-	return nil, errors.New("the server sent only 1xx responses")
+	return newConn(socket, address), nil
 }
 
 // responseBody holds a connection until the response has been read to its end, or closed.

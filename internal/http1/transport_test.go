@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"runtime"
 	"strings"
 	"sync"
@@ -18,6 +19,11 @@ import (
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/rawsocket"
+)
+
+const (
+	interim = "HTTP/1.1 102 Processing\r\n\r\n"
+	whole   = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 )
 
 func must(t *testing.T, err error) {
@@ -121,7 +127,6 @@ func TestTLSAndLargeBodiesAreCarriedToo(t *testing.T) {
 }
 
 func TestAConnectionThatCannotServeAgainIsNotReused(t *testing.T) {
-	const whole = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 	for name, test := range map[string]struct {
 		response  string
 		afterward func(net.Conn)
@@ -172,9 +177,9 @@ func TestAnIdleConnectionIsClosedInTime(t *testing.T) {
 
 func TestOddResponses(t *testing.T) {
 	for name, test := range map[string]struct{ response, answer, failure string }{
-		"interim first":  {response: "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok", answer: "ok"},
+		"interim first":  {response: strings.Repeat(interim, 20) + whole, answer: "ok"},
 		"ends at close":  {response: "HTTP/1.0 200 OK\r\n\r\nok", answer: "ok"},
-		"only interim":   {response: strings.Repeat("HTTP/1.1 100 Continue\r\n\r\n", 20), failure: "only 1xx"},
+		"only interim":   {response: strings.Repeat(interim, 1000), failure: "too long"},
 		"nothing":        {failure: "unexpected EOF"},
 		"cut in a chunk": {response: "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n", answer: "ok", failure: "unexpected EOF"},
 		"cut short":      {response: "HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nok", answer: "ok", failure: "unexpected EOF"},
@@ -190,27 +195,87 @@ func TestOddResponses(t *testing.T) {
 	}
 }
 
-func TestARefusalBeforeTheBodyHasBeenReadIsHeard(t *testing.T) {
-	for _, closes := range []bool{true, false} {
-		url := serveRaw(t, func(conn net.Conn) {
-			_, _ = io.WriteString(conn, "HTTP/1.1 413 Content Too Large\r\nContent-Length: 2\r\n\r\nno")
-			if !closes {
-				<-t.Context().Done()
+// narrowConn has too little room for a large body, and tells when a write has had to wait.
+type narrowConn struct {
+	*net.TCPConn
+	stalled func()
+}
+
+func (c narrowConn) Write(p []byte) (int, error) {
+	n, err := c.TCPConn.Write(p)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		c.stalled()
+	}
+	return n, err
+}
+
+func TestAServerThatSpeaksBeforeItHasReadTheBody(t *testing.T) {
+	const refusal = "HTTP/1.1 413 Content Too Large\r\nContent-Length: 2\r\n\r\nno"
+	for name, test := range map[string]struct {
+		early, late, answer string // late is sent once the whole body has come
+		closes              bool
+	}{
+		"refuses and closes":       {early: refusal, closes: true, answer: "no"},
+		"refuses":                  {early: refusal, answer: "no"},
+		"refuses after an interim": {early: interim + refusal, answer: "no"},
+		"sends an interim":         {early: interim, late: whole, answer: "ok"},
+		"begins its answer":        {early: strings.TrimSuffix(whole, "ok"), late: "ok", answer: "ok"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			stalled, stall := context.WithCancel(t.Context())
+			defer stall()
+			url := serveRaw(t, func(conn net.Conn) {
+				_, _ = io.WriteString(conn, test.early)
+				if test.late != "" {
+					<-stalled.Done()
+					_, _ = bufio.NewReader(conn).ReadBytes('.')
+					_, _ = io.WriteString(conn, test.late)
+				}
+				if !test.closes {
+					<-t.Context().Done()
+				}
+			})
+			c := newClient(t, time.Minute)
+			c.standard.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
+				conn, err := new(net.Dialer).DialContext(ctx, network, address)
+				if err != nil {
+					return nil, err
+				}
+				tcp := conn.(*net.TCPConn)
+				return narrowConn{tcp, stall}, tcp.SetWriteBuffer(64 << 10)
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+			defer cancel()
+			if answer, err := c.post(ctx, url, strings.Repeat("x", maxBodyBytes-1)+"."); err != nil || answer != test.answer {
+				t.Errorf("got %q, %v", answer, err)
 			}
 		})
-		c := newClient(t, time.Minute)
-		c.standard.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
-			conn, err := new(net.Dialer).DialContext(ctx, network, address)
-			if err != nil {
-				return nil, err
-			}
-			return conn, conn.(*net.TCPConn).SetWriteBuffer(4 << 10) // so that the body does not fit
+	}
+}
+
+func TestAResponseWithoutABodyOrWithTrailersLeavesItsConnectionClean(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		if request.Method == http.MethodHead {
+			w.Header().Set("Content-Length", "5")
+			return
 		}
-		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
-		if answer, err := c.post(ctx, url, strings.Repeat("x", maxBodyBytes)); err != nil || answer != "no" {
-			t.Errorf("with a server that closes: %v, got %q, %v", closes, answer, err)
+		w.Header().Set("Trailer", "Sum")
+		echo(w, request)
+		w.Header().Set("Sum", "1")
+	}))
+	defer server.Close()
+	c := newClient(t, time.Minute)
+	for _, test := range []struct{ method, body, sum string }{{http.MethodHead, "", ""}, {http.MethodPost, "a", "1"}, {http.MethodPost, "b", "1"}} {
+		request, err := http.NewRequestWithContext(t.Context(), test.method, server.URL, strings.NewReader(test.body))
+		must(t, err)
+		response, err := c.RoundTrip(request)
+		must(t, err)
+		answer, err := io.ReadAll(response.Body)
+		must(t, errors.Join(err, response.Body.Close()))
+		if string(answer) != test.body || response.Trailer.Get("Sum") != test.sum || c.dials.Load() != 1 {
+			t.Errorf("%v: got %q and %v, after %d connections", test, answer, response.Trailer, c.dials.Load())
 		}
-		cancel()
 	}
 }
 

@@ -83,62 +83,59 @@ func (p *publisher) publishDirty(tier index.Tier) {
 
 // storeSubtree writes top and all that is held without a break below it, a chain at a time.
 func (p *publisher) storeSubtree(top entryID, tier index.Tier) {
-	nodes, starts := &p.forest.nodes, append(p.starts[:0], top)
-	for len(starts) > 0 {
-		n := nodes.at(starts[len(starts)-1])
-		starts = starts[:len(starts)-1]
+	nodes := &p.forest.nodes
+	for start := top; start != root; start = p.nextChain() {
 		first := len(p.out.keys)
-		depth := p.writePath(n.parent)
-		for n != nil {
+		depth := p.writePath(nodes.at(start).parent)
+		for id := start; id != root; {
+			n := nodes.at(id)
 			n.published |= 1 << tier
 			p.writeKeys(n.first, n.end)
-			id := n.child
-			for n = nil; id != root; {
-				child := nodes.at(id)
-				switch {
-				case !child.held.has(tier):
-				case n == nil:
-					n = child
-				default:
-					starts = append(starts, id)
-				}
-				id = child.next
-			}
+			id = p.nextInChain(n, func(child *node) bool { return child.held.has(tier) })
 		}
 		p.out.add(index.Change{Tier: tier, Depth: depth}, first)
 	}
-	p.starts = starts
 }
 
 // removeSubtree withdraws top and all that is published below it. It finds the
 // chains as storeSubtree does and then reverses them, so branches go before their trunk.
 func (p *publisher) removeSubtree(top entryID, tier index.Tier) {
-	nodes, starts, firstChange := &p.forest.nodes, append(p.starts[:0], top), len(p.out.changes)
-	for len(starts) > 0 {
-		tip := starts[len(starts)-1]
-		starts = starts[:len(starts)-1]
-		n := nodes.at(tip)
-		keep := int(n.depth)
-		for n != nil {
+	nodes, firstChange := &p.forest.nodes, len(p.out.changes)
+	for start := top; start != root; start = p.nextChain() {
+		var tip entryID
+		for id := start; id != root; {
+			n := nodes.at(id)
 			n.published &^= 1 << tier
-			id := n.child
-			for n = nil; id != root; {
-				child := nodes.at(id)
-				switch {
-				case !child.published.has(tier):
-				case n == nil:
-					tip, n = id, child
-				default:
-					starts = append(starts, id)
-				}
-				id = child.next
-			}
+			tip, id = id, p.nextInChain(n, func(child *node) bool { return child.published.has(tier) })
 		}
 		first := len(p.out.keys)
-		p.out.add(index.Change{Remove: true, Tier: tier, Depth: p.writePath(tip), Keep: keep}, first)
+		p.out.add(index.Change{Remove: true, Tier: tier, Depth: p.writePath(tip), Keep: int(nodes.at(start).depth)}, first)
 	}
-	p.starts = starts
 	slices.Reverse(p.out.changes[firstChange:])
+}
+
+// nextInChain returns the first child of n that belongs to a subtree, or root. It leaves the others for nextChain.
+func (p *publisher) nextInChain(n *node, belongs func(*node) bool) (next entryID) {
+	for id := n.child; id != root; {
+		child := p.forest.nodes.at(id)
+		switch {
+		case !belongs(child):
+		case next == root:
+			next = id
+		default:
+			p.starts = append(p.starts, id)
+		}
+		id = child.next
+	}
+	return next
+}
+
+// nextChain returns the start of a chain that is still to be written, or root.
+func (p *publisher) nextChain() (start entryID) {
+	if last := len(p.starts) - 1; last >= 0 {
+		start, p.starts = p.starts[last], p.starts[:last]
+	}
+	return start
 }
 
 // writePath writes the keys from the anchor above a node's last block down to that block, and returns the anchor's depth.

@@ -196,3 +196,15 @@ func TestCacheLoopsMatchTheirPortableTwins(t *testing.T) {
 		t.Errorf("only %d of %d words were found", hits, len(bounds))
 	}
 }
+
+// The ids are those of tokenizers 0.23.3.
+func TestATokenThatAUnigramModelListsTwiceTakesTwoIDs(t *testing.T) {
+	tok, err := Parse([]byte(`{"added_tokens": [{"content": "<x>"}],
+		"model": {"type": "Unigram", "unk_id": 0, "vocab": [["?", 0], ["a", -1], ["a", -2], ["b", -1]]}}`))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if ids, text := tok.Encode(nil, "ab<x>", false), tok.Decode([]uint32{1, 2, 3, 4}); !slices.Equal(ids, []uint32{2, 3, 4}) || text != "aab<x>" {
+		t.Errorf("got %v and %q", ids, text)
+	}
+}

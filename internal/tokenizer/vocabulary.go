@@ -87,13 +87,13 @@ func (v *vocabulary) slot(text []byte) *uint32 {
 // id returns the id of a token, or noID.
 func (v *vocabulary) id(text []byte) uint32 { return *v.slot(text) - 1 }
 
-// add stores a token. Of two with the same text the last counts.
+// add stores a token. Of two with the same text the last is found, and only in a Unigram model does the first keep its id.
 func (v *vocabulary) add(id uint32, text []byte) error {
 	if id > maxID {
 		return fmt.Errorf("the id %d of token %q is above the limit of %d", id, text, maxID)
 	}
 	slot := v.slot(text)
-	if *slot == 0 {
+	if *slot == 0 || v.scores != nil {
 		v.count++
 	} else {
 		v.spans[*slot-1] = span{}

@@ -8,7 +8,7 @@ import (
 // Bodies are the largest part of a router's garbage, so their memory is used again. Smaller ones are not worth it, and larger ones are rare.
 const minPooledBytes, maxPooledBytes = 4 << 10, 2 << 20
 
-// pools has one for each size class.
+// pools has one for each size class: four for each doubling, up to maxPooledBytes.
 var pools [4*21 + 1]sync.Pool
 
 // sizeClass rounds a size up by less than a quarter.

@@ -199,9 +199,9 @@ func (m *model) mergedID(rank uint32) uint32 {
 	return m.merged[rank]
 }
 
-// indexWords merges the text of each token, gives words those that come out whole, and keeps
-// only the merges that can ever apply. Wherever a
-// token forms, it forms as it does on its own, so of all the merges that make it only one counts.
+// indexWords merges the text of each token, puts those that come out whole in the word cache, and returns
+// only the merges that can ever apply. Wherever a token forms, it forms as it does on its own, so of all the
+// merges that make it only one counts.
 // Many files list every way to split a token, which more than doubles the tables.
 func (m *model) indexWords(merges []merge, texts *tokenTexts, ignoreMerges bool, words *wordCache) []merge {
 	var g merger

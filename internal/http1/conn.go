@@ -46,6 +46,10 @@ func (c *conn) exchange(request *http.Request, maxHeaderBytes int64) (response *
 			return nil, false, cmp.Or(sendErr, err)
 		}
 	}
+	// The failed write has taken the connection's error, so a body that ends with the connection would look whole.
+	if sendErr != nil && response.StatusCode < http.StatusMultipleChoices && response.ContentLength < 0 && response.TransferEncoding == nil {
+		return nil, false, sendErr
+	}
 	c.readLimit = math.MaxInt64
 	return response, sendErr == nil && !response.Close && !request.Close, nil
 }

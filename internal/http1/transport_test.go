@@ -212,14 +212,15 @@ func (c narrowConn) Write(p []byte) (int, error) {
 func TestAServerThatSpeaksBeforeItHasReadTheBody(t *testing.T) {
 	const refusal = "HTTP/1.1 413 Content Too Large\r\nContent-Length: 2\r\n\r\nno"
 	for name, test := range map[string]struct {
-		early, late, answer string // late is sent once the whole body has come
+		early, late, answer string // late is sent once the whole body has come; no answer means an error
 		closes              bool
 	}{
-		"refuses and closes":       {early: refusal, closes: true, answer: "no"},
-		"refuses":                  {early: refusal, answer: "no"},
-		"refuses after an interim": {early: interim + refusal, answer: "no"},
-		"sends an interim":         {early: interim, late: whole, answer: "ok"},
-		"begins its answer":        {early: strings.TrimSuffix(whole, "ok"), late: "ok", answer: "ok"},
+		"refuses and closes":                   {early: refusal, closes: true, answer: "no"},
+		"refuses":                              {early: refusal, answer: "no"},
+		"refuses after an interim":             {early: interim + refusal, answer: "no"},
+		"sends an interim":                     {early: interim, late: whole, answer: "ok"},
+		"begins its answer":                    {early: strings.TrimSuffix(whole, "ok"), late: "ok", answer: "ok"},
+		"dies in an answer that has no length": {early: "HTTP/1.1 200 OK\r\n\r\no", closes: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -247,7 +248,7 @@ func TestAServerThatSpeaksBeforeItHasReadTheBody(t *testing.T) {
 			}
 			ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
 			defer cancel()
-			if answer, err := c.post(ctx, url, strings.Repeat("x", maxBodyBytes-1)+"."); err != nil || answer != test.answer {
+			if answer, err := c.post(ctx, url, strings.Repeat("x", maxBodyBytes-1)+"."); (err != nil) != (test.answer == "") || answer != test.answer {
 				t.Errorf("got %q, %v", answer, err)
 			}
 		})

@@ -3,7 +3,6 @@ package demo
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"text/tabwriter"
@@ -23,7 +22,7 @@ type Options struct {
 // Run sends the same conversations through round-robin and through the default policy, and prints what it measured.
 // It then kills a worker in mid-stream. Without Exit, it goes on serving until ctx ends.
 func Run(ctx context.Context, out io.Writer, options Options) error {
-	if err := run(ctx, out, options); !errors.Is(err, context.Canceled) {
+	if err := run(ctx, out, options); ctx.Err() == nil {
 		return err
 	}
 	return nil

@@ -3,6 +3,7 @@ package demo
 import (
 	"bufio"
 	"context"
+	"errors"
 	"io"
 	"net/http"
 	"regexp"
@@ -68,5 +69,23 @@ func TestTheDemoFailsIfTheAnswerDoesNotGoOn(t *testing.T) {
 	var printed strings.Builder
 	if _, err := killInMidStream(t.Context(), &printed, &f); err == nil || !strings.Contains(err.Error(), "ended with an error") || printed.Len() > 0 {
 		t.Errorf("with no other worker left, got %v after printing %q", err, printed.String())
+	}
+}
+
+// stopper ends a context when the demo announces its second part, just before a request.
+type stopper context.CancelCauseFunc
+
+func (stop stopper) Write(text []byte) (int, error) {
+	if strings.Contains(string(text), "A worker dies") {
+		stop(errors.New("terminated"))
+	}
+	return len(text), nil
+}
+
+func TestASignalInMidTrafficIsNoFailure(t *testing.T) {
+	ctx, stop := context.WithCancelCause(t.Context())
+	defer stop(nil)
+	if err := Run(ctx, stopper(stop), onFreePorts); err != nil {
+		t.Error(err)
 	}
 }

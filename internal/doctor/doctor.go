@@ -57,13 +57,19 @@ type Doctor struct {
 // New returns a Doctor.
 func New(config Config) *Doctor { return &Doctor{Config: config, turn: make(chan struct{}, 1)} }
 
-// Examine diagnoses the workers with these ids, or all if there are none.
+// Examine diagnoses the workers with these ids, or all if there are none. It fails if the router stays too far from ready to judge them.
 func (d *Doctor) Examine(ctx context.Context, ids []string) (*pb.DiagnoseResponse, error) {
 	select {
 	case d.turn <- struct{}{}:
 		defer func() { <-d.turn }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
+	}
+	// A router with workers of its own knows them at once, and a dead one must not hold up its own diagnosis.
+	if len(d.Expected()) == 0 {
+		if err := d.awaitFleet(ctx); err != nil {
+			return nil, err
+		}
 	}
 	urls := map[string]string{}
 	for _, spec := range d.Expected() {
@@ -78,13 +84,13 @@ func (d *Doctor) Examine(ctx context.Context, ids []string) (*pb.DiagnoseRespons
 		}
 	}
 	out := &pb.DiagnoseResponse{}
-	var examinations errgroup.Group
+	examinations, ctx := errgroup.WithContext(ctx)
 	examinations.SetLimit(workersAtOnce)
 	for id, url := range urls {
 		if len(ids) == 0 || slices.Contains(ids, id) {
 			x := d.newExamination(id, url)
 			out.Workers = append(out.Workers, x.Diagnosis)
-			examinations.Go(func() error { x.run(ctx); return ctx.Err() })
+			examinations.Go(func() error { return x.run(ctx) })
 		}
 	}
 	if err := examinations.Wait(); err != nil {

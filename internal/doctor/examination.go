@@ -31,8 +31,11 @@ func (d *Doctor) newExamination(id, url string) *examination {
 	}
 }
 
-func (x *examination) run(ctx context.Context) {
+func (x *examination) run(ctx context.Context) error {
 	if x.reach(ctx) {
+		if err := x.awaitRouter(ctx); err != nil {
+			return err
+		}
 		x.probe(ctx)
 		x.refresh()
 		x.adoptKnownProblems(x.state.Problems)
@@ -40,8 +43,10 @@ func (x *examination) run(ctx context.Context) {
 		if x.state.Mode != worker.Exact && len(x.Problems) == 0 && !x.onlyReceives() {
 			x.warn("its mode is %s, so the router goes partly or wholly by predictions; %s", x.state.Mode, monitor.Advice(x.dialect, worker.EventsSilent))
 		}
+		x.warnOfRouter()
 	}
 	x.conclude()
+	return ctx.Err()
 }
 
 // reach asks the engine itself first, since a worker that does not join cannot say why.

@@ -15,9 +15,11 @@ import (
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
+	"go.uber.org/zap"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/doctor"
+	"github.com/kvrouter/kvrouter/internal/index"
 	"github.com/kvrouter/kvrouter/internal/prompt"
 	"github.com/kvrouter/kvrouter/internal/sim"
 	"github.com/kvrouter/kvrouter/internal/worker"
@@ -77,6 +79,20 @@ func TestNoWorkerIsJudgedWhileTheTokenizerLoads(t *testing.T) {
 	if diagnosis := examine(t, r)[0]; diagnosis.Verdict != doctor.Pass {
 		t.Errorf("once the tokenizer can load: %v", diagnosis)
 	}
+}
+
+func TestNoWorkerIsJudgedWhileItsCacheIsMirrored(t *testing.T) {
+	bus, sent := rig.StartNATS(t, server.Options{}), make(chan struct{})
+	agent, err := rig.StartStandIn(rig.Connect(t, bus.URL, zap.NewNop()), "a", rig.Worker(t, sim.Config{}).URL(), 1,
+		func() ([]index.Change, error) { <-sent; return nil, nil })
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer agent.Leave()
+	defer close(sent)
+	r := rig.Start(t, "--nats", bus.URL, "--ready-timeout", "1ms")
+	r.AwaitMode("a", worker.Partial)
+	expectNoVerdict(t, r, "not mirrored yet")
 }
 
 func TestARouterThatHasHeardOfNoWorkerDoesNotDenyThatThereAreAny(t *testing.T) {

@@ -36,7 +36,10 @@ static_resources:
                     typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}
   clusters:
     - name: picker
-      http2_protocol_options: {}
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: {http2_protocol_options: {}}
       circuit_breakers: {thresholds: [{max_requests: 65536}]}  # one for each open request
       load_assignment:
         cluster_name: picker
@@ -45,7 +48,11 @@ static_resources:
               - endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: 9002}}}
     - name: workers
       circuit_breakers: {thresholds: [{max_connections: 65536, max_requests: 65536, max_pending_requests: 65536, max_retries: 512}]}
-      common_http_protocol_options: {idle_timeout: 4s}  # the engines close an idle connection after 5
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: {http_protocol_options: {}}
+          common_http_protocol_options: {idle_timeout: 4s}  # the engines close an idle connection after 5
       load_balancing_policy:
         policies:
           - typed_extension_config:

@@ -72,7 +72,9 @@ func examine(t *testing.T, r *rig.Router) []*pb.Diagnosis {
 func TestNoWorkerIsJudgedWhileTheTokenizerLoads(t *testing.T) {
 	release := startSlowHub(t)
 	w := rig.Worker(t, sim.Config{Name: "a", Engine: sim.TRTLLM, Faults: sim.Faults{NoRender: true}})
-	r := rig.Start(t, "--tokenizer", "some/model", "--ready-timeout", "1ms", "--worker", w.Spec())
+	dead := rig.Worker(t, sim.Config{Name: "b"})
+	dead.Kill()
+	r := rig.Start(t, append(rig.Flags(w, dead), "--tokenizer", "some/model", "--ready-timeout", "1ms")...)
 	r.AwaitMode("a", worker.Exact)
 	expectNoVerdict(t, r, "the tokenizer of demo is loading")
 	release()

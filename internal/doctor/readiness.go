@@ -3,7 +3,6 @@ package doctor
 import (
 	"context"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/kvrouter/kvrouter/internal/apierror"
@@ -16,10 +15,6 @@ const (
 	mirrorWait = 5 * time.Second
 	// Asking costs a pass over all the workers.
 	readinessInterval = 100 * time.Millisecond
-
-	// These are parts of what Router.Ready says.
-	loadsTokenizer = "the tokenizer of "
-	mirrorsCaches  = "not mirrored yet"
 )
 
 func notReady(state string) error {
@@ -41,19 +36,23 @@ func (d *Doctor) awaitFleet(ctx context.Context) error {
 // awaitRouter waits out the router's own work, which the probes would blame on the worker.
 func (x *examination) awaitRouter(ctx context.Context) error {
 	start := time.Now()
-	last, changed, mirrored := "", start, false
+	last, changed, mirrored := 0, start, false
 	for {
 		ready, state := x.Router.Ready()
-		if state != last {
-			last, changed = state, time.Now()
+		loading, behind := x.Router.Members.LoadingTokenizer(), x.Router.Members.Unmirrored()
+		if loading != "" {
+			state = "the tokenizer of " + loading + " is loading"
+		}
+		if behind != last {
+			last, changed = behind, time.Now()
 		}
 		// The worker's mode recovers a moment after the router has caught up.
-		mirrored = mirrored || strings.Contains(state, mirrorsCaches)
+		mirrored = mirrored || behind > 0
 		x.refresh()
 		switch {
 		case x.Router.Leaving():
 			return apierror.New(apierror.Unavailable, "not_ready", "the router is shutting down")
-		case strings.Contains(state, loadsTokenizer):
+		case loading != "":
 			if time.Since(start) > tokenizerWait {
 				return notReady(state)
 			}

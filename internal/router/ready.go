@@ -3,11 +3,13 @@ package router
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/kvrouter/kvrouter/internal/router/pool"
 	"github.com/kvrouter/kvrouter/internal/worker"
 )
 
@@ -94,26 +96,36 @@ func (r *Router) lacking() string {
 	if lacking := r.readiness.lackingWorkers(); lacking != "" {
 		return lacking
 	}
-	for _, m := range r.Members.models() {
-		if m.tokenizer.Loading() {
-			return "the tokenizer of " + m.name + " is loading"
-		}
+	if model := r.Members.LoadingTokenizer(); model != "" {
+		return "the tokenizer of " + model + " is loading"
 	}
-	behind := 0
-	r.Members.each(func(w *member) {
-		for _, rank := range w.Ranks {
-			if rank.Follower.Behind() {
-				behind++
-			}
-		}
-	})
-	if behind > 0 {
+	if behind := r.Members.Unmirrored(); behind > 0 {
 		return fmt.Sprintf("the caches of %d workers are not mirrored yet", behind)
 	}
 	if !r.config.Records.Synced() {
 		return "the adapter registry has not been read"
 	}
 	return ""
+}
+
+// LoadingTokenizer names a model whose tokenizer is loading, or returns "".
+func (s *Members) LoadingTokenizer() string {
+	for _, m := range s.models() {
+		if m.tokenizer.Loading() {
+			return m.name
+		}
+	}
+	return ""
+}
+
+// Unmirrored counts the workers of which the router lacks some rank's cache.
+func (s *Members) Unmirrored() (workers int) {
+	s.each(func(w *member) {
+		if slices.ContainsFunc(w.Ranks, func(rank *pool.Rank) bool { return rank.Follower.Behind() }) {
+			workers++
+		}
+	})
+	return workers
 }
 
 // checkReadiness belongs to Run's goroutine.

@@ -99,7 +99,7 @@ func (m *Monitor) reviewLink(now time.Time, raise raiser) {
 		m.behindSince = now
 	case now.Sub(m.behindSince) > catchUpLimit:
 		raise(worker.MirrorIncomplete, worker.Partial, "the router missed updates, and no snapshot has come from the agent",
-			"see the router's log for why snapshots fail; it keeps asking")
+			"a router that has just started fetches a large fleet's snapshots in turn; otherwise its log says why they fail, and it keeps asking")
 	}
 }
 

@@ -35,6 +35,12 @@ func (b *inbox) listenTo(agent string) {
 	b.agent = agent
 }
 
+func (b *inbox) listensTo(agent string) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.agent == agent
+}
+
 // post needs no lock but the inbox's own.
 func (w *member) post(agent string, m message) {
 	b := &w.inbox

@@ -34,7 +34,7 @@ type member struct {
 	tokens       *tokens.Worker
 	ownStatus    *worker.Status // the latest of this router's own agent, which may not be the one believed; under Members.mu
 	formerAgent  string
-	rival        string // the last other agent to be refused, so that it is logged once
+	rival        string // the last other agent to be refused, so that it is logged once; under Members.mu
 	syncs        []rankSync
 	usedAdapters map[string]bool // since the last pins
 	tokensDiffer bool
@@ -77,9 +77,6 @@ func (w *member) refresh(now time.Time, status worker.Status, overNATS bool) (re
 	w.inbox.listenTo(status.Agent)
 	if overNATS {
 		w.monitor.Heard(now)
-		for number, rank := range status.Ranks {
-			w.post(status.Agent, position(number, rank))
-		}
 	}
 	w.review(now)
 	return renamed

@@ -121,22 +121,6 @@ func (s *Members) admit(status worker.Status, overNATS bool) {
 	s.refresh(now, w, status, overNATS)
 }
 
-// refresh needs s.mu.
-func (s *Members) refresh(now time.Time, w *member, status worker.Status, overNATS bool) {
-	w.model.checkWeights(now, &status)
-	var renamed bool
-	w.model.locked(func() {
-		wasDraining := w.Status.Draining
-		renamed = w.refresh(now, status, overNATS)
-		if status.Draining != wasDraining {
-			s.replicas.applyTo(w)
-		}
-	})
-	if renamed {
-		s.publishNames()
-	}
-}
-
 func (s *Members) isUsable(status *worker.Status) bool {
 	err := worker.CheckID(status.ID)
 	if err == nil {
@@ -152,12 +136,15 @@ func (s *Members) isUsable(status *worker.Status) bool {
 // believes picks one agent for each worker. There can be several: each replica that is given the same
 // --worker runs its own, and a restarted sidecar's last messages may arrive after its first new one.
 func (s *Members) believes(now time.Time, w *member, status *worker.Status, overNATS bool) bool {
-	w.model.mu.Lock()
-	defer w.model.mu.Unlock()
+	if overNATS && status.Agent == w.Status.Agent {
+		return true
+	}
+	w.model.mu.RLock()
+	defer w.model.mu.RUnlock()
 	current, silent := &w.Status, w.monitor.AgentIsSilent(now)
 	switch {
 	case status.Agent == current.Agent:
-		return overNATS || silent
+		return silent
 	case status.URL == current.URL && (status.Poller == worker.StandbyPoller) != (current.Poller == worker.StandbyPoller):
 		return current.Poller == worker.StandbyPoller || silent // only the one that polls knows the cache
 	case s.ownAgents[current.Agent]:

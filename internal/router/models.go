@@ -24,7 +24,8 @@ type model struct {
 	created   time.Time
 	tokenizer *tokens.Tokenizer
 	retire    context.CancelFunc
-	weights   recent[string, knownWeights] // by worker id; under Members.mu, as is config
+	weights   recent[string, knownWeights] // by worker id; under Members.mu, as are config and pending
+	pending   []pendingStatus
 
 	mu         sync.RWMutex // guards the pool, and its members' fields
 	pool       *pool.Pool

@@ -33,6 +33,7 @@ func (r *Router) Run(ctx context.Context) {
 
 // tick does what requests wait for.
 func (r *Router) tick(now time.Time) {
+	r.Members.applyAllPending(now)
 	for _, m := range r.Members.models() {
 		m.locked(func() { m.tickMembers(now) })
 		m.locked(func() { m.pool.Tick(now) })

@@ -1,6 +1,7 @@
 package scale
 
 import (
+	"context"
 	"fmt"
 	"math/rand/v2"
 	"runtime"
@@ -9,11 +10,14 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	pb "github.com/kvrouter/kvrouter/api/kvrouter/v1"
 	"github.com/kvrouter/kvrouter/internal/app"
 	"github.com/kvrouter/kvrouter/internal/router"
+	"github.com/kvrouter/kvrouter/internal/router/monitor"
+	"github.com/kvrouter/kvrouter/internal/worker"
 	"github.com/kvrouter/kvrouter/test/rig"
 )
 
@@ -99,11 +103,34 @@ func measureFleet(b *testing.B, workers, meanTail int) {
 		reply, err := client.Query(b.Context(), &pb.QueryRequest{TokenIds: tokens})
 		return int(reply.GetCachedTokens()), err
 	})
+	floodWithQueries(b, r.Core, workers, meanTail, query)
 	start = time.Now()
 	metrics := rig.NewClient(b, r.Ports).Metrics()
 	b.ReportMetric(time.Since(start).Seconds(), "s-to-scrape")
 	b.ReportMetric(float64(len(metrics))/mebibyte, "scrape-MiB")
 	b.ReportMetric(0, "ns/op")
+}
+
+// floodWithQueries keeps the model's read lock held, which must not keep the agents' heartbeats out.
+func floodWithQueries(b *testing.B, r *router.Router, workers, meanTail int, query func([]uint32) (cached int, err error)) {
+	const clients = 4
+	ctx, cancel := context.WithTimeout(b.Context(), 5*monitor.SilenceLimit)
+	defer cancel()
+	var flood errgroup.Group
+	for client := range clients {
+		flood.Go(func() (err error) {
+			tokens := conversationsOf(client%workers, meanTail)[0].tokens(nil)
+			for ctx.Err() == nil && err == nil {
+				_, err = query(tokens)
+			}
+			return err
+		})
+	}
+	err := flood.Wait()
+	exact := slices.DeleteFunc(r.Workers(), func(w router.WorkerState) bool { return w.Mode != worker.Exact })
+	if err != nil || len(exact) != workers {
+		b.Errorf("after a flood of queries, %d of %d workers are exact: %v", len(exact), workers, err)
+	}
 }
 
 // measureQueries asks, one at a time, for conversations that some worker holds, and checks each answer.

@@ -167,9 +167,12 @@ func (e *examiner) Narrow(column int, prospect *scheduler.Prospect) {
 			e.lookUpAll(e.prompt, s)
 		}
 	}
-	inFlight := s.inFlight[column][index.Device]
+	inFlight, mirrored := s.inFlight[column][index.Device], &s.mirrored[column]
+	if *mirrored != noOverlap && !e.byColumn[column].trustsMirror() {
+		mirrored = &noOverlap
+	}
 	// No rank is taken to have more than before, so the engine's rule for a prompt's last block still holds.
 	reusable := func(blocks int32) int { return min(int(blocks)*size, prospect.CachedTokens) }
-	_, cached, credit := addTiers(max(inFlight, s.remembered[column][index.Device]), &s.mirrored[column], reusable)
+	_, cached, credit := addTiers(max(inFlight, s.remembered[column][index.Device]), mirrored, reusable)
 	prospect.CachedTokens, prospect.SlowTierTokens, prospect.SharedTokens = cached, float64(cached)-credit, int(inFlight)*size
 }

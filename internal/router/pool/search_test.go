@@ -241,6 +241,21 @@ func TestASearchDecidesAsAScanDoes(t *testing.T) {
 	}
 }
 
+func TestWorkersWhoseMirrorIsNotTrustedForceNoScan(t *testing.T) {
+	r := newLargeRig(queued, 1)
+	r.isOnDevice = true
+	for range 2 * largeFleet {
+		r.joinAs(worker.Status{Ranks: []worker.Rank{{Epoch: 1, Mode: worker.Exact}}}, "vllm")
+	}
+	for i, w := range r.workers {
+		w.Stale = i > 0
+	}
+	request := &Request{Prompts: []Prompt{promptOf(0, 0, 0, 1, 100)}, BlockSizes: []int{blockSize}}
+	if booked := r.submit(request); booked.rank.Worker != r.workers[0] || !r.scratch.isPartial {
+		t.Errorf("it went to %s; searched: %v", booked.Worker, r.scratch.isPartial)
+	}
+}
+
 func TestAFleetThatShrinksAndGrowsIsSearchedOnlyWhileItIsLarge(t *testing.T) {
 	r := newLargeRig(queued, 1)
 	for _, size := range []int{largeFleet + 5, largeFleet - 5, largeFleet + 5, 1} {

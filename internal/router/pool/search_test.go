@@ -241,7 +241,7 @@ func TestASearchDecidesAsAScanDoes(t *testing.T) {
 	}
 }
 
-func TestWorkersWhoseMirrorIsNotTrustedForceNoScan(t *testing.T) {
+func TestWorkersWhoseMirrorIsNotTrustedAreNotAllScored(t *testing.T) {
 	r := newLargeRig(queued, 1)
 	r.isOnDevice = true
 	for range 2 * largeFleet {
@@ -251,8 +251,8 @@ func TestWorkersWhoseMirrorIsNotTrustedForceNoScan(t *testing.T) {
 		w.Stale = i > 0
 	}
 	request := &Request{Prompts: []Prompt{promptOf(0, 0, 0, 1, 100)}, BlockSizes: []int{blockSize}}
-	if booked := r.submit(request); booked.rank.Worker != r.workers[0] || !r.scratch.isPartial {
-		t.Errorf("it went to %s; searched: %v", booked.Worker, r.scratch.isPartial)
+	if booked := r.submit(request); booked.rank.Worker != r.workers[0] || len(r.scratch.ranks) > fewHolders {
+		t.Errorf("it went to %s, after %d ranks were scored", booked.Worker, len(r.scratch.ranks))
 	}
 }
 

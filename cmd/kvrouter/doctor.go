@@ -104,7 +104,9 @@ func (c *doctorCommand) examineAlone(ctx context.Context) (*pb.DiagnoseResponse,
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		return nil, fmt.Errorf("the workers did not answer every probe within --timeout %v; see the engines' logs, or allow longer", c.Flags.Timeout)
-	case errors.Is(err, context.Canceled):
+	case err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded):
+		return nil, fmt.Errorf("the checks could not start within --timeout %v: %w", c.Flags.Timeout, err)
+	case err != nil && ctx.Err() != nil:
 		return nil, errors.New("interrupted")
 	}
 	return reply, err

@@ -35,7 +35,9 @@ def test_every_turn_is_predicted_exactly_and_follows_its_cache(router):
             wait_for_overlap(router, requests[i], previous[i].held_tokens)
         # On odd turns the answer runs to its end-of-sequence token.
         request = requests[i] | {"max_tokens": 100 if turn % 2 else 20 + i}
-        outcome = send(router, request, stream=(turn + i) % 2 == 0)
+        # Left alone, every chat might start on the worker that is emptier or faster just now.
+        pin = None if previous[i] else "ab"[i // 2 % 2]
+        outcome = send(router, request, stream=(turn + i) % 2 == 0, pin=pin)
 
         assert outcome.agrees, (turn, i, outcome)
         assert outcome.text.startswith("The river runs past the old mill")

@@ -1,6 +1,7 @@
 package intake
 
 import (
+	"bytes"
 	"crypto/tls"
 	"net"
 	"net/http"
@@ -9,6 +10,7 @@ import (
 
 const (
 	freeHeaderBytes = 32 << 10
+	bytesPerLine    = 96 // what a parsed header takes besides its text
 	// bytesPerHeaderByte is what headers of many short lines take once they are parsed.
 	bytesPerHeaderByte = 16
 	headerBudgetBytes  = 64 << 20
@@ -59,7 +61,8 @@ func (c *headerConn) Read(into []byte) (int, error) {
 	if !c.awaitsHeaders {
 		return n, err
 	}
-	if c.read += n; c.read > freeHeaderBytes {
+	headers, _, _ := bytes.Cut(into[:n], []byte("\r\n\r\n")) // under TLS, no lines can be seen
+	if c.read += n + bytesPerLine*bytes.Count(headers, []byte("\n")); c.read > freeHeaderBytes {
 		if refusal := c.share.Take(bytesPerHeaderByte * int64(n)); refusal != nil {
 			return 0, &net.OpError{Op: "read", Net: "tcp", Err: refusal} // which the server does not answer as a bad request
 		}

@@ -158,17 +158,19 @@ func TestUploadsThatStall(t *testing.T) {
 }
 
 func TestUnfinishedHeaders(t *testing.T) {
-	grows(t, 64, 4*64, func(r router) any {
-		start := "POST / HTTP/1.1\r\n"
-		for i := 0; len(start) < 250<<10; i++ {
-			start += fmt.Sprintf("%x:\r\n", i)
-		}
-		for i := range 1000 {
-			_, _ = io.WriteString(r.dial([]string{r.URL, r.AdminURL}[i%2]), start) // some are hung up on
-		}
-		time.Sleep(2 * time.Second) // nothing tells when the router has read them
-		return "1,000 of 250 KiB"
-	})
+	for _, kibibytes := range []int{31, 250} {
+		grows(t, 64, 4*64, func(r router) any {
+			start := "POST / HTTP/1.1\r\n"
+			for i := 0; len(start) < kibibytes<<10; i++ {
+				start += fmt.Sprintf("%x:\r\n", i)
+			}
+			for i := range 1000 {
+				_, _ = io.WriteString(r.dial([]string{r.URL, r.AdminURL}[i%2]), start) // some are hung up on
+			}
+			time.Sleep(2 * time.Second) // nothing tells when the router has read them
+			return fmt.Sprintf("1,000 of %d KiB", kibibytes)
+		})
+	}
 }
 
 func TestUnfinishedGRPCCalls(t *testing.T) {
